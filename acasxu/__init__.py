@@ -1,0 +1,1 @@
+"""The ACAS Xu suite's task list, checksums and published figures."""

@@ -1,0 +1,1 @@
+"""The lark grammars of VNN-LIB."""

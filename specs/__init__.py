@@ -1,0 +1,1 @@
+"""The ACAS Xu properties and the demo's files."""

@@ -1,0 +1,1 @@
+"""The public functions: paths in, result objects out."""

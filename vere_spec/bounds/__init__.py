@@ -1,0 +1,1 @@
+"""Sound bounds by linear relaxation, in two engines."""

@@ -1,0 +1,1 @@
+"""The numba engine: bounds for dense ReLU networks with few free inputs."""

@@ -1,0 +1,44 @@
+"""What a piece of work may spend, and where it reports its progress."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+Progress = Callable[[str, float | None], None]
+"""Called with a line that describes the current step, and the share of that step done if it is known."""
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Budget:
+    deadline: float = math.inf
+    """A reading of `time.monotonic`."""
+    threads: int = field(default_factory=available_cores)
+    progress: Progress | None = None
+
+    @classmethod
+    def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        return cls(deadline, threads or available_cores(), progress)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    @property
+    def spent(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def capped(self, seconds: float) -> Budget:
+        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+
+    def report(self, step: str, share: float | None = None) -> None:
+        if self.progress:
+            self.progress(step, share)

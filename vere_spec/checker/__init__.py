@@ -1,0 +1,1 @@
+"""Measuring a repair: what it fixed and what it changed."""

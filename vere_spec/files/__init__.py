@@ -1,0 +1,1 @@
+"""Reading text, tables and data, and writing files atomically."""

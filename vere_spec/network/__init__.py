@@ -1,0 +1,1 @@
+"""ONNX files as networks: import, evaluation, replay in onnxruntime, and writing weights back."""

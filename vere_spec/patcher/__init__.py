@@ -1,0 +1,1 @@
+"""Minimal modification: the smallest weight change that fixes given points."""

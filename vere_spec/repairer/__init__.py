@@ -1,0 +1,1 @@
+"""Repair: methods that propose weights, and one loop that judges them."""

@@ -1,0 +1,1 @@
+"""VNN-LIB files as properties: regions, a sampler and a violation margin."""

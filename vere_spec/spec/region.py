@@ -1,0 +1,65 @@
+"""The normal form of a property: input regions, each with the outputs that are bad there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """The bad case, as an `or` of clauses, each an `and` of linear atoms.
+
+    Atom `a` is true where `on_outputs[a] @ y + on_inputs[a] @ x + offset[a] <= 0`. A strict atom is stored closed.
+    Each number is the float64 nearest to the exact one. A condition has at least one clause, and no empty clause.
+    """
+
+    on_outputs: np.ndarray  # [atoms, outputs]
+    on_inputs: np.ndarray | None  # [atoms, inputs]; None if no atom names an input
+    offset: np.ndarray  # [atoms]
+    clauses: tuple[np.ndarray, ...]  # atom indices
+
+    def atom_values(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[atoms, points]: at most zero where the atom is true."""
+        values = self.on_outputs @ y.T + self.offset[:, None]
+        return values if self.on_inputs is None else values + self.on_inputs @ x.T
+
+    def clause_margins(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[clauses, points]: at most zero where the clause is true."""
+        values = self.atom_values(x, y)
+        return np.stack([values[atoms].max(axis=0) for atoms in self.clauses])
+
+    def margin(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[points]: at most zero where the point violates."""
+        return self.clause_margins(x, y).min(axis=0)
+
+    def deciding_atoms(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[clauses, points]: each clause's atom that is nearest to being false, or most false."""
+        values = self.atom_values(x, y)
+        return np.stack([atoms[values[atoms].argmax(axis=0)] for atoms in self.clauses])
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The inputs with `lower <= x <= upper` and `normals @ x <= limits`, and what is bad there."""
+
+    lower: np.ndarray  # [inputs], finite
+    upper: np.ndarray
+    normals: np.ndarray  # [constraints, inputs]; no rows for a plain box
+    limits: np.ndarray  # [constraints]
+    condition: Condition
+
+    @property
+    def free(self) -> np.ndarray:
+        """Indices of the inputs that are not fixed."""
+        return np.flatnonzero(self.lower < self.upper)
+
+    def contains(self, x: np.ndarray) -> np.ndarray:
+        """[points]: membership, where a bound counts as met by the nearest number of `x`'s own type."""
+        lower, upper = self.lower.astype(x.dtype), self.upper.astype(x.dtype)
+        inside = ((x >= lower) & (x <= upper)).all(axis=1)
+        if len(self.limits):
+            slack = np.finfo(x.dtype).eps * (np.abs(x) @ np.abs(self.normals).T)
+            inside &= (x @ self.normals.T <= self.limits + slack).all(axis=1)
+        return inside

@@ -1,0 +1,1 @@
+"""Batches of instances: workers, resuming, and the ACAS Xu suite."""
