@@ -1,0 +1,144 @@
+"""A network as a graph of operators over flat vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from vere_spec.network.operators import Affine, Operator, Weighted
+
+Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
+"""A new weight and bias for each changed node."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: tuple[int, ...]
+    size: int
+    name: str = ""
+    """The ONNX tensor that this node computes, or helps to compute."""
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Nodes in evaluation order: the first is the input, the last the output, and each feeds the output.
+
+    Parameters are float64 and equal the file's.
+    """
+
+    nodes: tuple[Node, ...]
+    input_type: np.dtype
+    precision: np.dtype
+    """The coarsest floating-point type that the graph computes in."""
+
+    @property
+    def inputs(self) -> int:
+        return self.nodes[0].size
+
+    @property
+    def outputs(self) -> int:
+        return self.nodes[-1].size
+
+    @cached_property
+    def layers(self) -> tuple[int, ...]:
+        """The nodes whose weights a repair may change. `--layer 1` is the first of them."""
+        operators = (node.operator for node in self.nodes)
+        return tuple(i for i, op in enumerate(operators) if isinstance(op, Weighted) and op.weight_slot)
+
+    def weighted(self, node: int) -> Weighted:
+        operator = self.nodes[node].operator
+        assert isinstance(operator, Weighted)
+        return operator
+
+    @cached_property
+    def is_sequential(self) -> bool:
+        return all(node.inputs == (i,) for i, node in enumerate(self.nodes[1:]))
+
+    @cached_property
+    def roundings(self) -> tuple[int, ...]:
+        """For each node, the most roundings that a term has met since the last non-linear operator.
+
+        The count starts at two, which covers a leaky slope and its product.
+        """
+        counts: list[int] = []
+        for node in self.nodes:
+            operator = node.operator
+            earlier = max((counts[i] for i in node.inputs), default=0)
+            counts.append(earlier + operator.roundings if isinstance(operator, Affine) else 2)
+        return tuple(counts)
+
+    @cached_property
+    def working_type(self) -> np.dtype:
+        """The type that searches run in: float32, unless the model is finer."""
+        return np.promote_types(self.precision, np.float32)
+
+    @cached_property
+    def _single(self) -> tuple[Operator, ...]:
+        return tuple(node.operator.astype(np.dtype(np.float32)) for node in self.nodes)
+
+    def _operators(self, dtype: np.dtype) -> tuple[Operator, ...]:
+        return self._single if dtype == np.float32 else tuple(node.operator for node in self.nodes)
+
+    def trace(self, x: np.ndarray, until: int = -1) -> list[np.ndarray]:
+        """The values of all nodes up to `until`, each [points, size]: float32 for float32 `x`, else float64."""
+        values = [x if x.dtype == np.float32 else x.astype(np.float64, copy=False)]
+        nodes = self.nodes[1 : until % len(self.nodes) + 1]
+        with np.errstate(all="ignore"):
+            for node, operator in zip(nodes, self._operators(x.dtype)[1:], strict=False):
+                values.append(operator.forward(*(values[i] for i in node.inputs)))
+        return values
+
+    def __call__(self, x: np.ndarray, node: int = -1) -> np.ndarray:
+        """One node's values, by default the outputs. Works in chunks, so any number of points is fine."""
+        rows = max(16, 2**19 // sum(node.size for node in self.nodes))
+        return np.concatenate([self.trace(x[i : i + rows], node)[-1] for i in range(0, max(1, len(x)), rows)])
+
+    def gradients(self, values: list[np.ndarray], at_end: np.ndarray) -> list[np.ndarray]:
+        """The gradient at every node of a `trace`, given the gradient at its last node."""
+        found = {len(values) - 1: at_end.astype(values[0].dtype, copy=False)}
+        operators = self._operators(values[0].dtype)
+        with np.errstate(all="ignore"):
+            for i in range(len(values) - 1, 0, -1):
+                if i in found:
+                    inputs = self.nodes[i].inputs
+                    parts = operators[i].backward(found[i], values[i], *(values[j] for j in inputs))
+                    for j, part in zip(inputs, parts, strict=True):
+                        found[j] = found[j] + part if j in found else part
+        return [found[i] if i in found else np.zeros_like(value) for i, value in enumerate(values)]
+
+    def with_parameters(self, parameters: Parameters) -> Network:
+        """A copy with new parameters, rounded to what the file can hold. A bias that the file lacks stays."""
+        nodes = list(self.nodes)
+        for i, (weight, bias) in parameters.items():
+            old = self.weighted(i)
+            new = replace(
+                old,
+                weight=old.weight_slot.rounded(weight) if old.weight_slot else old.weight,
+                bias=old.bias_slot.rounded(bias) if old.bias_slot else old.bias,
+            )
+            nodes[i] = replace(nodes[i], operator=new)
+        return replace(self, nodes=tuple(nodes))
+
+    def head(self, node: int) -> Network:
+        """The network that ends at `node`."""
+        needed = {0, node}
+        for i in range(node, 0, -1):
+            if i in needed:
+                needed.update(self.nodes[i].inputs)
+        return self._subgraph(sorted(needed))
+
+    def tail(self, node: int) -> Network | None:
+        """The network whose input is `node`'s value; None if a connection passes round that node."""
+        if any(i < node for later in self.nodes[node + 1 :] for i in later.inputs):
+            return None
+        return self._subgraph(list(range(node, len(self.nodes))))
+
+    def _subgraph(self, kept: list[int]) -> Network:
+        position = {old: new for new, old in enumerate(kept)}
+        first = replace(self.nodes[kept[0]], operator=Operator(), inputs=())
+        rest = (replace(self.nodes[i], inputs=tuple(position[j] for j in self.nodes[i].inputs)) for i in kept[1:])
+        return replace(self, nodes=(first, *rest))

@@ -1,0 +1,188 @@
+"""ONNX graph to `Network`: one table from operator to rule, and one traversal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from vere_spec.network import lower_linear, lower_windows
+from vere_spec.network.builder import Activation, Builder, Call, Unsupported, Value
+from vere_spec.network.graph import Network
+from vere_spec.network.operators import Relu, Scale, Sigmoid, Softmax, Tanh
+from vere_spec.network.runtime import FLOAT_TYPES, open_session
+
+
+def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype) -> Network:
+    """The network from the tensor `source` to the graph's output. Raises `Unsupported`."""
+    builder = Builder(model, source, shape, dtype)
+    values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    values[source] = Activation(0, shape)
+    for index, node in _nodes_between(model.graph, source):
+        if missing := [name for name in node.input if name and name not in values]:
+            raise Unsupported(f"{node.op_type}, which reads {missing[0]!r}")
+        builder.name = node.output[0]
+        call = Call(index, node, [values[name] if name else None for name in node.input])
+        values.update(zip(node.output, _lower(builder, call), strict=False))
+
+    output = values[model.graph.output[0].name]
+    if not isinstance(output, Activation):
+        raise Unsupported("an output that does not depend on the input")
+    precision = min(builder.types, key=lambda kind: kind.itemsize)
+    network = Network(tuple(builder.nodes), dtype, precision).head(output.node)
+    if any(isinstance(node.operator, Softmax) for node in network.nodes[:-1]):
+        raise Unsupported("Softmax before the last layer")
+    return network
+
+
+def _nodes_between(graph: onnx.GraphProto, source: str) -> list[tuple[int, onnx.NodeProto]]:
+    needed, nodes = {graph.output[0].name}, []
+    for index, node in reversed(list(enumerate(graph.node))):
+        if needed.intersection(node.output) - {source, ""}:
+            needed.update(node.input)
+            nodes.append((index, node))
+    return nodes[::-1]
+
+
+def _lower(builder: Builder, call: Call) -> list[Value]:
+    kind = call.proto.op_type
+    has_subgraph = any(a.type in (a.GRAPH, a.GRAPHS) for a in call.proto.attribute)
+    if call.proto.domain not in ("", "ai.onnx") or has_subgraph or kind.startswith(_RANDOM):
+        raise call.unsupported()
+    if kind == "Constant" and call.attribute("value") is not None:
+        return [numpy_helper.to_array(call.attribute("value"))]
+    if kind == "Dropout":
+        return [_dropout(call)]
+    if kind in ("Shape", "Size") or not any(isinstance(value, Activation) for value in call.arguments):
+        stand_ins = [np.zeros(v.shape, np.float32) if isinstance(v, Activation) else v for v in call.arguments]
+        return list(_evaluate(builder, call, stand_ins))
+    if kind in LAYOUT:
+        return _rearrange(builder, call)
+    if kind not in RULES:
+        raise call.unsupported()
+    return [RULES[kind](builder, call)]
+
+
+def _evaluate(builder: Builder, call: Call, arguments: list[np.ndarray | None]) -> list[np.ndarray]:
+    """Run one node in onnxruntime, which knows every opset's form of it."""
+    feed = {name: value for name, value in zip(call.proto.input, arguments, strict=True) if value is not None}
+    inputs = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feed.items()]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in call.proto.output]
+    graph = helper.make_graph([call.proto], "node", inputs, outputs)
+    model = helper.make_model(graph, ir_version=builder.model.ir_version, opset_imports=builder.model.opset_import)
+    try:
+        return open_session(model.SerializeToString(), optimise=False).run(None, feed)
+    except Exception as error:  # onnxruntime's errors share no narrower base class
+        raise call.unsupported("in this form") from error
+
+
+def _rearrange(builder: Builder, call: Call) -> list[Value]:
+    """Find where a node moves each entry, by running it on the entries' numbers.
+
+    It runs twice, with all numbers one higher the second time. What does not change is a constant, such as padding.
+    """
+    if call.proto.op_type != "Concat":
+        call.activation(0)
+        for position in range(1, len(call.arguments)):
+            call.optional(position)
+    sources = list(dict.fromkeys(value for value in call.arguments if isinstance(value, Activation)))
+    starts = dict(zip(sources, np.cumsum([0, *(x.size for x in sources)]).tolist(), strict=False))
+
+    def numbered(value: Value | None, offset: int) -> np.ndarray | None:
+        if isinstance(value, Activation):
+            return np.arange(value.size, dtype=np.float64).reshape(value.shape) + np.array(starts[value] + offset)
+        return value.astype(np.float64) if value is not None and value.dtype in FLOAT_TYPES else value
+
+    results: list[Value] = []
+    runs = (_evaluate(builder, call, [numbered(value, offset) for value in call.arguments]) for offset in (0, 1))
+    for first, second in zip(*runs, strict=True):
+        constants = np.where(first == second, first, 0.0)
+        if not np.isfinite(constants).all():
+            raise call.unsupported("with a constant that is not finite")
+        moved = builder.select(np.where(first == second, -1, first).astype(np.int64), *sources)
+        results.append(builder.scale(moved, shift=constants))
+    return results
+
+
+def _dropout(call: Call) -> Value:
+    training = call.optional(2)
+    if call.arguments[0] is None or (training is not None and training.any()):
+        raise call.unsupported("in training mode")
+    return call.arguments[0]
+
+
+def _leaky_relu(builder: Builder, call: Call) -> Activation:
+    leak = call.attribute("alpha", float(np.float32(0.01)))
+    if not 0 <= leak <= 1:
+        raise call.unsupported(f"with alpha {leak:g}")
+    return builder.add(Relu(leak), call.activation())
+
+
+def _clip(builder: Builder, call: Call) -> Activation:
+    """max(x, low) is low + relu(x - low), and min(x, high) is high - relu(high - x)."""
+    x = call.activation()
+    for position, name, sign in ((1, "min", 1.0), (2, "max", -1.0)):
+        given = call.optional(position)
+        limit = call.attribute(name) if given is None else given.item()
+        widest = min(float(np.finfo(kind).max) for kind in builder.types)
+        if limit is not None and -sign * limit < widest:
+            x = builder.scale(builder.add(Relu(), builder.scale(x, sign, -sign * limit)), sign, limit)
+    return x
+
+
+def _softmax(builder: Builder, call: Call) -> Activation:
+    x = call.activation()
+    axis = call.attribute("axis", -1 if builder.opset >= 13 else 1)
+    if (x.shape[axis] if builder.opset >= 13 else math.prod(x.shape[axis:])) != x.size:
+        raise call.unsupported("over part of a tensor")
+    return builder.add(Softmax(), x)
+
+
+def _cast(builder: Builder, call: Call) -> Activation:
+    x, target = call.activation(), helper.tensor_dtype_to_np_dtype(call.attribute("to"))
+    if target not in FLOAT_TYPES:
+        raise call.unsupported(f"to {target}")
+    if builder.types == {target}:
+        return x
+    builder.types.add(target)
+    return builder.add(Scale(np.ones(x.size), np.zeros(x.size), roundings=1), x)
+
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+LAYOUT = (
+    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
+    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+)
+
+RULES: dict[str, Callable[[Builder, Call], Activation]] = {
+    "Add": lower_linear.add,
+    "AveragePool": lower_windows.average_pool,
+    "BatchNormalization": lower_linear.batch_normalization,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Conv": lower_windows.conv,
+    "ConvTranspose": lower_windows.conv_transpose,
+    "Div": lower_linear.divide,
+    "Gemm": lower_linear.gemm,
+    "GlobalAveragePool": lower_windows.average_pool,
+    "GlobalMaxPool": lower_windows.max_pool,
+    "LeakyRelu": _leaky_relu,
+    "MatMul": lower_linear.matmul,
+    "MaxPool": lower_windows.max_pool,
+    "Mul": lower_linear.multiply,
+    "Neg": lower_linear.negate,
+    "ReduceMean": lower_windows.reduce_mean,
+    "ReduceSum": lower_windows.reduce_mean,
+    "Relu": lambda builder, call: builder.add(Relu(), call.activation()),
+    "Sigmoid": lambda builder, call: builder.add(Sigmoid(), call.activation()),
+    "Softmax": _softmax,
+    "Sub": lower_linear.add,
+    "Tanh": lambda builder, call: builder.add(Tanh(), call.activation()),
+}
+
+OPERATORS = tuple(sorted({*RULES, *LAYOUT, "Constant", "Dropout", "Shape", "Size"}))
+"""Every ONNX operator that can be bounded. Any other is fine where its inputs are constants."""

@@ -1,0 +1,80 @@
+"""How far a floating-point run of a network can stray from exact arithmetic.
+
+A runtime may reorder or fuse any run of affine operators. Whatever it does, each result is a sum of products in which
+a term meets at most `n = Network.roundings[node]` roundings. So it is within `((1 + u)^n - 1) * m` of the exact value,
+where `u` is the unit roundoff and the magnitude `m` is the same run with all parameters and inputs made non-negative.
+Provers add that error once per run: where it feeds a non-linear operator or the output.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vere_spec.network.graph import Network
+
+Arithmetic = Literal["float", "real"]
+
+DOUBLE_UNIT = 2.0**-53
+
+
+@dataclass(frozen=True)
+class Rounding:
+    unit: float
+    """The model's unit roundoff; zero in real arithmetic."""
+    own: float
+    """The relative error of a prover's own float64 sums, which have at most one term per neuron."""
+    floor: float
+    """Added to every magnitude and absolute parameter, so that the relative error covers underflow too."""
+    ceiling: float
+    """A magnitude above this may overflow, and nothing is proved."""
+    input_type: np.dtype | None
+
+    @classmethod
+    def of(cls, network: Network, arithmetic: Arithmetic) -> Rounding:
+        own = 4 * DOUBLE_UNIT * (sum(node.size for node in network.nodes) + sum(network.roundings) + 64)
+        if arithmetic == "real":
+            return cls(0.0, own, 1e-150, 1e150, None)
+        limits = np.finfo(network.precision)
+        unit = float(limits.eps) / 2
+        # Hardware may flush float32 and float64 subnormals to zero. It keeps those of float16.
+        smallest = float(limits.smallest_subnormal if network.precision == np.float16 else limits.tiny)
+        ceiling = min(1e150, float(limits.max) / _growth(unit, max(network.roundings)))
+        return cls(unit, own, max(1e-150, smallest / unit), ceiling, network.input_type)
+
+    def relative(self, roundings: int) -> float:
+        """The error of an affine run, as a share of its magnitude."""
+        return math.expm1(min(700, roundings * math.log1p(self.unit))) * (1 + self.own) + self.own
+
+    @property
+    def curve(self) -> float:
+        """The absolute error allowed to Sigmoid and Tanh."""
+        return 16 * (self.unit + DOUBLE_UNIT)
+
+    def softmax(self, size: int) -> float:
+        """The absolute error allowed to each output of a Softmax."""
+        return (size + 32) * (self.unit + DOUBLE_UNIT)
+
+    def box(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A box that holds every input of a region as the network sees it: after the cast to its input type.
+
+        Bounds are the float64 nearest to the exact ones. In real arithmetic `own` covers that difference.
+        """
+        if self.input_type is None or self.input_type == np.float64:
+            return lower, upper
+        with np.errstate(over="ignore"):
+            outer = np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)
+            return outer[0].astype(self.input_type).astype(float), outer[1].astype(self.input_type).astype(float)
+
+    def input_slack(self, coefficients: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+        """[rows]: how far the input's cast, and our own sum, can move `coefficients @ x` within a box."""
+        cast = 0.0 if self.input_type is None else float(np.finfo(self.input_type).eps)
+        tiny = 0.0 if self.input_type is None else float(np.finfo(self.input_type).tiny)
+        return np.abs(coefficients) @ (np.maximum(-lower, upper) + tiny) * (cast + self.own)
+
+
+def _growth(unit: float, roundings: int) -> float:
+    return 2 * math.exp(min(700, roundings * unit))
