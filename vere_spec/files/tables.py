@@ -1,0 +1,116 @@
+"""CSV files as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+from typing import NamedTuple
+
+from vere_spec.errors import InputError
+from vere_spec.files.reading import read_text
+
+MAX_LINE_LENGTH = 16_000_000
+_NO_DATA = re.compile(r"\s*(#|sep=.\s*$|$)")
+_FILE_NAME = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A row of a VNN-COMP `instances.csv`. The paths are as written, relative to the table's folder."""
+
+    onnx: str
+    vnnlib: str
+    timeout: float | None
+    line: int
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows that hold anything, without `#` comment lines, spaces round a cell, or empty cells at the end."""
+    text = read_text(path)
+    delimiter = _delimiter(text)
+    lines = (line.strip() if delimiter == " " else line for line in _lines(path, text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for raw in reader:
+            cells = [cell.strip() for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield Row(reader.line_num, cells)
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: not a CSV row: {error}.") from None
+
+
+def _lines(path: Path, text: str) -> Iterator[str]:
+    for number, match in enumerate(re.finditer(r".*\n|.+", text), 1):
+        line = match[0]
+        if len(line) > MAX_LINE_LENGTH:
+            raise InputError(f"{path}:{number}: the line is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+        yield "\n" if _NO_DATA.match(line) else line
+
+
+def _delimiter(text: str) -> str:
+    """The separator of most of the last rows, which are data whatever stands above them."""
+    lines = [re.sub(r'"[^"]*"', "", line) for line in text[-100_000:].split("\n") if not _NO_DATA.match(line)]
+    votes = Counter(_line_delimiter(line.strip(" ")) for line in reversed(lines[-20:]))
+    return max((mark for mark in votes if mark != " "), key=votes.__getitem__, default=" ")
+
+
+def _line_delimiter(line: str) -> str:
+    line = re.sub(r"\s*,\s*", ",", line.strip())  # a tab beside a comma is only padding
+    return next((mark for mark in ";\t|," if mark in line), " ")
+
+
+def number(cell: str) -> float | None:
+    """The cell's value, written with a decimal point or a decimal comma; None if it holds no number."""
+    try:
+        return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+
+
+def read_instances(path: Path) -> list[Instance]:
+    """The rows `model,property[,timeout]`, below any title or header."""
+    rows = dropwhile(_is_heading, read_rows(path))
+    instances = [_instance(path, row) for row in rows]
+    if not instances:
+        raise InputError(f"{path}: lists no instance. Each row should read `model.onnx,property.vnnlib,seconds`.")
+    return instances
+
+
+def _is_heading(row: Row) -> bool:
+    names_a_file = any(_FILE_NAME.search(cell) for cell in row.cells)
+    return not names_a_file and not (len(row.cells) == 3 and number(row.cells[2]) is not None)
+
+
+def _instance(path: Path, row: Row) -> Instance:
+    cells = list(dropwhile(lambda cell: not cell, row.cells))
+    if len(cells) not in (2, 3) or not cells[1]:
+        raise InputError(
+            f"{path}:{row.line}: expected `model.onnx,property.vnnlib,seconds`, but the row has {len(cells)} "
+            f"cell(s): {','.join(cells)[:200]!r}."
+        )
+    if len(cells) == 2:
+        return Instance(cells[0], cells[1], None, row.line)
+    timeout = number(cells[2])
+    if timeout is None or not 0 < timeout < math.inf or re.fullmatch(r"[1-9]\d{0,2},\d{3}", cells[2]):
+        raise InputError(
+            f"{path}:{row.line}: the timeout {cells[2]!r} is not a plain positive number of seconds, such as 1200."
+        )
+    return Instance(cells[0], cells[1], timeout, row.line)
+
+
+def text_cell(text: str) -> str:
+    """`text` as a CSV cell that a spreadsheet shows and never evaluates."""
+    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,14 @@
+"""How large a property may be. Each limit lies above the competition's files and keeps reading under 2 GB."""
+
+MAX_PARENTHESES = 10_000_000
+MAX_TOKENS = 2_000_000
+"""A run of plain declarations or bounds counts as one."""
+MAX_NESTING = 200
+MAX_VARIABLES = 1_000_000
+MAX_BRANCHES = 200_000
+"""Once `and` is multiplied out over `or`: input regions in all, and clauses of one output condition."""
+MAX_STEPS = 5_000_000
+"""Atoms copied while multiplying out."""
+MAX_NUMBERS = 60_000_000
+"""Entries in the arrays of the normal form."""
+MAX_DIGITS = 2_000

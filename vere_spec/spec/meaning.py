@@ -1,0 +1,243 @@
+"""What the forms of a VNN-LIB file say, as one exact formula with every `not` pushed into its atoms."""
+
+from __future__ import annotations
+
+import re
+import sys
+from fractions import Fraction
+from itertools import pairwise
+
+from vere_spec.spec.formula import FALSE, TRUE, Atom, BoundRow, Bounds, Formula, join
+from vere_spec.spec.limits import MAX_DIGITS, MAX_STEPS
+from vere_spec.spec.syntax import COMPARISON, Form, Run, Source, Term, Word, comparison_form, one_by_one, parse
+from vere_spec.spec.variables import Variables
+
+Linear = dict[int | None, Fraction]
+"""A sum: each variable's coefficient, and the constant under None."""
+
+_NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?0*[0-9]{1,3})?|[0-9]+/0*[1-9][0-9]*)")
+_MODEST_NUMBER = re.compile(r"[+-]?[0-9]{1,40}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?[0-9]{1,2})?")
+_IGNORED = {"set-logic", "set-info", "set-option", "get-model", "get-value", "get-info", "echo", "exit"}
+_COMPARISONS = {"<=", "<", ">=", ">", "=", "==", "!=", "distinct"}
+_OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
+_LARGEST, _SMALLEST = Fraction(sys.float_info.max), Fraction(sys.float_info.min)
+_ZERO, _ONE = Fraction(0), Fraction(1)
+
+
+class Query:
+    """Reads a file's commands into `formula`. With `inputs_only`, whatever is said of an output counts as true."""
+
+    def __init__(self, source: Source, inputs_only: bool = False) -> None:
+        self.source = source
+        self.inputs_only = inputs_only
+        self.variables = Variables(source, outputs_need_declaring=not inputs_only)
+        self.names_an_output = False
+        self._definitions: dict[str, Linear] = {}
+        self._steps = 0
+        self.formula = join(True, self._commands(parse(source)))
+        self.inputs, self.outputs = self.variables.counts()
+
+    def _commands(self, terms: list[Term]) -> list[Formula]:
+        asserted: list[Formula] = []
+        asked = False
+        for term in terms:
+            count = len(asserted)
+            match term:
+                case Run("DECLARATIONS"):
+                    self.variables.declare_run(term)
+                case Run("ASSERTED_BOUNDS"):
+                    asserted += self._conjuncts(term)
+                case Form([Word("assert"), *arguments]):
+                    asserted.append(self._formula(self._only(term, arguments), True))
+                case Form([Word("check-sat")]):
+                    asked = True
+                case _:
+                    self._other_command(term)
+            if asked and len(asserted) > count:
+                raise self.source.error(term.place, "an assert after check-sat. Put each query in a file of its own.")
+        return asserted
+
+    def _other_command(self, term: Term) -> None:
+        match term:
+            case Form([Word("declare-const" | "declare-fun"), *_]):
+                self.variables.declare_scalar(term)
+            case Form([Word("declare-network"), *_]):
+                self.variables.declare_network(term)
+            case Form([Word("vnnlib-version"), Word(version)]):
+                if not re.fullmatch(r"<?[12]\.0(\.\d+)?>?", version):
+                    raise self.source.error(term.place, f"VNN-LIB {version} is not supported, only 1.0 and 2.0.")
+            case Form([Word("define-fun"), Word(name), Form([]), Word("Real"), value]) | Form(
+                [Word("define-const"), Word(name), Word("Real"), value]
+            ):
+                if name in self._definitions or self.variables.find(name, term.place) is not None:
+                    raise self.source.error(term.place, f"{name!r} is already declared.")
+                self._definitions[name] = self._linear(value)
+            case Form([Word(head), *_]) if head not in _COMPARISONS | {"and", "or", "not"}:
+                if head not in _IGNORED:
+                    raise self.source.error(term.place, f"the command {head[:40]!r} is not supported in this form.")
+            case _:
+                raise self.source.error(
+                    term.place, "expected a VNN-LIB command, such as (assert ...). A comment starts with a semicolon."
+                )
+
+    def _only(self, form: Form, arguments: list[Term]) -> Term:
+        terms = list(one_by_one(arguments))
+        if len(terms) != 1:
+            raise self.source.error(form.place, f"{form.head} takes one formula, not {len(terms)}. Check the brackets.")
+        return terms[0]
+
+    def _formula(self, term: Term, positive: bool) -> Formula:
+        """The term's formula, or its negation."""
+        match term:
+            case Form([Word("and" | "or" as head), _, *_]):
+                is_and = (head == "and") == positive
+                parts: list[Formula] = []
+                for part in term.terms[1:] if is_and and positive else one_by_one(term.terms[1:]):
+                    is_run = isinstance(part, Run) and part.kind == "BOUNDS"
+                    parts += self._conjuncts(part) if is_run else [self._formula(part, positive)]  # type: ignore[arg-type]
+                return join(is_and, parts)
+            case Form([Word(head), *operands]) if head in _COMPARISONS:
+                return self._comparison(term, operands, positive)
+            case Form([Word("not"), *arguments]):
+                return self._formula(self._only(term, arguments), not positive)
+            case Form([Word("=>"), *arguments]) if len(steps := list(one_by_one(arguments))) > 1:
+                premises = [self._formula(premise, not positive) for premise in steps[:-1]]
+                return join(not positive, [*premises, self._formula(steps[-1], positive)])
+            case Form([Word("!"), named, Word(":named"), Word()]):
+                return self._formula(self._only(term, [named]), positive)
+            case Word("true" | "false" as value):
+                return TRUE if (value == "true") == positive else FALSE
+            case Form([Word("and" | "or" | "=>" as head), *_]):
+                raise self.source.error(term.place, f"{head} has too few arguments.")
+            case Form([Word(head), *_]):
+                raise self.source.error(
+                    term.place,
+                    f"{head[:40]!r} is not supported in a formula. Use and, or, not, => and comparisons, "
+                    "with the operator first: (<= X_0 1.0).",
+                )
+        raise self.source.error(term.place, "expected a formula, such as (<= X_0 1.0).")
+
+    def _conjuncts(self, run: Run) -> list[Formula]:
+        """A run of comparisons that all hold. Plain bounds on inputs skip the arithmetic."""
+        rows: list[BoundRow] = []
+        parts: list[Formula] = []
+        for match in COMPARISON.finditer(run.text):
+            operator, name, limit = match.groups()
+            is_upper, place = operator[0] == "<", run.place + match.start()
+            if limit[0].isalpha():
+                name, limit, is_upper = limit, name, not is_upper
+            if limit[0] == "(":
+                limit = "-" + limit[2:-1].strip()
+            variable = self.variables.find(name, place)
+            if variable is not None and variable >= 0 and _MODEST_NUMBER.fullmatch(limit):
+                rows.append((variable, is_upper, len(operator) == 1, float(limit), place, limit))
+            else:
+                parts.append(self._formula(comparison_form(run, match), True))
+        return [Bounds.of(rows), *parts] if rows else parts
+
+    def _comparison(self, form: Form, operands: list[Term], positive: bool) -> Formula:
+        operator = form.head
+        unequal = operator in ("!=", "distinct")
+        if len(operands) < 2 or (unequal and len(operands) > 2):
+            raise self.source.error(form.place, f"{operator} takes two operands, not {len(operands)}.")
+        is_and = positive != unequal
+        relations = [operator] if operator in _OPPOSITE else ["<=", ">="]
+        atoms = [
+            self._atom(left, relation if is_and else _OPPOSITE[relation], right, form.place)
+            for left, right in pairwise(map(self._linear, operands))
+            for relation in relations
+        ]
+        return join(is_and, atoms)
+
+    def _atom(self, left: Linear, relation: str, right: Linear, place: int) -> Formula:
+        smaller, larger = (left, right) if relation[0] == "<" else (right, left)
+        strict = len(relation) == 1
+        difference = self._sum([smaller], [larger], place)
+        offset = difference.pop(None, _ZERO)
+        terms = sorted((variable, factor) for variable, factor in difference.items() if variable is not None)
+        if not terms:
+            return TRUE if offset < 0 or (offset == 0 and not strict) else FALSE
+        if terms[0][0] < 0:
+            self.names_an_output = True
+            if self.inputs_only:
+                return TRUE
+        elif len(terms) == 1:
+            [(index, factor)] = terms
+            limit = self._checked({None: -offset / factor}, place).get(None, _ZERO)
+            return Bounds.of([(index, factor > 0, strict, float(limit), place, limit)])
+        inputs = tuple(term for term in terms if term[0] >= 0)
+        outputs = tuple((~variable, factor) for variable, factor in reversed(terms) if variable < 0)
+        return Atom(inputs, outputs, offset, strict)
+
+    def _linear(self, term: Term) -> Linear:
+        match term:
+            case Word():
+                return self._operand(term)
+            case Form([Word("+" | "-" | "*" | "/" as operator), first, *others]):
+                values = [self._linear(first), *map(self._linear, others)]
+                if operator == "+":
+                    return self._sum(values, [], term.place)
+                if operator == "-":
+                    return (
+                        self._sum(values[:1], values[1:], term.place) if others else self._sum([], values, term.place)
+                    )
+                if others:
+                    return self._product(term, values)
+            case Form([Word(text) as word]) if _NUMBER.fullmatch(text):
+                return self._operand(word)
+            case Form([Word(head), *_]):
+                raise self.source.error(term.place, f"{head[:40]!r} is not supported in a term. Use + - * and /.")
+        raise self.source.error(term.place, "expected a number, a variable or a sum.")
+
+    def _operand(self, word: Word) -> Linear:
+        text = word.text
+        if len(text) <= MAX_DIGITS and _NUMBER.fullmatch(text):
+            return self._checked({None: Fraction(text)}, word.place)
+        variable = self.variables.find(text, word.place)
+        if variable is not None:
+            return {variable: _ONE}
+        if text in self._definitions:
+            return self._definitions[text]
+        cause = "is not declared" if text[:1].isalpha() else "is not a number that can be read, such as -0.5 or 1e-3"
+        raise self.source.error(word.place, f"{text[:40]!r} {cause}.")
+
+    def _sum(self, added: list[Linear], subtracted: list[Linear], place: int) -> Linear:
+        total: Linear = {}
+        for values, negate in ((added, False), (subtracted, True)):
+            for value in values:
+                for variable, factor in value.items():
+                    signed = -factor if negate else factor
+                    total[variable] = self._bounded(total[variable] + signed, place) if variable in total else signed
+        return self._checked(total, place)
+
+    def _product(self, form: Form, values: list[Linear]) -> Linear:
+        product = values[0]
+        for value in values[1:]:
+            if form.head == "*" and product.keys() <= {None}:
+                product, value = value, product
+            if not value.keys() <= {None}:
+                kind = "a product of variables" if form.head == "*" else "a division by a variable"
+                raise self.source.error(form.place, f"{kind} is non-linear, and only linear terms are supported.")
+            scale = value.get(None, _ZERO)
+            if form.head == "/":
+                if not scale:
+                    raise self.source.error(form.place, "division by zero.")
+                scale = 1 / scale
+            product = self._checked({variable: factor * scale for variable, factor in product.items()}, form.place)
+        return product
+
+    def _checked(self, value: Linear, place: int) -> Linear:
+        """The sum without its zero terms, if float64 can stand in for each of its numbers."""
+        self._steps += len(value)
+        if self._steps > MAX_STEPS:
+            raise self.source.error(place, f"the arithmetic goes past the limit of {MAX_STEPS:,} terms.")
+        for variable, factor in value.items():
+            extreme = abs(factor.numerator.bit_length() - self._bounded(factor, place).denominator.bit_length()) > 1000
+            if extreme and (abs(factor) > _LARGEST or (variable is not None and abs(factor) < _SMALLEST)):
+                raise self.source.error(place, "this number lies outside the range of float64.")
+        return {variable: factor for variable, factor in value.items() if factor}
+
+    def _bounded(self, number: Fraction, place: int) -> Fraction:
+        if number.denominator.bit_length() > 4 * MAX_DIGITS:
+            raise self.source.error(place, f"this number needs more than the limit of {MAX_DIGITS:,} digits.")
+        return number

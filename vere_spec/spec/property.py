@@ -1,0 +1,64 @@
+"""A safety property: the inputs and outputs that must never occur together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from vere_spec.spec.formula import Formula, Point
+from vere_spec.spec.region import Region
+from vere_spec.spec.variables import DeclaredNetwork
+from vere_spec.spec.witness import WrittenRegion
+
+
+@dataclass(frozen=True, eq=False)
+class Property:
+    path: Path
+    name: str
+    inputs: int
+    outputs: int
+    regions: tuple[Region, ...] = field(repr=False)
+    formula: Formula = field(repr=False)
+    """The asserts with their exact numbers, not multiplied out."""
+    notices: tuple[str, ...] = ()
+    network: DeclaredNetwork | None = None
+    """What a VNN-LIB 2.0 file declares; None for 1.0."""
+
+    @property
+    def element_type(self) -> str | None:
+        """The type that a VNN-LIB 2.0 file declares: `real` only if both its tensors are."""
+        if self.network is None:
+            return None
+        first, second = self.network.input.element_type, self.network.output.element_type
+        return second if first == "real" else first
+
+    def contains(self, x: np.ndarray) -> np.ndarray:
+        """[points]: whether some region contains each row of `x` [points, inputs]."""
+        inside = np.zeros(len(x), bool)
+        for region in self.regions:
+            inside |= region.contains(x)
+        return inside
+
+    def margin(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[points]: at most zero where the point violates, and infinite outside every region."""
+        margins = np.full(len(x), np.inf)
+        for region in self.regions:
+            inside = np.flatnonzero(region.contains(x))
+            if len(inside):
+                margins[inside] = np.minimum(margins[inside], region.condition.margin(x[inside], y[inside]))
+        return margins
+
+    def is_witness(self, x: np.ndarray, y: np.ndarray) -> bool:
+        """Whether the file's formula is exactly true of one input, in the model's own type, and its output.
+
+        Where that type has no number to offer, `x` may stand for a real point that rounds to it.
+        """
+        x, y = x.reshape(self.inputs), y.reshape(self.outputs).astype(np.float64)
+        if not (np.isfinite(x).all() and np.isfinite(y).all()):
+            return False
+        if self.formula.holds(Point(x.astype(np.float64), y)):
+            return True
+        real_points = (region.real_point(x, y) for region in self.regions if isinstance(region, WrittenRegion))
+        return any(point is not None and self.formula.holds(point) for point in real_points)

@@ -1,0 +1,46 @@
+"""Reading VNN-LIB 1.0 and 2.0 files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from vere_spec.files.reading import read_text
+from vere_spec.spec.meaning import Query
+from vere_spec.spec.normal_form import NormalForm
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.syntax import Source
+
+
+def read_property(path: Path) -> Property:
+    query = _with_outputs(_with_inputs(Query(Source(path, read_text(path)))))
+    form = NormalForm(query)
+    regions = form.regions()
+    name = Path(path.name.removesuffix(".gz")).stem
+    return Property(
+        path, name, query.inputs, query.outputs, regions, query.formula, form.notices(), query.variables.network
+    )
+
+
+def read_domain(path: Path) -> tuple[Region, ...]:
+    """The file's input regions. Whatever it says of outputs is ignored, and each condition is always true."""
+    return NormalForm(_with_inputs(Query(Source(path, read_text(path)), inputs_only=True))).regions()
+
+
+def read_condition(path: Path) -> Condition:
+    """The file's output condition. Its input bounds are ignored, and may be missing."""
+    return NormalForm(_with_outputs(Query(Source(path, read_text(path))))).condition()
+
+
+def _with_inputs(query: Query) -> Query:
+    if not query.inputs:
+        raise query.source.error(None, "declares no input. A VNN-LIB file starts like (declare-const X_0 Real).")
+    return query
+
+
+def _with_outputs(query: Query) -> Query:
+    if not query.names_an_output:
+        raise query.source.error(
+            None, "has no output condition. Assert the outputs that must never occur, as in (assert (>= Y_0 1.0))."
+        )
+    return query
