@@ -125,8 +125,10 @@ def assertion(branches: list[list[str]]) -> str:
 
 def document(title: str, boxes: list[Box], clauses: Clauses) -> str:
     sections = [
-        f"; {title}\n; Written by scripts/write_acasxu_properties.py. Numbers are normalised as the networks take them.\n",
-        "".join(f"(declare-const X_{index} Real) ; {quantity.name}\n" for index, quantity in enumerate(INPUTS.values())),
+        f"; {title}\n; Written by scripts/write_acasxu_properties.py. Numbers are normalised.\n",
+        "".join(
+            f"(declare-const X_{index} Real) ; {quantity.name}\n" for index, quantity in enumerate(INPUTS.values())
+        ),
         "".join(f"(declare-const Y_{index} Real) ; {advisory}\n" for index, advisory in enumerate(ADVISORIES)),
         assertion([bounds(limits) for limits in boxes]),
     ]

@@ -17,11 +17,13 @@ from tokenize import TokenError
 import numpy as np
 
 from vere_spec.errors import InputError
-from vere_spec.files.reading import MAX_BYTES, MEGABYTE, check_size, read_bytes
+from vere_spec.files.reading import MAX_BYTES, check_size, read_bytes
 from vere_spec.files.tables import Row, number, read_rows
 
 MAX_DATA_BYTES = MAX_BYTES * 3 // 4
-_LABEL_NAMES = {"y", "label", "labels", "class", "target"}
+MAX_TABLE_NUMBERS = 50_000_000
+_LABEL_NAMES = ("label", "labels", "class")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 _DAMAGED = (ValueError, OSError, EOFError, RuntimeError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -49,7 +51,7 @@ def _as_points(path: Path, x: np.ndarray, inputs: int) -> np.ndarray:
         raise InputError(f"{path}: holds no points.")
     if math.prod(x.shape[1:]) != inputs and x.size != inputs:
         raise InputError(f"{path}: x has shape {list(x.shape)}, but the model takes {inputs} inputs per point.")
-    x = x.reshape(-1, inputs)
+    x = np.ascontiguousarray(x).reshape(-1, inputs)
     _check_numbers(path, "x", x)
     if x.dtype.kind == "f":
         return x.astype(x.dtype.newbyteorder("="), copy=False)
@@ -102,14 +104,27 @@ def _read_table(path: Path, inputs: int) -> tuple[np.ndarray, np.ndarray | None]
             f"{path}:{first.line}: the row has {width} columns, but the model takes {inputs} inputs "
             "(one more column would be labels)."
         )
-    table = _numbers(path, chain([first], rows), skipped, width)
-    if width == inputs:
-        return table, None
-    named = [column for column, name in enumerate(names[skipped:]) if name in _LABEL_NAMES]
-    column = named[-1] if named and named[-1] in (0, inputs) else inputs
-    labels = table[:, column]
+    table = _numbers(path, chain([first], rows), skipped, width, numbered=bool(names))
+    columns, label = _columns(path, names[skipped:] or [""] * width, inputs)
+    if label is None:
+        return table[:, columns], None
+    labels = table[:, label]
     whole = (labels == np.round(labels)).all() and np.abs(labels).max() < 2**53
-    return np.delete(table, column, axis=1), labels.astype(np.int64) if whole else labels
+    return table[:, columns], labels.astype(np.int64) if whole else labels
+
+
+def _columns(path: Path, names: list[str], inputs: int) -> tuple[list[int], int | None]:
+    """The column of each input, and that of the labels: in the file's order, unless the header says otherwise."""
+    positions = {name: column for column, name in enumerate(names)}
+    label = next((positions[name] for name in _LABEL_NAMES if name in positions), None)
+    if len(names) == inputs and label is not None:
+        raise InputError(f"{path}: has {inputs - 1} columns beside {names[label]!r}, but the model takes {inputs}.")
+    if len(names) > inputs and label is None:
+        label = 0 if names[0] == "y" else inputs
+    if all(f"x_{index}" in positions for index in range(inputs)):
+        columns = [positions[f"x_{index}"] for index in range(inputs)]
+        return columns, next(iter(set(range(len(names))) - set(columns)), None)
+    return [column for column in range(len(names)) if column != label], label
 
 
 def _is_numbered_header(path: Path, row: Row) -> bool:
@@ -124,10 +139,12 @@ def _is_numbered_header(path: Path, row: Row) -> bool:
     return not row.cells[0]
 
 
-def _numbers(path: Path, rows: Iterable[Row], skipped: int, width: int) -> np.ndarray:
+def _numbers(path: Path, rows: Iterable[Row], skipped: int, width: int, numbered: bool) -> np.ndarray:
     values = array("d")
     for row in rows:
         cells = row.cells[skipped:]
+        if skipped and not numbered and any(row.cells[:skipped]):
+            raise InputError(f"{path}:{row.line}: column 1 holds a value here, but is empty in the first point.")
         if len(cells) != width:
             raise InputError(f"{path}:{row.line}: the row has {len(cells)} columns, but the first point has {width}.")
         try:
@@ -135,8 +152,8 @@ def _numbers(path: Path, rows: Iterable[Row], skipped: int, width: int) -> np.nd
         except ValueError:
             point = [math.nan]
         values.extend(point if math.isfinite(sum(point)) else _spelled_numbers(path, row, skipped))
-        if len(values) > MAX_DATA_BYTES // 16:
-            raise InputError(f"{path}: holds over {MAX_DATA_BYTES // 16 // MEGABYTE} million numbers. Use a .npz file.")
+        if len(values) > MAX_TABLE_NUMBERS:
+            raise InputError(f"{path}: holds over {MAX_TABLE_NUMBERS:,} numbers. Use a .npz file.")
     return np.frombuffer(values).reshape(-1, width)
 
 
@@ -145,9 +162,9 @@ def _spelled_numbers(path: Path, row: Row, skipped: int) -> Iterable[float]:
         value = number(cell)
         if value is None or not math.isfinite(value):
             raise InputError(f"{path}:{row.line}: column {column} holds {cell[:40]!r}, which is not a finite number.")
-        if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) and not _shows_decimal_commas(row):
+        if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == ".") == _shows_decimal_commas(row):
             raise InputError(
-                f"{path}:{row.line}: column {column} holds {cell!r}, where the comma could mark decimals or "
+                f"{path}:{row.line}: column {column} holds {cell!r}, where the separator could mark decimals or "
                 "thousands. Write numbers with a decimal point and no grouping."
             )
         yield value

@@ -16,7 +16,8 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import read_text
 
 MAX_LINE_LENGTH = 16_000_000
-_NO_DATA = re.compile(r"\s*(#|sep=.\s*$|$)")
+_NO_DATA = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|sep=.\s*$|$)")  # a spreadsheet's #DIV/0! is no comment
+_GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}|[1-9]\.\d\d0")
 _FILE_NAME = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$", re.IGNORECASE)
 
 
@@ -96,6 +97,8 @@ def _is_heading(row: Row) -> bool:
 
 def _instance(path: Path, row: Row) -> Instance:
     cells = list(dropwhile(lambda cell: not cell, row.cells))
+    if any("\n" in cell for cell in cells):
+        raise InputError(f"{path}:{row.line}: a quote opened on an earlier line is not closed there.")
     if len(cells) not in (2, 3) or not cells[1]:
         raise InputError(
             f"{path}:{row.line}: expected `model.onnx,property.vnnlib,seconds`, but the row has {len(cells)} "
@@ -104,7 +107,7 @@ def _instance(path: Path, row: Row) -> Instance:
     if len(cells) == 2:
         return Instance(cells[0], cells[1], None, row.line)
     timeout = number(cells[2])
-    if timeout is None or not 0 < timeout < math.inf or re.fullmatch(r"[1-9]\d{0,2},\d{3}", cells[2]):
+    if timeout is None or not 0 < timeout < math.inf or _GROUPED.fullmatch(cells[2]):
         raise InputError(
             f"{path}:{row.line}: the timeout {cells[2]!r} is not a plain positive number of seconds, such as 1200."
         )

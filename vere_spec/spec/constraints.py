@@ -6,14 +6,13 @@ An LP only suggests multipliers. Every conclusion is drawn from them in exact ar
 from __future__ import annotations
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import numpy as np
 
-from vere_spec.spec.formula import Atom, Bounds, Interval, Point, Terms
+from vere_spec.spec.formula import LARGEST, Atom, Bounds, Interval, Point, Terms
 
 Box = dict[int, Interval]
 _PROPAGATION_ROUNDS = 3
@@ -42,9 +41,11 @@ def narrow(bounds: Bounds, atoms: Sequence[Atom], lower: np.ndarray, upper: np.n
             break
     if any(interval.empty for interval in box.values()):
         return False
+    _bound_the_rest(atoms, box)
+    if any(interval.empty for interval in box.values()):
+        return False
     if len(atoms) > 1 and not _centre_is_inside(atoms, box, len(lower)) and _refuted(atoms, box):
         return False
-    _bound_the_rest(atoms, box)
     for index, interval in box.items():
         if interval.lower != written[index].lower:
             lower[index] = max(lower[index], -_round_up(-Fraction(interval.lower)))
@@ -53,8 +54,12 @@ def narrow(bounds: Bounds, atoms: Sequence[Atom], lower: np.ndarray, upper: np.n
     return True
 
 
+def _finite(value: Fraction) -> float:
+    return float(max(-LARGEST, min(value, LARGEST)))
+
+
 def _round_up(value: Fraction) -> float:
-    nearest = float(min(max(value, -sys.float_info.max), sys.float_info.max))
+    nearest = _finite(value)
     return nearest if nearest >= value else math.nextafter(nearest, math.inf)
 
 
@@ -73,7 +78,7 @@ def _propagate(atom: Atom, box: Box) -> None:
     for (index, factor), (own, is_open) in zip(atom.inputs, least, strict=True):
         if unbounded == (own is None):
             limit = ((own or 0) - total) / factor
-            if limit.denominator.bit_length() < 4000 and abs(limit) <= sys.float_info.max:
+            if limit.denominator.bit_length() < 4000 and abs(limit) <= LARGEST:
                 box[index] = box[index].cut(limit, factor > 0, atom.strict or open_ends > is_open)
 
 
@@ -95,7 +100,7 @@ def _multipliers(atoms: Sequence[Atom], box: Box, goal: tuple[int, int] | None) 
     scaled = list(zip(atoms, scales, strict=True))
     rows = dense([tuple((columns[i], a / scale) for i, a in atom.inputs) for atom, scale in scaled], len(box) + 1)
     rows[:, -1] = goal is None
-    limits = [float(min(max(-atom.offset / scale, -1e300), 1e300)) for atom, scale in scaled]
+    limits = [_finite(-atom.offset / scale) for atom, scale in scaled]
     cost = np.zeros(len(box) + 1)
     cost[columns[goal[0]] if goal else -1] = -goal[1] if goal else -1
     ends = [(float(interval.lower), float(interval.upper)) for interval in box.values()]

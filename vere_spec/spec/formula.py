@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -15,6 +16,7 @@ Exact = Decimal | Fraction
 """Python compares either with the other, and with a float, without rounding."""
 Terms = tuple[tuple[int, Fraction], ...]
 """Indices in rising order, each with a coefficient that is not zero."""
+LARGEST, SMALLEST = Fraction(sys.float_info.max), Fraction(sys.float_info.min)
 
 
 def exact(number: str | Fraction) -> Exact:

@@ -1,9 +1,13 @@
 """How large a property may be. Each limit lies above the competition's files and keeps reading under 2 GB."""
 
 MAX_PARENTHESES = 10_000_000
-MAX_TOKENS = 2_000_000
+MAX_TOKENS = 1_000_000
 """A run of plain declarations or bounds counts as one."""
-MAX_NESTING = 200
+MAX_OPEN_PARENTHESES = 50_000
+MAX_NESTING = 100
+"""An `and`, `or` or `+` directly inside its like adds no level."""
+MAX_TERMS = 2_000_000
+"""Steps of exact arithmetic: about four for each comparison that is no plain bound."""
 MAX_VARIABLES = 1_000_000
 MAX_BRANCHES = 200_000
 """Once `and` is multiplied out over `or`: input regions in all, and clauses of one output condition."""

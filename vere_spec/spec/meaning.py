@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import sys
 from fractions import Fraction
 from itertools import pairwise
 
-from vere_spec.spec.formula import FALSE, TRUE, Atom, BoundRow, Bounds, Formula, join
-from vere_spec.spec.limits import MAX_DIGITS, MAX_STEPS
+from vere_spec.spec.formula import FALSE, LARGEST, SMALLEST, TRUE, Atom, BoundRow, Bounds, Formula, join
+from vere_spec.spec.limits import MAX_BRANCHES, MAX_DIGITS, MAX_TERMS
 from vere_spec.spec.syntax import COMPARISON, Form, Run, Source, Term, Word, comparison_form, one_by_one, parse
 from vere_spec.spec.variables import Variables
 
@@ -20,7 +19,6 @@ _MODEST_NUMBER = re.compile(r"[+-]?[0-9]{1,40}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?[
 _IGNORED = {"set-logic", "set-info", "set-option", "get-model", "get-value", "get-info", "echo", "exit"}
 _COMPARISONS = {"<=", "<", ">=", ">", "=", "==", "!=", "distinct"}
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
-_LARGEST, _SMALLEST = Fraction(sys.float_info.max), Fraction(sys.float_info.min)
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -33,6 +31,7 @@ class Query:
         self.variables = Variables(source, outputs_need_declaring=not inputs_only)
         self.names_an_output = False
         self._definitions: dict[str, Linear] = {}
+        self._atoms: dict[str, Formula] = {}  # by their text, which branches often repeat
         self._steps = 0
         self.formula = join(True, self._commands(parse(source)))
         self.inputs, self.outputs = self.variables.counts()
@@ -90,12 +89,7 @@ class Query:
         """The term's formula, or its negation."""
         match term:
             case Form([Word("and" | "or" as head), _, *_]):
-                is_and = (head == "and") == positive
-                parts: list[Formula] = []
-                for part in term.terms[1:] if is_and and positive else one_by_one(term.terms[1:]):
-                    is_run = isinstance(part, Run) and part.kind == "BOUNDS"
-                    parts += self._conjuncts(part) if is_run else [self._formula(part, positive)]  # type: ignore[arg-type]
-                return join(is_and, parts)
+                return self._junction(term, (head == "and") == positive, positive)
             case Form([Word(head), *operands]) if head in _COMPARISONS:
                 return self._comparison(term, operands, positive)
             case Form([Word("not"), *arguments]):
@@ -117,6 +111,17 @@ class Query:
                 )
         raise self.source.error(term.place, "expected a formula, such as (<= X_0 1.0).")
 
+    def _junction(self, form: Form, is_and: bool, positive: bool) -> Formula:
+        if not is_and and len(form.terms) > MAX_BRANCHES + 1:
+            raise self.source.error(form.place, f"this has more than the limit of {MAX_BRANCHES:,} branches.")
+        parts: list[Formula] = []
+        for term in form.arguments() if is_and and positive else one_by_one(form.arguments()):
+            if isinstance(term, Run) and term.kind == "BOUNDS":
+                parts += self._conjuncts(term)
+            else:
+                parts.append(self._formula(term, positive))
+        return join(is_and, parts)
+
     def _conjuncts(self, run: Run) -> list[Formula]:
         """A run of comparisons that all hold. Plain bounds on inputs skip the arithmetic."""
         rows: list[BoundRow] = []
@@ -132,7 +137,9 @@ class Query:
             if variable is not None and variable >= 0 and _MODEST_NUMBER.fullmatch(limit):
                 rows.append((variable, is_upper, len(operator) == 1, float(limit), place, limit))
             else:
-                parts.append(self._formula(comparison_form(run, match), True))
+                if match[0] not in self._atoms:
+                    self._atoms[match[0]] = self._formula(comparison_form(run, match), True)
+                parts.append(self._atoms[match[0]])
         return [Bounds.of(rows), *parts] if rows else parts
 
     def _comparison(self, form: Form, operands: list[Term], positive: bool) -> Formula:
@@ -173,8 +180,8 @@ class Query:
         match term:
             case Word():
                 return self._operand(term)
-            case Form([Word("+" | "-" | "*" | "/" as operator), first, *others]):
-                values = [self._linear(first), *map(self._linear, others)]
+            case Form([Word("+" | "-" | "*" | "/" as operator), _, *others]):
+                values = list(map(self._linear, term.arguments()))
                 if operator == "+":
                     return self._sum(values, [], term.place)
                 if operator == "-":
@@ -229,11 +236,11 @@ class Query:
     def _checked(self, value: Linear, place: int) -> Linear:
         """The sum without its zero terms, if float64 can stand in for each of its numbers."""
         self._steps += len(value)
-        if self._steps > MAX_STEPS:
-            raise self.source.error(place, f"the arithmetic goes past the limit of {MAX_STEPS:,} terms.")
+        if self._steps > MAX_TERMS:
+            raise self.source.error(place, f"the arithmetic goes past the limit of {MAX_TERMS:,} terms.")
         for variable, factor in value.items():
             extreme = abs(factor.numerator.bit_length() - self._bounded(factor, place).denominator.bit_length()) > 1000
-            if extreme and (abs(factor) > _LARGEST or (variable is not None and abs(factor) < _SMALLEST)):
+            if extreme and (abs(factor) > LARGEST or (variable is not None and abs(factor) < SMALLEST)):
                 raise self.source.error(place, "this number lies outside the range of float64.")
         return {variable: factor for variable, factor in value.items() if factor}
 

@@ -26,6 +26,7 @@ Clause = tuple[int, ...]
 
 _ALWAYS = Atom((), (), Fraction(0), False)
 _NOTICES_SHOWN = 5
+_STEPS_PER_COEFFICIENT = 10
 
 
 class _Cell(NamedTuple):
@@ -33,6 +34,7 @@ class _Cell(NamedTuple):
     upper: np.ndarray
     bounds: tuple[Bounds, ...]
     atoms: tuple[Atom, ...]
+    key: tuple[bytes, frozenset[Atom]]  # equal for branches that may share a region
     alternatives: list[Branch]  # the output formulas of each branch with these inputs
 
 
@@ -54,13 +56,7 @@ class NormalForm:
         cells: dict[object, _Cell] = {}
         for inputs, alternatives in groups:
             if cell := self._cell(inputs):
-                strict = frozenset(
-                    chain.from_iterable(
-                        (2 * b.index + b.is_upper)[b.strict].tolist() for b in cell.bounds if b.strict.any()
-                    )
-                )
-                key = (_digest(cell.lower, cell.upper), strict, frozenset(cell.atoms))
-                cells.setdefault(key, cell).alternatives.extend(alternatives)
+                cells.setdefault(cell.key, cell).alternatives.extend(alternatives)
         if self._skipped and not cells:
             place, cause = self._skipped[0]
             raise self.query.source.error(place, f"the input region is empty: {cause}.")
@@ -129,6 +125,8 @@ class NormalForm:
         boxes = tuple(part for part in parts if isinstance(part, Bounds))
         atoms = tuple(dict.fromkeys(part for part in parts if isinstance(part, Atom)))
         bounds = Bounds.joined(boxes)
+        self._allocate(max(0, len(bounds.index) - 4 * self.query.inputs))
+        self._spend(1, _STEPS_PER_COEFFICIENT * sum(len(atom.inputs) for atom in atoms))
         lower, upper = bounds.box(self.query.inputs)
         place = int(boxes[-1].place[0]) if len(boxes) > 1 else None
         if (index := bounds.contradiction(lower, upper)) is not None:
@@ -148,7 +146,7 @@ class NormalForm:
             if not np.isfinite(ends).all():
                 name = self.query.variables.input_name(int(np.isfinite(ends).argmin()))
                 raise self.query.source.error(place, f"{name} has no {side} bound. Every input needs both bounds.")
-        return _Cell(lower, upper, boxes, atoms, [])
+        return _Cell(lower, upper, boxes, atoms, (_digest(bounds, lower, upper), frozenset(atoms)), [])
 
     def _clash(self, bounds: Bounds, index: int) -> tuple[int, str]:
         interval = bounds.intervals(np.arange(self.query.inputs) == index)[index]
@@ -206,6 +204,7 @@ class NormalForm:
 
     def _all(self, parts: Branch) -> list[Clause]:
         choices = list(map(self._clauses, parts))
+        self._spend(1, _length(choices))
         clauses = [self._tightest(chain.from_iterable(choice[0] for choice in choices if len(choice) == 1))]
         for choice in choices:
             if len(choice) != 1:
@@ -240,6 +239,11 @@ def _length(choices: Sequence[Sequence[tuple[object, ...]]]) -> int:
     return sum(max(map(len, choice), default=0) for choice in choices)
 
 
-def _digest(lower: np.ndarray, upper: np.ndarray) -> bytes:
-    """Stands for a box as a key, without a second copy of it."""
-    return hashlib.sha256(lower.tobytes() + upper.tobytes()).digest()
+def _digest(bounds: Bounds, lower: np.ndarray, upper: np.ndarray) -> bytes:
+    """Stands for a box and its open faces, without a second copy of it."""
+    ends = np.stack([lower, upper])
+    open_faces = np.zeros(ends.shape, bool)
+    if bounds.strict.any():
+        faces = np.stack([bounds.is_upper, bounds.index])
+        open_faces[tuple(faces[:, bounds.strict & (ends[tuple(faces)] == bounds.nearest)])] = True
+    return hashlib.sha256(ends.tobytes() + open_faces.tobytes()).digest()

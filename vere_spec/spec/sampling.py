@@ -32,9 +32,8 @@ def sample(region: Region, count: int, rng: np.random.Generator, faces: bool = F
     # The share of its inputs that a point has at a bound: none for half of them, all for an eighth.
     shares = rng.uniform(-4 / 3, 4 / 3, (count, 1))
     draws = rng.random(x.shape, dtype=np.float32)
-    return pull_inside(
-        region, np.where(draws < shares, np.where(draws < np.minimum(shares, 1) / 2, region.lower, region.upper), x)
-    )
+    corners = np.where(draws < np.minimum(shares, 1) / 2, region.lower, region.upper)
+    return pull_inside(region, np.where(draws < shares, corners, x))
 
 
 def sample_regions(regions: Sequence[Region], count: int, rng: np.random.Generator) -> np.ndarray:
@@ -90,13 +89,24 @@ def round_inside(region: Region, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     points, x = rounded.reshape(-1, len(lower)), x.reshape(-1, len(lower))
     outside = np.flatnonzero(~_surely_inside(region, points).all(axis=1))
     if len(outside):
-        polytope = _polytope(region)
-        centre = polytope.placed(region.lower[None], polytope.centre[None])
-        room = np.maximum(region.limits - centre @ region.normals.T, 0.0)
-        rounding = 4 * np.finfo(dtype).eps * (np.abs(x[outside]) @ np.abs(region.normals).T + 1e-3 * room)
-        deeper = project(region, pull_inside(region, x[outside]), region.limits - np.minimum(rounding, room))
-        points[outside] = np.clip(deeper.astype(dtype), lower, upper)
+        points[outside] = np.clip(_with_room_to_round(region, x[outside], lower, upper).astype(dtype), lower, upper)
     return points.reshape(rounded.shape)
+
+
+def _with_room_to_round(region: Region, x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Nearby points of the typed box that lie a few rounding steps inside each constraint, or on its equality."""
+    ends = np.clip(np.stack([lower, upper]), region.lower, region.upper)
+    typed = Region(ends[0], ends[1], region.normals, region.limits, region.condition)
+    polytope = _polytope(region)
+    centre = polytope.placed(region.lower[None], polytope.centre[None])
+    room = region.limits - centre @ region.normals.T
+    room[room < 1e-14 * np.abs(region.normals) @ np.abs(ends).max(axis=0)] = 0.0
+    rounding = 4 * np.finfo(lower.dtype).eps * (np.abs(x) @ np.abs(region.normals).T + 1e-3 * room)
+    start = np.clip(pull_inside(region, x), typed.lower, typed.upper)
+    x = project(typed, start, region.limits - np.minimum(rounding, room))
+    if lower.dtype == np.float64 and isinstance(region, WrittenRegion) and not room.all():
+        return np.stack([region.on_equalities(point) for point in x])
+    return x
 
 
 def _typed_box(region: Region, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters
 
-from vere_spec import grammars
 from vere_spec.errors import InputError
-from vere_spec.spec.limits import MAX_NESTING, MAX_PARENTHESES, MAX_TOKENS
+from vere_spec.spec.limits import MAX_NESTING, MAX_OPEN_PARENTHESES, MAX_PARENTHESES, MAX_TOKENS
 
 COMPARISON = re.compile(r"\(([<>]=?)\s+(\([^)]*\)|\S+)\s+(\([^)]*\)|[^\s)]+)")
 """Splits each comparison of a run into its operator and two operands."""
+_ASSOCIATIVE = ("and", "or", "+")
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,25 @@ class Word(NamedTuple):
 class Form(NamedTuple):
     terms: list[Term]
     place: int
+    depth: int = 1
 
     @property
     def head(self) -> str:
         return self.terms[0].text if self.terms and isinstance(self.terms[0], Word) else ""
+
+    def continues(self, head: str) -> bool:
+        """Whether its arguments count as those of a form with this head around it."""
+        return head in _ASSOCIATIVE and self.head == head and len(self.terms) > 1
+
+    def arguments(self) -> Iterator[Term]:
+        """The terms after the head, with `(+ a (+ b c))` read as `(+ a b c)`."""
+        head, waiting = self.head, self.terms[:0:-1]
+        while waiting:
+            term = waiting.pop()
+            if isinstance(term, Form) and term.continues(head):
+                waiting += term.terms[:0:-1]
+            else:
+                yield term
 
 
 class Run(NamedTuple):
@@ -63,7 +79,9 @@ class _Forms(Transformer):
         return [_term(child) for child in children]
 
     def form(self, children: list[Any]) -> Form:
-        return Form(self.start(children[1:]), children[0].start_pos)
+        form = Form(self.start(children[1:]), children[0].start_pos)
+        depths = [term.depth + (not term.continues(form.head)) for term in form.terms if isinstance(term, Form)]
+        return Form(form.terms, form.place, max(depths)) if depths else form
 
 
 def _term(child: Any) -> Term:
@@ -76,8 +94,8 @@ def _term(child: Any) -> Term:
 
 @cache
 def _parser() -> Lark:
-    grammar = Path(grammars.__file__).with_name("vnnlib.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", transformer=_Forms())
+    grammar = pkgutil.get_data("vere_spec.grammars", "vnnlib.lark") or b""
+    return Lark(grammar.decode(), parser="lalr", lexer="basic", transformer=_Forms())
 
 
 def parse(source: Source) -> list[Term]:
@@ -94,14 +112,18 @@ def parse(source: Source) -> list[Term]:
         raise source.error(error.pos_in_stream, f"this {error.char} has no partner.") from None
     if opened:
         raise source.error(opened[0], "this ( is never closed.")
-    return parser.feed_eof()
+    terms = parser.feed_eof()
+    for term in terms:
+        if isinstance(term, Form) and term.depth > MAX_NESTING:
+            raise source.error(term.place, f"nested deeper than the limit of {MAX_NESTING}.")
+    return terms
 
 
 def _follow_nesting(source: Source, token: Token, opened: list[int]) -> None:
     if token.type == "OPEN":
         opened.append(token.start_pos or 0)
-        if len(opened) > MAX_NESTING:
-            raise source.error(opened[-1], f"nested deeper than the limit of {MAX_NESTING}. Is a ) missing above?")
+        if len(opened) > MAX_OPEN_PARENTHESES:
+            raise source.error(opened[0], f"nested deeper than the limit of {MAX_OPEN_PARENTHESES:,} open brackets.")
     elif token.type == "RPAR":
         if not opened:
             raise source.error(token.start_pos, "this ) closes nothing.")

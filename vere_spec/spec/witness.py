@@ -13,6 +13,9 @@ import numpy as np
 from vere_spec.spec.formula import Atom, Bounds, Exact, Interval, Point
 from vere_spec.spec.region import Region
 
+_REACH = 1024
+"""In rounding steps: a point further than this from an equality is not moved onto it."""
+
 
 @dataclass(frozen=True, eq=False)
 class WrittenRegion(Region):
@@ -31,6 +34,13 @@ class WrittenRegion(Region):
             ends.append(end.copy())
             ends[-1][outside] = np.nextafter(end[outside], -np.inf if is_upper else np.inf)
         return ends[0], ends[1]
+
+    def on_equalities(self, x: np.ndarray) -> np.ndarray:
+        """The float64 nearest to an exact solution of the equalities, for a point [inputs] that nearly is one."""
+        gaps = np.spacing(np.abs(x))
+        lower, upper = self.inner_box
+        room = np.where((lower < x) & (x < upper), gaps, 0.0)
+        return _nearest(x, _meet_equalities(self.atoms, Point(x, x), room, gaps))
 
     def real_point(self, x: np.ndarray, y: np.ndarray) -> Point | None:
         """A real point whose cast to the type of `x` [inputs] is `x`, meant to lie in this region.
@@ -52,12 +62,18 @@ class WrittenRegion(Region):
                 return None
             moved[index] = _closest(interval, given.x.item(index))
         if self.atoms and np.isfinite(above - below).all():
-            inside = ~outside & (self.lower < given.x) & (given.x < self.upper)
+            lower, upper = bounds.box(len(x))
+            inside = (lower < given.x) & (given.x < upper)
             gaps = np.minimum(above - given.x, given.x - below)
             moved |= _meet_equalities(self.atoms, Point(given.x, y, moved), np.where(inside, gaps, 0.0), gaps)
-        nearest = given.x.copy()
-        nearest[list(moved)] = [float(value) for value in moved.values()]
+        nearest = _nearest(given.x, moved)
         return Point(nearest, y, moved) if moved and _casts_to(x, nearest, moved, below, above) else None
+
+
+def _nearest(x: np.ndarray, moved: dict[int, Exact]) -> np.ndarray:
+    nearest = x.copy()
+    nearest[list(moved)] = [float(value) for value in moved.values()]
+    return nearest
 
 
 def _closest(interval: Interval, value: float) -> Exact:
@@ -74,15 +90,14 @@ def _casts_to(
     x: np.ndarray, nearest: np.ndarray, moved: dict[int, Exact], below: np.ndarray, above: np.ndarray
 ) -> bool:
     """Whether each moved input rounds to `x`. Rounding twice is exact unless the first lands on a midpoint."""
-    with np.errstate(over="ignore"):
-        if (nearest.astype(x.dtype) != x).any():
-            return False
     centre = x.astype(np.float64)
-    midway = (nearest != centre) & ((2 * nearest == centre + below) | (2 * nearest == centre + above))
-    return all(
-        moved[index] == nearest.item(index) or (moved[index] < nearest.item(index)) == (nearest[index] > centre[index])
-        for index in np.flatnonzero(midway).tolist()
-    )
+    with np.errstate(over="ignore"):
+        casts = nearest.astype(x.dtype) == x
+        midway = (nearest != centre) & ((2 * nearest == centre + below) | (2 * nearest == centre + above))
+    for index in np.flatnonzero(midway).tolist():
+        if moved[index] != nearest.item(index):
+            casts[index] = (moved[index] < nearest.item(index)) == (centre[index] < nearest[index])
+    return bool(casts.all())
 
 
 def _equalities(atoms: tuple[Atom, ...], gaps: np.ndarray) -> Iterator[Atom]:
@@ -118,6 +133,6 @@ def _meet_equalities(atoms: tuple[Atom, ...], point: Point, room: np.ndarray, ga
         if norm := (direction * weights) @ direction:
             move = move - weights * direction * ((plane.value(point) + row @ move) / norm)
             done.append((direction, norm))
-    if any(abs(step) > gaps.item(index) for index, step in zip(sizes, move, strict=True)):
+    if any(abs(step) > _REACH * gaps.max() for step in move):
         return {}
     return {index: Fraction(point.input(index)) + step for index, step in zip(sizes, move, strict=True)}
