@@ -53,13 +53,13 @@ class Model:
         return self.graph
 
     @property
-    def working_type(self) -> np.dtype:
-        return np.promote_types(self.runtime.input_type, np.float32)
+    def function(self) -> Network | Runtime:
+        """The fastest way to evaluate the model."""
+        return self.graph if isinstance(self.graph, Network) else self.runtime
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """[points, outputs], fast. Its rounding may differ from `runtime.replay`."""
-        x = x.astype(self.working_type, copy=False)
-        return self.graph(x) if isinstance(self.graph, Network) else self.runtime(x).astype(x.dtype)
+        return evaluate(self.function, x)
 
     def with_network(self, changed: Network, original: Network | None = None) -> Model:
         """The model with `changed`'s parameters, serialised and loaded again.
@@ -72,6 +72,11 @@ class Model:
 
     def save(self, path: Path) -> None:
         write_model(self.stored, self.graph if isinstance(self.graph, Network) else None, path)
+
+
+def evaluate(function: Network | Runtime, x: np.ndarray) -> np.ndarray:
+    kind = function.working_type
+    return function(x.astype(kind, copy=False)).astype(kind, copy=False)
 
 
 def _agrees(network: Network, runtime: Runtime) -> bool:

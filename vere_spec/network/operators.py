@@ -81,6 +81,10 @@ class Dense(Weighted):
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
         return (gradient @ self.weight,)
 
+    def patches(self, x: np.ndarray) -> np.ndarray:
+        """[points, 1, inputs], as `Conv.patches`."""
+        return x[:, None]
+
 
 @dataclass(frozen=True, eq=False)
 class Scale(Weighted):
@@ -111,6 +115,10 @@ class Conv(Weighted):
     @property
     def output_shape(self) -> tuple[int, int, int]:
         return len(self.weight), self.windows.shape[3], self.windows.shape[4]
+
+    def patches(self, x: np.ndarray) -> np.ndarray:
+        """[points, positions, inputs]: what the filters of an ungrouped convolution see at each position."""
+        return _with_zero(x).take(self.windows.reshape(self.weight[0].size, -1).T, axis=1)
 
     def forward(self, *x: np.ndarray) -> np.ndarray:
         kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)

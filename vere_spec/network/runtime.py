@@ -33,6 +33,7 @@ class Runtime:
         self.input_shape = tuple(size or 1 for size in declared)
         if shape and len(shape) == len(declared):
             self.input_shape = tuple(size or wanted for size, wanted in zip(declared, shape, strict=True))
+        self.working_type = np.promote_types(self.input_type, np.float32)
         self.inputs = math.prod(self.input_shape)
         if self.inputs > 2**26:
             raise InputError(f"{label}: the input has {self.inputs:,} entries; the limit is {2**26:,}")

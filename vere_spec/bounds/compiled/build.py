@@ -1,0 +1,36 @@
+"""Compiling the search to a self-contained object file. Only a first run imports this, and numba with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import llvmlite.binding as llvm
+from numba import cfunc, types
+
+from vere_spec.bounds.compiled.search import search
+from vere_spec.bounds.compiled.state import FIELD_TYPES, State
+
+_FLOATS = types.CPointer(types.float64)
+_TYPES = {"int": types.int64, "Floats": _FLOATS, "Integers": types.CPointer(types.int64)}
+
+
+def _entry(state: Any, box: Any, quota: int, weak: float) -> None:
+    search(state[0], box, quota, weak)
+
+
+def compile_search(machine: llvm.TargetMachine, symbol: str) -> bytes:
+    state = types.NamedTuple([_TYPES[kind] for kind in FIELD_TYPES.values()], State)
+    signature = types.void(types.CPointer(state), _FLOATS, types.int64, types.float64)
+    compiled = cfunc(signature, error_model="numpy", _nrt=False)(_entry)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.
+    for value in (*module.functions, *module.global_variables):
+        if value.name == compiled.native_name:
+            value.name = symbol
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+    if needed := [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]:
+        raise RuntimeError(f"the compiled search is not self-contained: it needs {', '.join(needed)}")
+    return machine.emit_object(module)

@@ -1,0 +1,208 @@
+"""Refuting clauses on one relaxed box.
+
+A clause needs all its atoms to be at most zero, so any mixture of them with a positive lower bound refutes it. Each lane
+starts from one atom, and tunes its mixture and the lower slopes together by subgradient steps. A bound that falls short
+still cuts off the part of the box where it is positive.
+"""
+
+from __future__ import annotations
+
+import math
+
+from vere_spec.bounds.compiled.crown import if_finite, substitute, walk
+from vere_spec.bounds.compiled.lanes import (
+    Lanes,
+    absolute,
+    if_less,
+    kernel,
+    lane,
+    least,
+    load,
+    most,
+    multiply_add,
+    skip,
+    splat,
+    store,
+)
+from vere_spec.bounds.compiled.state import LANES, Floats, Integers, State
+import os
+STEPS = int(os.environ.get("STEPS", 4))
+OVERSHOOT = float(os.environ.get("OVER", 2.0))
+MIX = float(os.environ.get("MIX", 1.0))
+
+
+@kernel
+def start_rows(s: State, atoms: Integers, count: int) -> None:
+    """Give each of the first `count` lanes its one atom, and list the atoms of those lanes' clauses as alive."""
+    first, listed = s.start[s.layers], 0
+    for atom in range(s.size[s.layers]):
+        store(s.outer, first + atom, splat(0.0))
+        s.unstable[first + atom] = 0
+    for k in range(count):
+        for at in range(s.clause_start[s.lane_clause[k]], s.clause_start[s.lane_clause[k] + 1]):
+            atom = s.clause_atoms[at]
+            s.outer[LANES * (first + atom) + k] = 1.0  # the atoms' `outer` marks which of them a lane may mix in
+            if not s.unstable[first + atom]:
+                s.unstable[first + atom], s.alive[first + listed] = 1, atom
+                store(s.coefficient, first + atom, splat(0.0))
+                listed += 1
+        s.coefficient[LANES * (first + atoms[k]) + k] = 1.0
+    s.alive_count[s.layers] = listed
+    for layer in range(s.layers):
+        for k in range(s.alive_count[layer]):
+            n = s.start[layer] + s.alive[s.start[layer] + k]
+            store(s.tuned_slope, n, load(s.plain_slope, n))
+
+
+@kernel
+def bound_rows(s: State) -> tuple[Lanes, Lanes, Lanes]:
+    """The rows' constants, rounding errors and interval bounds. Layer 0 of `s.coefficient` gets their slopes."""
+    first, count = s.start[s.layers], s.alive_count[s.layers]
+    constant, error, interval = substitute(s, s.layers, skip(s.alive, first), count, s.tuned_slope)
+    for i in range(s.inputs):
+        direct = splat(0.0)
+        for k in range(count):
+            atom = s.alive[first + k]
+            direct = multiply_add(load(s.coefficient, first + atom), splat(s.atom_inputs[atom * s.inputs + i]), direct)
+        store(s.coefficient, i, load(s.coefficient, i) + direct)
+        interval = interval + least(direct * splat(s.low[i]), direct * splat(s.high[i]))
+    return constant, error, if_finite(interval)
+
+
+@kernel
+def cut(s: State, k: int, constant: float, box: Floats) -> float:
+    """Lane `k`'s bound over `box`. Leaves the minimiser in `s.activated` and shrinks `box` to where the row is <= 0."""
+    bound = constant
+    for i in range(s.inputs):
+        slope = s.coefficient[LANES * i + k]
+        s.activated[LANES * i + k] = box[i] if slope > 0 else box[s.inputs + i]
+        bound += slope * s.activated[LANES * i + k]
+    if not abs(bound) < 1e300:
+        return -math.inf
+    if bound <= 0:
+        for i in range(s.inputs):
+            slope, corner = s.coefficient[LANES * i + k], s.activated[LANES * i + k]
+            reach = -bound / abs(slope) * (1 + 1e-12) + 1e-15 * abs(corner) + 1e-300
+            if slope > 0 and corner + reach < box[s.inputs + i]:
+                box[s.inputs + i] = corner + reach
+            if slope < 0 and corner - reach > box[i]:
+                box[i] = corner - reach
+    return bound
+
+
+@kernel
+def blame_inputs(s: State) -> None:
+    """Spread the slack that each unstable neuron costs the rows over the inputs that widen it."""
+    for i in range(s.inputs):
+        store(s.lane_blame, i, absolute(load(s.coefficient, i)) * splat(float(os_eps) * (s.high[i] - s.low[i])))
+    for layer in range(1, s.layers):
+        for k in range(s.unstable_count[layer]):
+            n = s.start[layer] + s.unstable[s.start[layer] + k]
+            slack = absolute(load(s.outer, n)) * splat(s.intercept[n])
+            for i in range(s.inputs):
+                blame = multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_blame, i))
+                store(s.lane_blame, i, blame)
+
+os_eps = float(os.environ.get("EPS", 1e-3))
+
+@kernel
+def slope_gradient(s: State, n: int, leak: float) -> Lanes:
+    """The rows' gradient in neuron `n`'s lower slope; zero where the slope is at the limit that it points to."""
+    zero, slope = splat(0.0), load(s.tuned_slope, n)
+    gradient = most(load(s.outer, n), zero) * load(s.value, n)
+    return if_less(zero, if_less(gradient, zero, slope - splat(leak), splat(1.0) - slope), gradient, zero)
+
+
+@kernel
+def tune(s: State, bound: Lanes) -> None:
+    """One Polyak step towards a bound of zero, after `walk` has followed the relaxation from the minimisers."""
+    first, zero = s.start[s.layers], splat(0.0)
+    top, mixed = splat(-math.inf), zero
+    for k in range(s.alive_count[s.layers]):
+        n = first + s.alive[first + k]
+        top = most(if_less(zero, load(s.outer, n), load(s.value, n), top), top)
+        mixed = multiply_add(load(s.coefficient, n), load(s.value, n), mixed)
+    gap = most(top - mixed, zero)
+    norm = gap * gap * splat(MIX) + splat(1e-300)
+    for layer in range(1, s.layers):
+        for k in range(s.unstable_count[layer]):
+            gradient = slope_gradient(s, s.start[layer] + s.unstable[s.start[layer] + k], s.leak[layer])
+            norm = multiply_add(gradient, gradient, norm)
+    step = most(splat(-OVERSHOOT) * bound / norm, zero)
+    for layer in range(1, s.layers):
+        for k in range(s.unstable_count[layer]):
+            n = s.start[layer] + s.unstable[s.start[layer] + k]
+            slope = multiply_add(step, slope_gradient(s, n, s.leak[layer]), load(s.tuned_slope, n))
+            store(s.tuned_slope, n, least(most(slope, splat(s.leak[layer])), splat(1.0)))
+    shift = least(most(step * gap * splat(MIX), zero), splat(0.5))
+    for k in range(s.alive_count[s.layers]):
+        n = first + s.alive[first + k]
+        gain = if_less(load(s.value, n), top, zero, shift) * load(s.outer, n)
+        store(s.coefficient, n, multiply_add(load(s.coefficient, n), splat(1.0) - shift, gain))
+
+
+@kernel
+def try_minimisers(s: State, count: int, error: Lanes) -> None:
+    """Run the network on the lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
+    walk(s, False)
+    first = s.start[s.layers]
+    margin = splat(-math.inf)
+    for k in range(s.alive_count[s.layers]):
+        atom = s.alive[first + k]
+        value = load(s.value, first + atom)
+        if atom >= s.first_constraint:
+            value = if_less(splat(0.0), value, splat(math.inf), splat(-math.inf))
+        margin = most(if_less(splat(0.0), load(s.outer, first + atom), value, margin), margin)
+    for k in range(count):
+        if lane(margin, k) < s.point[0]:
+            s.point[0], s.point[1] = lane(margin, k), lane(error, k)
+            for i in range(s.inputs):
+                s.point[2 + i] = s.activated[LANES * i + k]
+
+
+@kernel
+def refute_lanes(s: State, atoms: Integers, count: int, is_open: Integers) -> None:
+    start_rows(s, atoms, count)
+    for step in range(STEPS):
+        constant, error, interval = bound_rows(s)
+        blame_inputs(s)
+        store(s.scratch, 0, splat(0.0))
+        for k in range(count):
+            clause = s.lane_clause[k]
+            if is_open[clause]:
+                s.scratch[k] = cut(s, k, lane(constant, k), skip(s.clause_box, 2 * s.inputs * clause))
+                is_open[clause] = not (s.scratch[k] > 0 or lane(interval, k) > 0)
+                if s.scratch[k] > s.clause_bound[clause]:
+                    s.clause_bound[clause] = s.scratch[k]
+                    for i in range(s.inputs):
+                        s.clause_blame[clause * s.inputs + i] = s.lane_blame[LANES * i + k]
+        still_open = 0
+        for k in range(count):
+            still_open += is_open[s.lane_clause[k]]
+        if not still_open:
+            return
+        if step < STEPS - 1:
+            walk(s, True)
+            tune(s, load(s.scratch, 0))
+    try_minimisers(s, count, error)
+
+
+@kernel
+def refute(s: State, is_open: Integers) -> None:
+    """Close the clauses that the relaxation refutes, and find each other one's box, bound and blame."""
+    s.point[0], count = math.inf, 0
+    for clause in range(s.clauses):
+        s.clause_bound[clause] = -math.inf
+        for i in range(s.inputs):
+            s.clause_box[2 * s.inputs * clause + i] = s.low[i]
+            s.clause_box[2 * s.inputs * clause + s.inputs + i] = s.high[i]
+            s.clause_blame[s.inputs * clause + i] = 0.0
+        for at in range(s.clause_start[clause], s.clause_start[clause + 1]):
+            if is_open[clause]:
+                s.lane_clause[count], s.lane_atom[count] = clause, s.clause_atoms[at]
+                count += 1
+                if count == LANES:
+                    refute_lanes(s, s.lane_atom, count, is_open)
+                    count = 0
+    if count:
+        refute_lanes(s, s.lane_atom, count, is_open)

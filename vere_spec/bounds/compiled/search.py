@@ -1,0 +1,115 @@
+"""Depth-first input splitting below one box, for a limited number of boxes."""
+
+from __future__ import annotations
+
+import math
+
+from vere_spec.bounds.compiled.crown import bound_network
+from vere_spec.bounds.compiled.lanes import kernel, skip
+from vere_spec.bounds.compiled.refute import refute
+from vere_spec.bounds.compiled.state import MAX_DEPTH, OVERFLOW, ROUNDING, UNVISITED, WEAK, Floats, Integers, State
+
+
+@kernel
+def hand_back(s: State, bounds: Floats, reason: int, score: float) -> None:
+    row = skip(s.returned, s.counts[1] * (2 + 3 * s.inputs))
+    row[0], row[1] = reason, score
+    for i in range(s.inputs):
+        row[2 + i], row[2 + s.inputs + i], row[2 + 2 * s.inputs + i] = s.point[2 + i], bounds[i], bounds[s.neurons + i]
+    s.counts[1] += 1
+
+
+@kernel
+def shrink(s: State, bounds: Floats, is_open: Integers) -> float:
+    """Shrink the box to the hull of what the open clauses have left. Returns their worst bound; +inf if none."""
+    worst = math.inf
+    for clause in range(s.clauses):
+        if is_open[clause]:
+            box, is_first = skip(s.clause_box, 2 * s.inputs * clause), worst == math.inf
+            for i in range(s.inputs):
+                bounds[i] = box[i] if is_first else min(bounds[i], box[i])
+                high = box[s.inputs + i]
+                bounds[s.neurons + i] = high if is_first else max(bounds[s.neurons + i], high)
+            worst = min(worst, min(0.0, s.clause_bound[clause]))
+    return worst
+
+
+@kernel
+def choose_input(s: State, bounds: Floats, is_open: Integers) -> int:
+    """The input that is most to blame, in the box as shrunk; -1 if none can be halved."""
+    best, chosen = -1.0, -1
+    for i in range(s.inputs):
+        lower, upper = bounds[i], bounds[s.neurons + i]
+        if lower < 0.5 * (lower + upper) < upper:
+            blame = 1e-200 * (upper - lower)
+            for clause in range(s.clauses):
+                if is_open[clause]:
+                    blame += s.clause_blame[clause * s.inputs + i] * (upper - lower) / (s.high[i] - s.low[i])
+            if blame > best or chosen < 0:
+                best, chosen = blame, i
+    return chosen
+
+
+@kernel
+def split(s: State, depth: int, chosen: int, score: float) -> None:
+    """Replace the box at `depth` by its halves. The half with the lowest margin goes on top."""
+    below, above = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_bounds, 2 * s.neurons * (depth + 1))
+    for n in range(2 * s.neurons):
+        above[n] = below[n]
+    for clause in range(s.clauses):
+        s.stack_open[s.clauses * (depth + 1) + clause] = s.stack_open[s.clauses * depth + clause]
+    middle = 0.5 * (below[chosen] + below[s.neurons + chosen])
+    if s.point[2 + chosen] < middle:
+        below[chosen] = above[s.neurons + chosen] = middle
+    else:
+        above[chosen] = below[s.neurons + chosen] = middle
+    s.stack_score[depth] = s.stack_score[depth + 1] = score
+
+
+@kernel
+def visit(s: State, depth: int, weak: float) -> bool:
+    """Bound the box at `depth`. True if it was split; otherwise it is proved or handed back."""
+    bounds, is_open = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_open, s.clauses * depth)
+    if not bound_network(s, bounds):
+        for i in range(s.inputs):
+            s.point[2 + i] = bounds[i]
+        hand_back(s, bounds, OVERFLOW, 0.0)
+        return False
+    refute(s, is_open)
+    if shrink(s, bounds, is_open) == math.inf:
+        return False
+    margin, error = s.point[0], s.point[1]
+    if margin < s.worst[0]:
+        for i in range(2 + s.inputs):
+            s.worst[i] = s.point[i]
+    chosen = choose_input(s, bounds, is_open)
+    if margin <= error or chosen < 0:
+        hand_back(s, bounds, ROUNDING, margin)
+    elif margin < weak:
+        hand_back(s, bounds, WEAK, margin)
+    else:
+        split(s, depth, chosen, margin)
+        return True
+    return False
+
+
+@kernel
+def search(s: State, box: Floats, quota: int, weak: float) -> None:
+    """Try to refute every clause on `box` [2, inputs], and hand back each part of it that is not proved.
+
+    A part with a point whose margin is below `weak` is not split further.
+    """
+    for n in range(s.neurons):
+        s.stack_bounds[n] = box[n] if n < s.inputs else -math.inf
+        s.stack_bounds[s.neurons + n] = box[s.inputs + n] if n < s.inputs else math.inf
+    for clause in range(s.clauses):
+        s.stack_open[clause] = 1
+    for i in range(s.inputs):
+        s.point[2 + i] = box[i]
+    s.counts[0], s.counts[1], s.worst[0] = 0, 0, math.inf
+    depth = 0
+    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota:
+        depth += 1 if visit(s, depth, weak) else -1
+        s.counts[0] += 1
+    for left in range(depth + 1):
+        hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_score[left])

@@ -1,0 +1,80 @@
+"""What a repair is asked to do, and what the loop and the methods tell each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.network.graph import Network
+from vere_spec.spec.region import Region
+
+
+@dataclass(frozen=True)
+class Options:
+    method: str = "auto"
+    norm: Literal["linf", "l1"] = "linf"
+    layer: int | None = None
+    """The only layer to change, counted from 1 along `Network.layers`."""
+    samples: int | None = None
+    proof: bool = True
+    rewrite_region: bool = False
+
+
+@dataclass(eq=False)
+class Target:
+    """One region of a repaired or kept property, with the evidence gathered there. The loop keeps it up to date."""
+
+    region: Region
+    violated: bool
+    """Whether the original network violates it."""
+    margin: float
+    """What a proposal should reach at every point. The loop hands back points that have under half of it."""
+    counterexamples: np.ndarray
+    """[points, inputs]: violations of the original network, well spread."""
+    weak_points: np.ndarray
+    """[points, inputs]: where earlier proposals fell short, the newest last."""
+    stubborn_boxes: np.ndarray
+    """[boxes, 2, inputs]: where the prover stalled although no weak point was found. Their bound must rise."""
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.concatenate([self.counterexamples, self.weak_points])
+
+
+@dataclass(frozen=True)
+class Task:
+    network: Network
+    """The original. A last Softmax, Sigmoid or Tanh is left off where the conditions only compare outputs."""
+    targets: tuple[Target, ...]
+    behaviour: Behaviour
+    options: Options
+    samples: int
+    """How many counterexamples were asked for, and how many safe points a method may use beside them."""
+    rng: np.random.Generator
+    budget: Budget
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Neuron:
+    layer: int
+    """Counted from 1 along `Network.layers`."""
+    index: int
+    significance: float
+    """Its normalised repair significance, averaged over the counterexamples: from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    network: Network
+    neurons: tuple[Neuron, ...] = field(default=())
+    """The hidden neurons that fault localisation chose."""
+
+
+class Method(Protocol):
+    def propose(self) -> Proposal | None:
+        """The next candidate, given the targets as they are now. None when the method has nothing more to offer."""

@@ -1,0 +1,103 @@
+"""Many distinct counterexamples, spread over the violating set however small it is."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
+from vere_spec.spec.sampling import pull_inside, round_inside, sample
+from vere_spec.verifier import splitting
+from vere_spec.verifier.falsifier import Falsifier, operations
+
+SWEEPS = 8
+"""Random-walk steps that every point takes once there are enough points."""
+
+
+def collect(
+    model: Model, prop: Property, count: int, rng: np.random.Generator, budget: Budget, known: np.ndarray
+) -> np.ndarray:
+    """Up to `count` violating inputs, in the model's type, by our own evaluation. `known` are violations to start from.
+
+    Where violations are common this is rejection sampling. Elsewhere the ones that attacks find are multiplied by a
+    random walk that stays inside the violating set, and so tends to the same uniform spread.
+    """
+    falsifiers = [Falsifier(model.function, region, rng, budget, goal=-np.inf) for region in prop.regions]
+    seeds = [_seeds(falsifier, count, len(falsifiers), known) for falsifier in falsifiers]
+    share = -(-count // max(1, sum(len(x) > 0 for x in seeds)))
+    found = [
+        round_inside(falsifier.region, _spread(falsifier, x, share), model.runtime.input_type)
+        for falsifier, x in zip(falsifiers, seeds, strict=True)
+        if len(x)
+    ]
+    x = distinct(np.concatenate([np.zeros((0, prop.inputs), model.runtime.input_type), *found]))
+    return rng.permutation(x[prop.margin(x, model(x)) <= 0])[:count]
+
+
+def distinct(x: np.ndarray) -> np.ndarray:
+    return x[np.sort(np.unique(fingerprints(x), return_index=True)[1])]
+
+
+def fingerprints(x: np.ndarray) -> np.ndarray:
+    """[points]: equal for equal rows, and practically never otherwise."""
+    words = (x.astype(np.float64) + 0.0).view(np.uint64)
+    factors = np.random.default_rng(0).integers(0, 2**63, x.shape[1], dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    return ((words ^ (words >> np.uint64(29))) * factors).sum(axis=1)
+
+
+def _seeds(falsifier: Falsifier, count: int, regions: int, known: np.ndarray) -> np.ndarray:
+    region = falsifier.region
+    batch = int(np.clip(2e9 / operations(falsifier.function), 64, 2 * count)) // regions + 16
+    x = sample(region, batch, falsifier.rng)
+    found = [x[falsifier.margins(x) <= 0]]
+    missing = count // regions + 1 - len(found[0])
+    if len(found[0]) * 8 > batch and missing > 0 and not falsifier.budget.spent:
+        x = sample(region, min(8 * batch, int(1.2 * missing * batch / len(found[0]))), falsifier.rng)
+        found.append(x[falsifier.margins(x) <= 0])
+    if sum(map(len, found)) < 64:
+        x, margins = falsifier.attack(4 / regions**0.5)
+        found += [x[margins <= 0], known[region.contains(known)], _from_prover(falsifier, region)]
+    x = np.concatenate(found).astype(np.float64)
+    return x[falsifier.margins(x) <= 0]
+
+
+def _from_prover(falsifier: Falsifier, region: Region) -> np.ndarray:
+    """Violations in the boxes that a short run of the prover cannot clear: it finds islands that sampling misses."""
+    network, found = falsifier.function, [np.zeros((0, len(region.lower)))]
+    if isinstance(network, Network) and splitting.applies(network, region):
+        search = splitting.Splitting(network, region, "real")
+        for stuck in search.waves(falsifier.budget):
+            found.append(search.inputs(stuck.points))
+            search.open += search.halves(stuck)
+            if search.work > 4e10 or sum(map(len, found)) > 256:
+                break
+    x = np.concatenate(found)
+    return x[region.contains(x)]
+
+
+def _spread(falsifier: Falsifier, x: np.ndarray, count: int) -> np.ndarray:
+    if len(x) >= count:
+        return x
+    rng, wanted = falsifier.rng, count + count // 20 + 4
+    for _ in range(60):
+        if len(x) >= wanted or falsifier.budget.spent:
+            break
+        parents = x[rng.integers(len(x), size=max(256, min(len(x), 4 * (wanted - len(x)))))]
+        x = distinct(np.concatenate([x, _walk(falsifier, parents, x)]))
+    for _ in range(SWEEPS):
+        x = x if falsifier.budget.spent else _walk(falsifier, x, x)
+    return x
+
+
+def _walk(falsifier: Falsifier, x: np.ndarray, population: np.ndarray) -> np.ndarray:
+    """One Metropolis step. Steps are differences between other points, so they take the violating set's shape."""
+    rng, region = falsifier.rng, falsifier.region
+    first, second = population[rng.integers(len(population), size=(2, len(x)))]
+    noise = rng.uniform(-1, 1, x.shape) * (region.upper - region.lower) * 10 ** rng.uniform(-7, -1.5, (len(x), 1))
+    moved = x + 10 ** rng.uniform(-1.5, 0, (len(x), 1)) * (first - second) + noise
+    moved = np.where(moved < region.lower, 2 * region.lower - moved, np.minimum(moved, 2 * region.upper - moved))
+    moved = pull_inside(region, moved)
+    return np.where((falsifier.margins(moved) <= 0)[:, None], moved, x)
