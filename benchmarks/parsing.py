@@ -62,6 +62,13 @@ def boxes(count: int, inputs: int) -> Iterator[str]:
     yield "))\n"
 
 
+def slices(count: int, inputs: int) -> Iterator[str]:
+    yield from declarations(inputs)
+    yield from (f"(assert (>= X_{index} 0)) (assert (<= X_{index} 1))\n" for index in range(inputs))
+    yield "(assert (or " + " ".join(f"(<= X_{index} 0.5)" for index in range(count)) + "))\n"
+    yield MISCLASSIFIED
+
+
 def many_branches() -> Iterator[str]:
     yield from image(40)
     yield from (f"(assert (or (<= X_{index} 0.4) (>= X_{index} 0.6)))\n" for index in range(40))
@@ -76,6 +83,7 @@ CASES: dict[str, tuple[str, Callable[[], Iterable[str]]]] = {
     **{f"{inputs:,} inputs": (".vnnlib", partial(image, inputs)) for inputs in (3072, 12_000, 120_000)},
     **{f"{count:,} boxes of 300 inputs": (".vnnlib", partial(boxes, count, 300)) for count in (550, 5500)},
     **{f"{count:,} boxes of 2 inputs": (".vnnlib", partial(boxes, count, 2)) for count in (5000, 50_000)},
+    **{f"{count:,} slices of 12,000 inputs": (".vnnlib", partial(slices, count, 12_000)) for count in (400, 4000)},
     **{f"{count:,} CSV points": (".csv", partial(points, count)) for count in (100_000, 1_000_000)},
     "2^40 branches": (".vnnlib", many_branches),
     "a million levels": (".vnnlib", lambda: ["(not " * 10**6]),

@@ -13,6 +13,6 @@ MAX_BRANCHES = 200_000
 """Once `and` is multiplied out over `or`: input regions in all, and clauses of one output condition."""
 MAX_STEPS = 5_000_000
 """Atoms copied while multiplying out."""
-MAX_NUMBERS = 60_000_000
+MAX_NUMBERS = 100_000_000
 """Entries in the arrays of the normal form."""
 MAX_DIGITS = 2_000
