@@ -1,0 +1,177 @@
+"""CROWN: linear lower bounds, taken backwards through a circuit whose activations are relaxed.
+
+Coefficient rows are [boxes, rows, size] and per-neuron tensors [boxes, 1, size]; one box stands for all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vere_spec.bounds.batched.activations import Relaxation, dot
+from vere_spec.bounds.batched.circuit import Circuit
+from vere_spec.bounds.batched.linear import Span
+
+
+class Objective(NamedTuple):
+    """Rows to bound from below: coefficients on some steps, plus `constant`, known to within `slack`."""
+
+    terms: dict[int, Tensor]
+    constant: Tensor | float = 0.0
+    slack: Tensor | float = 0.0
+
+
+class Trace(NamedTuple):
+    """One backward pass. The objective is at least `coefficients[0] @ x + constant - slack`."""
+
+    bound: Tensor  # [boxes, rows]
+    constant: Tensor
+    slack: Tensor | float
+    coefficients: dict[int, Tensor]
+    """On the input, and on the output of each activation that was reached."""
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxed:
+    """A circuit over some boxes. Only in float64 does it carry errors, and are its bounds sound."""
+
+    circuit: Circuit
+    lower: Tensor
+    upper: Tensor
+    relaxations: dict[int, Relaxation] = field(default_factory=dict)
+    errors: dict[int, Tensor] = field(default_factory=dict)
+
+    def searching(self, dtype: torch.dtype) -> Relaxed:
+        circuit = self.circuit.single if dtype == torch.float32 else self.circuit
+        relaxations = {i: part.mapped(lambda tensor: tensor.to(dtype)) for i, part in self.relaxations.items()}
+        return Relaxed(circuit, self.lower.to(dtype), self.upper.to(dtype), relaxations)
+
+    def boxes(self, index: Tensor | slice) -> Relaxed:
+        def take(tensor: Tensor) -> Tensor:
+            return tensor if len(tensor) == 1 else tensor[index]
+
+        relaxations = {i: part.mapped(take) for i, part in self.relaxations.items()}
+        errors = {i: take(error) for i, error in self.errors.items()}
+        return Relaxed(self.circuit, self.lower[index], self.upper[index], relaxations, errors)
+
+    @property
+    def spans(self) -> dict[int, Span]:
+        """Bounds on the input, and on each activation's input."""
+        return {0: (self.lower, self.upper)} | {i: (part.lower, part.upper) for i, part in self.relaxations.items()}
+
+    def neurons(self, step: int, index: Tensor, signs: tuple[int, ...] = (1, -1)) -> Objective:
+        """The entries `index` of a step that settles, once for each sign."""
+        layer, sizes = self.circuit.linears[step], self.circuit.input_sizes(step)
+
+        def signed(rows: Tensor) -> Tensor:
+            return torch.cat([sign * rows for sign in signs])[None]
+
+        terms: dict[int, Tensor] = {}
+        _accumulate(terms, self.circuit, step, [*map(signed, layer.pick(index, self.circuit.steps[step].size, sizes))])
+        constant = 0.0 if layer.bias is None else signed(layer.bias[index])
+        return Objective(terms, constant, self.errors[step][:, 0, index].repeat(1, len(signs)))
+
+    def backward(self, objective: Objective, duals: Mapping[int, Tensor] | None = None) -> Trace:
+        pending, slack, coefficients = dict(objective.terms), objective.slack, {}
+        constant = self.lower.new_zeros(1, 1) + objective.constant
+        for i in range(max(pending), 0, -1):
+            if (rows := pending.pop(i, None)) is None:
+                continue
+            if i in self.relaxations:
+                coefficients[i] = rows
+                moved, offset = self.relaxations[i].backward(rows, duals.get(i) if duals else None)
+                parts, constant = [moved], constant + offset
+            else:
+                layer = self.circuit.linears[i]
+                slack = slack + dot(rows.abs(), self.errors[i]) if i in self.errors else slack
+                constant = constant if layer.bias is None else constant + rows @ layer.bias
+                parts = layer.transpose(rows, self.circuit.input_sizes(i))
+            _accumulate(pending, self.circuit, i, parts)
+        rows = coefficients[0] = pending[0]
+        lowest = dot(rows, (self.lower + self.upper) / 2) - dot(rows.abs(), (self.upper - self.lower) / 2)
+        return Trace(finite_or_lowest(lowest + constant - slack), constant, slack, coefficients)
+
+    def minimiser(self, trace: Trace) -> Tensor:
+        """[boxes, rows, inputs]"""
+        radius = (self.upper - self.lower) / 2
+        return torch.addcmul(self.lower + radius, trace.coefficients[0].sign(), radius, value=-1)
+
+
+def finite_or_lowest(bound: Tensor) -> Tensor:
+    return bound.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def _accumulate(terms: dict[int, Tensor], circuit: Circuit, step: int, parts: list[Tensor]) -> None:
+    for source, part in zip(circuit.steps[step].inputs, parts, strict=False):
+        terms[source] = terms[source] + part if source in terms else part
+
+
+Bounder = Callable[[Relaxed, Objective], Tensor]
+"""Gives sound lower bounds, [boxes, rows]."""
+
+
+def crown(relaxed: Relaxed, objective: Objective) -> Tensor:
+    return relaxed.backward(objective).bound
+
+
+class Sweep(NamedTuple):
+    relaxed: Relaxed
+    outputs: Span
+    """Interval bounds on the last step."""
+    in_range: Tensor
+    """[boxes]: nothing can overflow. No bound of another box means anything."""
+
+
+def sweep(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) -> Sweep:
+    """Bound every neuron in turn: by intervals, and then by `bounder` where the activation may bend.
+
+    `known` has the boxes under 0, and may have earlier bounds on activations' inputs.
+    """
+    rounding, relaxed = circuit.rounding, Relaxed(circuit, *known[0])
+    spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
+    in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
+    for i, step in enumerate(circuit.steps[1:], 1):
+        if activation := circuit.activations.get(i):
+            span = spans[step.inputs[0]]
+            if i in known:
+                span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
+            if bounder and relaxed.relaxations:
+                span = tighten(relaxed, step.inputs[0], span, activation.bends(*span), bounder)
+            relaxed.relaxations[i] = activation.relax(*span)
+            span = activation.interval(*span)
+            magnitude = _magnitude(span, rounding.floor)
+        else:
+            absolute = circuit.absolutes[i]
+            span = circuit.linears[i].interval(absolute, *(spans[j] for j in step.inputs))
+            with torch.no_grad():
+                magnitude = absolute(*(magnitudes[j] for j in step.inputs)) + rounding.floor
+            in_range &= (magnitude < (rounding.ceiling if step.roundings else math.inf)).all(-1)[:, 0]
+            if step.settles:
+                error = rounding.relative(step.roundings) * magnitude
+                relaxed.errors[i] = error = error if step.error is None else error + step.error
+                span = span[0] - error, span[1] + error
+                magnitude = _magnitude(span, rounding.floor)
+        spans.append(span)
+        magnitudes.append(magnitude)
+    return Sweep(relaxed, spans[-1], in_range)
+
+
+def _magnitude(span: Span, floor: float) -> Tensor:
+    return torch.maximum(span[0].abs(), span[1].abs()).detach() + floor
+
+
+def tighten(relaxed: Relaxed, step: int, span: Span, wanted: Tensor, bounder: Bounder) -> Span:
+    """`span`, with `bounder`'s bounds on the entries of `step` that are `wanted` in any box."""
+    index = wanted.any(0)[0].nonzero()[:, 0]
+    if not len(index):
+        return span
+    chunks = index.split(max(1, relaxed.circuit.capacity(step) // (2 * len(relaxed.lower))))
+    found = torch.cat([bounder(relaxed, relaxed.neurons(step, chunk)).unflatten(1, (2, -1)) for chunk in chunks], -1)
+    both = torch.cat([span[0], -span[1]], 1)
+    both = both.index_copy(2, index, torch.maximum(both[..., index], found))
+    return both[:, :1], -both[:, 1:]

@@ -1,0 +1,135 @@
+"""Affine layers in torch. Values and coefficient rows are [..., size], with any leading axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vere_spec.network.operators import Conv
+
+Span = tuple[Tensor, Tensor]
+"""Lower and upper bounds."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`apply(*x) + bias`. This base class adds up its inputs."""
+
+    weights: tuple[Tensor, ...] = field(default=(), kw_only=True)
+    bias: Tensor | None = field(default=None, kw_only=True)
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return sum(x[1:], x[0])
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        """The coefficients on each input, given those on the output and the inputs' sizes."""
+        return [rows] * len(sizes)
+
+    def pick(self, index: Tensor, size: int, sizes: list[int]) -> list[Tensor]:
+        """The rows `index` of the map, for each input."""
+        rows = torch.zeros(len(index), size, dtype=torch.float64, device=index.device)
+        return self.transpose(rows.scatter_(1, index[:, None], 1.0), sizes)
+
+    def __call__(self, *x: Tensor) -> Tensor:
+        return self.apply(*x) if self.bias is None else self.apply(*x) + self.bias
+
+    def interval(self, absolute: Linear, *spans: Span) -> Span:
+        if not self.weights:
+            return self(*(span[0] for span in spans)), self(*(span[1] for span in spans))
+        centre = self(*((lower + upper) / 2 for lower, upper in spans))
+        radius = absolute.apply(*((upper - lower) / 2 for lower, upper in spans))
+        return centre - radius, centre + radius
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        bias = None if self.bias is None else change(self.bias)
+        return replace(self, weights=tuple(map(change, self.weights)), bias=bias)
+
+    @property
+    def products(self) -> int:
+        """Multiplications for one row."""
+        return sum(weight.numel() for weight in self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix(Linear):
+    """One [outputs, inputs] matrix for each input."""
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return super().apply(*(part @ weight.T for part, weight in zip(x, self.weights, strict=True)))
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        return [rows @ weight for weight in self.weights]
+
+    def pick(self, index: Tensor, size: int, sizes: list[int]) -> list[Tensor]:
+        return [weight[index] for weight in self.weights]
+
+
+@dataclass(frozen=True, eq=False)
+class Diagonal(Linear):
+    """One factor for each entry of each input."""
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return super().apply(*(part * weight for part, weight in zip(x, self.weights, strict=True)))
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        return [rows * weight for weight in self.weights]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Linear):
+    geometry: Conv
+
+    def apply(self, *x: Tensor) -> Tensor:
+        conv, (top, left, bottom, right) = self.geometry, self.geometry.pads
+        images = functional.pad(x[0].reshape(-1, *conv.input_shape), (left, right, top, bottom))
+        result = functional.conv2d(images, self.weights[0], None, conv.strides, 0, conv.dilations, conv.groups)
+        return result.reshape(*x[0].shape[:-1], -1)
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        conv, (top, left, _, _) = self.geometry, self.geometry.pads
+        images = rows.reshape(-1, *conv.output_shape)
+        spread = functional.conv_transpose2d(
+            images, self.weights[0], stride=conv.strides, groups=conv.groups, dilation=conv.dilations
+        )
+        bottom, right = top + conv.input_shape[1], left + conv.input_shape[2]
+        if bottom > spread.shape[2] or right > spread.shape[3]:
+            spread = functional.pad(spread, (0, max(0, right - spread.shape[3]), 0, max(0, bottom - spread.shape[2])))
+        return [spread[:, :, top:bottom, left:right].reshape(*rows.shape[:-1], -1)]
+
+    @property
+    def products(self) -> int:
+        return self.weights[0].numel() * math.prod(self.geometry.output_shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Linear):
+    """Entries of the inputs laid end to end, followed by one zero."""
+
+    index: Tensor
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return torch.cat([*x, torch.zeros_like(x[0][..., :1])], -1)[..., self.index]
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        spread = rows.new_zeros(*rows.shape[:-1], sum(sizes) + 1).scatter_add_(-1, self.index.expand_as(rows), rows)
+        return list(spread.split([*sizes, 1], -1)[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Larger(Linear):
+    """`a + relu(b - a)` from the inputs `a`, `relu(b - a)` and `b`. The last one only sharpens the interval."""
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return x[0] + x[1]
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        return [rows, rows]
+
+    def interval(self, absolute: Linear, *spans: Span) -> Span:
+        return torch.maximum(spans[0][0], spans[2][0]), torch.maximum(spans[0][1], spans[2][1])

@@ -1,0 +1,1 @@
+"""Branch and bound on batches of subproblems, in torch."""

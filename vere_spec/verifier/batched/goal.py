@@ -1,0 +1,110 @@
+"""A region's bad case as one circuit, whose outputs are constraints: a clause holds where all of its own are <= 0."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from vere_spec.bounds.batched.circuit import Assembly, Circuit, Step
+from vere_spec.bounds.batched.linear import Matrix, Span
+from vere_spec.bounds.batched.outputs import output_bounds
+from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Rounding
+from vere_spec.spec.region import Condition, Region
+from vere_spec.verifier.proof import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Goal:
+    circuit: Circuit
+    box: Span
+    members: Tensor
+    """[clauses, most constraints]: indices of outputs. A short clause repeats some."""
+
+    @classmethod
+    def of(cls, network: Network, region: Region, settings: Settings) -> Goal:
+        rounding, condition = Rounding.of(network, settings.arithmetic), region.condition
+        assembly = Assembly(network, rounding, settings.device)
+        blocks = {assembly.output: condition.on_outputs}
+        if assembly.has_softmax:
+            condition = _on_logits(condition, _least_probabilities(network, region, settings), rounding)
+            on_probabilities, on_logits = np.split(condition.on_outputs, 2, axis=1)
+            blocks = {assembly.output: on_logits}
+            if len(named := np.flatnonzero(on_probabilities.any(axis=0))):
+                blocks[assembly.probabilities(named)] = on_probabilities[:, named]
+
+        atoms, limits = len(condition.offset), len(region.limits)
+        blocks = {i: np.pad(block, [(0, limits), (0, 0)]) for i, block in blocks.items()}
+        error = None
+        if condition.on_inputs is not None or limits:
+            on_inputs = np.zeros((atoms, network.inputs)) if condition.on_inputs is None else condition.on_inputs
+            blocks[0] = np.concatenate([on_inputs, region.normals])
+            error = assembly.tensor(rounding.input_slack(blocks[0], region.lower, region.upper))
+        bias = assembly.tensor(np.concatenate([condition.offset, -region.limits]))
+        layer = Matrix(weights=tuple(map(assembly.tensor, blocks.values())), bias=bias)
+        assembly.add(Step(layer, tuple(blocks), atoms + limits, settles=True, error=error))
+
+        longest = max(map(len, condition.clauses))
+        members = [np.append(np.resize(clause, longest), atoms + np.arange(limits)) for clause in condition.clauses]
+        lower, upper = (assembly.tensor(end)[None, None] for end in rounding.box(region.lower, region.upper))
+        return cls(assembly.circuit(), (lower, upper), assembly.tensor(np.array(members)).long())
+
+
+def _least_probabilities(network: Network, region: Region, settings: Settings) -> np.ndarray:
+    """[outputs]: lower bounds on the exact Softmax of the computed logits. Real arithmetic needs none."""
+    if settings.arithmetic == "real" or not _comparisons(region.condition):
+        return np.zeros(network.outputs)
+    logits = network.head(network.nodes[-1].inputs[0])
+    lower, upper = output_bounds(logits, region.lower, region.upper, settings.arithmetic)
+    return np.exp(lower - np.logaddexp.reduce(upper)) / 2
+
+
+def _comparisons(condition: Condition) -> dict[int, tuple[int, int]]:
+    """The atoms that say `y[i] <= y[j]` and no more, with their `i` and `j`."""
+    rows = condition.on_outputs
+    plain = (np.count_nonzero(rows, axis=1) == 2) & (rows.sum(axis=1) == 0) & (condition.offset == 0)
+    if condition.on_inputs is not None:
+        plain &= ~condition.on_inputs.any(axis=1)
+    return {atom: (int(rows[atom].argmax()), int(rows[atom].argmin())) for atom in np.flatnonzero(plain).tolist()}
+
+
+def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> Condition:
+    """A condition on the probabilities followed by the logits, which holds wherever `condition` does.
+
+    If the computed `p[i] <= p[j]`, and the exact value of either is at least `q`, then the logit `z[i]` is at most
+    `z[j] - log(1 - 2 * error / q)`. Where no useful `q` is known, an extra clause covers the case of a tiny `p[i]`.
+    """
+    size, pairs = len(least), _comparisons(condition)
+    error = rounding.softmax(size) if rounding.unit else 0.0
+    tiny = 2 * math.sqrt(error)
+    rows, offsets = list(np.pad(condition.on_outputs, [(0, 0), (0, size)])), list(condition.offset)
+    alone = {pairs[clause[0]] for clause in condition.clauses if len(clause) == 1 and clause[0] in pairs}
+
+    def atom(ones: dict[int, float], offset: float) -> int:
+        rows.append(np.bincount(list(ones), list(ones.values()), 2 * size))
+        offsets.append(offset)
+        return len(rows) - 1
+
+    clauses = []
+    for clause in condition.clauses:
+        together, replaced = {pairs[a] for a in clause if a in pairs}, clause.copy()
+        for place, (i, j) in ((k, pairs[a]) for k, a in enumerate(clause) if a in pairs):
+            # Either `j` beats every class here, or `i` is the top class wherever no other clause holds.
+            top = sum(b == j for _, b in together) == size - 1 or sum(a == i for a, _ in alone) == size - 1
+            known = max(least[i], least[j], 1 / size - 2 * error if top else 0)
+            share = 2 * error / max(known, tiny) if error else 0.0
+            if share < 1:
+                replaced[place] = atom({size + i: 1, size + j: -1}, math.log1p(-share) * (1 + rounding.own))
+                if known < tiny:
+                    clauses.append(np.append(clause, atom({i: 1}, -tiny - 2 * error)))
+        clauses.append(replaced)
+
+    used = np.unique(np.concatenate(clauses))
+    on_inputs = condition.on_inputs
+    if on_inputs is not None:
+        on_inputs = np.pad(on_inputs, [(0, len(rows) - len(on_inputs)), (0, 0)])[used]
+    renumbered = tuple(np.searchsorted(used, clause) for clause in clauses)
+    return Condition(np.array(rows)[used], on_inputs, np.array(offsets)[used], renumbered)
