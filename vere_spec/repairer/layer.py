@@ -12,7 +12,7 @@ from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Affine, Conv, Dense
 from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.minimal import Constraints
+from vere_spec.repairer.minimal import Constraints, Norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +59,11 @@ class Layer:
         """Whether the outputs are linear in the change."""
         return all(isinstance(node.operator, Affine) for node in self.network.nodes[self.node :])
 
+    def reach(self, point: int, cap: float, norm: Norm) -> np.ndarray:
+        """[values]: how far a change of size `cap` can move each of the layer's values at one point."""
+        dual = np.linalg.norm(self.features[point], 1 if norm == "linf" else np.inf, axis=1)
+        return cap * np.tile(dual, len(self.unchanged))
+
     def outputs(self, change: np.ndarray) -> np.ndarray:
         return changed(self.network, {self.node: change})(self.x)
 
@@ -68,13 +73,12 @@ class Layer:
         values, rows = network.trace(self.x), demands.rows
         if self.node < len(values) - 1:
             ends = (np.broadcast_to(unit, values[-1].shape) for unit in np.eye(network.outputs))
-            slopes = np.stack([network.gradients(values, end)[self.node] for end in ends], axis=1)
+            slopes = np.stack([network.gradients(values, end, self.node)[self.node] for end in ends], axis=1)
             rows = sparse.csr_array(
                 rows @ sparse.bsr_array((slopes, np.arange(len(slopes)), np.arange(len(slopes) + 1)))
             )
             rows.eliminate_zeros()
-        tangent = Constraints(self.features, rows, -demands.slack(values[-1]))
-        return replace(tangent, need=tangent.need + tangent.gains(change))
+        return Constraints(self.features, rows, -demands.slack(values[-1])).beyond(-change)
 
 
 def changed(network: Network, changes: dict[int, np.ndarray]) -> Network:

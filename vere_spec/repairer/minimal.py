@@ -52,6 +52,10 @@ class Constraints:
     def take(self, chosen: np.ndarray) -> Constraints:
         return Constraints(self.features, self.rows[chosen], self.need[chosen])
 
+    def beyond(self, change: np.ndarray) -> Constraints:
+        """The same constraints on what is added to `change`."""
+        return Constraints(self.features, self.rows, self.need - self.gains(change))
+
     def gains(self, change: np.ndarray) -> np.ndarray:
         """[constraints]: the left-hand sides."""
         return self.rows @ _shift(self.features, change)
@@ -97,9 +101,8 @@ def smallest_change(
     norm: Norm,
     budget: Budget,
     usage: np.ndarray | None = None,
-    start: np.ndarray | None = None,
 ) -> np.ndarray:
-    """[neurons, features]. Rows join the program only once a solution violates them, or if `start` lists them.
+    """[neurons, features]. Rows join the program only once a solution violates them.
 
     Many changes share the least L-infinity norm. Of those, this is the one with the least sum of `usage * |change|`,
     where `usage` [features] is how large each feature usually is.
@@ -112,8 +115,6 @@ def smallest_change(
     leverage = np.maximum(constraints.leverage("linf"), np.finfo(float).tiny)
     prices = np.broadcast_to(1.0 if usage is None else usage / (usage.max() or 1) + 1e-3, constraints.shape).ravel()
     active = np.zeros(len(leverage), bool)
-    active[start if start is not None else []] = True
-    active &= np.isfinite(constraints.need) & (leverage > np.finfo(float).tiny)
     extra = np.zeros(len(leverage))
     while ((missed := constraints.missed(change)) > 0).any():
         fresh = np.flatnonzero((missed > 0) & ~active)
@@ -151,7 +152,9 @@ def _solve(matrix: sparse.csr_array, need: np.ndarray, norm: Norm, prices: np.nd
 def _least_largest(matrix: sparse.csr_array, need: np.ndarray, prices: np.ndarray, budget: Budget) -> np.ndarray:
     """Solved for `w / cost` and `1 / cost`, so that the norm is a bound on each variable and adds no rows."""
     columns = matrix.shape[1]
-    bounds = np.array([*[(-1.0, 1.0)] * columns, (0.0, np.inf)])
+    if len(need) == 1:
+        return np.sign(matrix.toarray()[0]) * need / abs(matrix).sum()
+    bounds = np.vstack([np.tile([-1.0, 1.0], (columns, 1)), [0.0, np.inf]])
     goal = np.append(np.zeros(columns), -1.0)
     result = _highs(goal, sparse.hstack([-matrix, need[:, None]]), np.zeros(len(need)), bounds, budget)
     direction, inverse = result.x[:-1], result.x[-1]

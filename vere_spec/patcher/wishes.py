@@ -1,0 +1,103 @@
+"""From a user's data files to demands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.errors import InputError
+from vere_spec.files.data import Data, read_data
+from vere_spec.network.model import Model
+from vere_spec.network.operators import Sigmoid
+from vere_spec.repairer.demands import Demands
+from vere_spec.spec.region import Condition
+
+
+def read_points(path: Path, model: Model) -> Data:
+    """In float64, but as the model sees them: rounded to its input type."""
+    data = read_data(path, model.runtime.inputs)
+    with np.errstate(over="ignore"):
+        x = data.x.astype(model.runtime.input_type).astype(float)
+    finite = np.isfinite(x).all(axis=1) & np.isfinite(model(x)).all(axis=1)
+    if not finite.all():
+        raise InputError(f"{path}: the model overflows at x[{finite.argmin()}].")
+    return Data(x, data.y)
+
+
+def class_labels(path: Path, y: np.ndarray, classes: int) -> np.ndarray:
+    """[points], from class numbers or one-hot rows."""
+    rows = y.reshape(len(y), -1)
+    if rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        return rows.argmax(axis=1)
+    if rows.shape[1] != 1:
+        raise InputError(
+            f"{path}: y has shape {list(y.shape)}, but one class number or one-hot row per point is needed."
+        )
+    valid = np.isin(rows[:, 0], np.arange(classes))
+    if not valid.all():
+        first = valid.argmin()
+        raise InputError(f"{path}: y[{first}] is {rows[first, 0]}, but the model's classes are 0 to {classes - 1}.")
+    return rows[:, 0].astype(int)
+
+
+def labelled(model: Model, path: Path, data: Data, rule: Rule, margin: float) -> Demands:
+    assert data.y is not None
+    outputs = model.runtime.outputs
+    if outputs > 1:
+        return Demands.deciding(class_labels(path, data.y, outputs), rule, data.x, outputs, margin)
+    if not _is_binary(model):
+        raise InputError(
+            f"{path}: the model has one output and no classes. Pass --tolerance to take y as the wanted outputs, "
+            "or give a property."
+        )
+    return _on_side(data.x, class_labels(path, data.y, 2), margin)
+
+
+def near(model: Model, path: Path, x: np.ndarray, y: np.ndarray, tolerance: float, margin: float) -> Demands:
+    """That each output is within `tolerance` of `y`."""
+    outputs = model.runtime.outputs
+    if y.size != len(x) * outputs:
+        raise InputError(f"{path}: y has shape {list(y.shape)}, but --tolerance needs {outputs} outputs per point.")
+    rows = sparse.kron(sparse.eye_array(y.size), [[1.0], [-1.0]], format="csr")
+    atoms = np.arange(2 * y.size)
+    offset = tolerance - rows @ y.ravel().astype(float)
+    return Demands(x, rows, offset, np.full(len(atoms), margin), atoms // (2 * outputs), atoms)
+
+
+def avoiding(model: Model, path: Path, condition: Condition, x: np.ndarray, margin: float) -> Demands:
+    outputs, runtime = condition.on_outputs.shape[1], model.runtime
+    if outputs != runtime.outputs:
+        raise InputError(f"{path}: declares {outputs} outputs, but {model.path} has {runtime.outputs}.")
+    if condition.on_inputs is not None and condition.on_inputs.shape[1] != runtime.inputs:
+        raise InputError(
+            f"{path}: declares {condition.on_inputs.shape[1]} inputs, but {model.path} has {runtime.inputs}."
+        )
+    return Demands.avoiding(condition, x, margin)
+
+
+def keeping(model: Model, path: Path, x: np.ndarray, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
+    """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
+    y = model.runtime.replay(x)
+    if tolerance is not None:
+        return [near(model, path, x, y, tolerance, 0.0)]
+    if model.runtime.outputs > 1:
+        parts = [Demands.deciding(decide(y, rule), rule, x, y.shape[1], 0.0) for rule in rules]
+    elif _is_binary(model):
+        parts = [_on_side(x, y[:, 0] > 0.5, 0.0)]
+    else:
+        raise InputError(f"{path}: the model makes no decision to keep. Pass --tolerance to keep its outputs instead.")
+    return [replace(part, margin=np.where(part.slack(y) > 0, 0.0, -np.inf)) for part in parts]
+
+
+def _is_binary(model: Model) -> bool:
+    return isinstance(model.network.nodes[-1].operator, Sigmoid)
+
+
+def _on_side(x: np.ndarray, labels: np.ndarray, margin: float) -> Demands:
+    """Of a lone Sigmoid output: above one half for class 1, and below it for class 0."""
+    signs, points = 2.0 * labels - 1, np.arange(len(x))
+    return Demands(x, sparse.diags_array(signs, format="csr"), -signs / 2, np.full(len(x), margin), points, points)
