@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
+from vere_spec.checker.behaviour import decide
 from vere_spec.errors import InputError
 from vere_spec.repairer.demands import Demands, without_last_activation
-from vere_spec.repairer.layer import Layer, rounded
+from vere_spec.repairer.layer import Layer, changed, rounded
 from vere_spec.repairer.minimal import Infeasible, Unsolved, smallest_change
 from vere_spec.repairer.task import Proposal, Task
 from vere_spec.verifier.falsifier import affordable
 
-USAGE_SAMPLES = 2000
+DOMAIN_SAMPLES = 4000
+HEADROOM = 0.6
+"""The share of the allowed disagreement that may be used on the sample, since the floor is measured on other points."""
+ANCHORS_AT_ONCE = 16
 
 
 class LinearProgram:
+    """Where the smallest change would miss the agreement floor, some domain points must keep their decision too."""
+
     def __init__(self, task: Task) -> None:
         self.task, layers = task, task.network.layers
         if not layers:
@@ -25,31 +31,56 @@ class LinearProgram:
                 "Leave --layer out, or use --method vere."
             )
         self.node = layers[-1]
-        self._problem([target.region.lower[None] for target in task.targets])
-        x = task.behaviour.domain.for_repair(affordable(task.network, USAGE_SAMPLES, least=100), task.rng)
+        self._problem([Demands.avoiding(t.region.condition, t.region.lower[None], t.margin) for t in task.targets])
+        x = task.behaviour.domain.for_repair(affordable(task.network, DOMAIN_SAMPLES, least=100), task.rng)
         self.usage = Layer.of(task.network, self.node, x).usage if len(x) else None
+        inside = np.any([target.region.contains(x) & target.violated for target in task.targets], axis=0)
+        self.outside = x[~inside]
+        self.anchors: list[Demands] = []
         self.change: np.ndarray | None = None
 
     def propose(self) -> Proposal | None:
-        points = [target.points for target in self.task.targets]
-        if not any(map(len, points)):
-            return None
-        layer, demands = self._problem(points)
-        last = layer.unchanged if self.change is None else self.change
-        constraints = layer.constraints(demands, layer.unchanged)
-        chosen = constraints.take(demands.best_atoms(constraints.gains(last) - constraints.need))
-        try:
-            change = smallest_change(chosen, self.task.options.norm, self.task.budget, self.usage)
-        except (Infeasible, Unsolved):
-            return None
-        if self.change is not None and np.array_equal(change, last):
+        parts = [Demands.avoiding(t.region.condition, t.points, t.margin) for t in self.task.targets if len(t.points)]
+        change = self._solve(parts + self.anchors) if parts else None
+        if change is None and self.anchors:
+            self.anchors, self.outside = [], self.outside[:0]
+            change = self._solve(parts)
+        while change is not None and (anchors := self._wanted_anchors(change)):
+            if (anchored := self._solve(parts + self.anchors + anchors)) is None:
+                break
+            change, self.anchors = anchored, self.anchors + anchors
+        if change is None or (self.change is not None and np.array_equal(change, self.change)):
             return None
         self.change = change
         return Proposal(rounded(self.task.network, {self.node: change}))
 
-    def _problem(self, points: list[np.ndarray]) -> tuple[Layer, Demands]:
-        pairs = zip(self.task.targets, points, strict=True)
-        parts = [Demands.avoiding(target.region.condition, x, target.margin) for target, x in pairs if len(x)]
+    def _solve(self, parts: list[Demands]) -> np.ndarray | None:
+        """Each clause is met through the atom that is nearest to false in the latest proposal."""
+        layer, demands = self._problem(parts)
+        constraints = layer.constraints(demands, layer.unchanged)
+        latest = constraints if self.change is None else constraints.beyond(self.change)
+        chosen = constraints.take(demands.best_atoms(-latest.need))
+        try:
+            return smallest_change(chosen, self.task.options.norm, self.task.budget, self.usage)
+        except (Infeasible, Unsolved):
+            return None
+
+    def _wanted_anchors(self, change: np.ndarray) -> list[Demands]:
+        """The clearest decisions that `change` overturns, if it overturns too many under every rule."""
+        network, behaviour, x = self.task.network, self.task.behaviour, self.outside
+        if not len(x) or not behaviour.rules or len(self.anchors) * ANCHORS_AT_ONCE > len(x):
+            return []
+        before, after = network(x), changed(network, {self.node: change})(x)
+        losses = {rule: np.flatnonzero(decide(before, rule) != decide(after, rule)) for rule in behaviour.rules}
+        rule, lost = min(losses.items(), key=lambda loss: len(loss[1]))
+        if 100 * len(lost) <= HEADROOM * (100 - behaviour.min_agreement) * len(x):
+            return []
+        best, second = np.sort(before[lost] if rule == "argmin" else -before[lost])[:, :2].T
+        order = np.argsort(best - second)[:ANCHORS_AT_ONCE]
+        clearest, margin = lost[order], 1e-3 * (second - best)[order].min()
+        return [Demands.deciding(decide(before[clearest], rule), rule, x[clearest], network.outputs, margin)]
+
+    def _problem(self, parts: list[Demands]) -> tuple[Layer, Demands]:
         network, demands = without_last_activation(self.task.network, Demands.join(parts))
         layer = Layer.of(network, self.node, demands.x)
         if not layer.is_linear:
