@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vere_spec.network.operators import Dense, Operator, Relu, Sigmoid
+from vere_spec.network.operators import Operator, Relu, Sigmoid
 from vere_spec.repairer.vere.score import Score
+from vere_spec.repairer.vere.site import Stages
 
 CHUNK = 2**17
 """Numbers in the largest array of one step: small enough for the processor's cache."""
-
-Stages = list[tuple[Dense, Operator | None]]
 
 
 class Relaxation(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.repairer.vere.lines import Stages, bound, run
+from vere_spec.repairer.vere.lines import bound, run
 from vere_spec.repairer.vere.score import Margin, Score
-from vere_spec.repairer.vere.site import Site
+from vere_spec.repairer.vere.site import Site, Stages
 from vere_spec.spec.region import Condition
 
 KAPPA = 2.0
@@ -30,7 +30,7 @@ def significance(
     if not len(values):
         return np.zeros(values.shape[1])
     edges = cut_ranges(np.abs(np.vstack([site.values(x), values])).max(axis=0), intervals)
-    return localise(site.stages(), values, Margin(condition, counterexamples), edges)
+    return localise(site.stages, values, Margin(condition, counterexamples), edges)
 
 
 def cut_ranges(sizes: np.ndarray, intervals: int) -> np.ndarray:

@@ -17,7 +17,7 @@ class Score(Protocol):
     def __call__(self, y: np.ndarray) -> np.ndarray:
         """[points], given one row of outputs for each of the score's points."""
 
-    def take(self, rows: np.ndarray | slice) -> Self:
+    def take(self, rows: np.ndarray) -> Self:
         """The score of some of its points."""
 
     def atoms(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +37,7 @@ class Margin:
     def __call__(self, y: np.ndarray) -> np.ndarray:
         return self.condition.margin(self.x, y)
 
-    def take(self, rows: np.ndarray | slice) -> Margin:
+    def take(self, rows: np.ndarray) -> Margin:
         return Margin(self.condition, self.x[rows])
 
     def atoms(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -50,24 +50,25 @@ class Margin:
 
 @dataclass(frozen=True, eq=False)
 class Lead:
-    """How far each point's own class is ahead of all the others."""
+    """How far each point's own class is ahead of all the others, once each class has had its head start."""
 
     labels: np.ndarray
+    head_start: np.ndarray | float = 0.0  # [classes]
 
     def __call__(self, y: np.ndarray) -> np.ndarray:
-        return y[np.arange(len(y)), self.labels] - self._others(y).max(axis=1)
+        return (y + self.head_start)[np.arange(len(y)), self.labels] - self._others(y).max(axis=1)
 
-    def take(self, rows: np.ndarray | slice) -> Lead:
-        return Lead(self.labels[rows])
+    def take(self, rows: np.ndarray) -> Lead:
+        return Lead(self.labels[rows], self.head_start)
 
     def atoms(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         classes = np.arange(y.shape[1])
         rivals = np.argsort(-self._others(y), axis=1)[:, : min(RIVALS, len(classes) - 1)].T
         directions = (classes == self.labels[:, None]).astype(y.dtype) - (classes == rivals[..., None])
-        return directions, np.zeros(rivals.shape)
+        return directions, (directions * self.head_start).sum(axis=2)
 
     def combine(self, values: np.ndarray) -> np.ndarray:
         return values.min(axis=0)
 
     def _others(self, y: np.ndarray) -> np.ndarray:
-        return np.where(np.arange(y.shape[1]) == self.labels[:, None], -np.inf, y)
+        return np.where(np.arange(y.shape[1]) == self.labels[:, None], -np.inf, y + self.head_start)

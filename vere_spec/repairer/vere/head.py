@@ -1,0 +1,80 @@
+"""Cutting a classifier at a dense hidden layer. Only what lies behind the cut has to be a graph that we can read."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper
+
+from vere_spec.errors import InputError
+from vere_spec.network.builder import Unsupported
+from vere_spec.network.importer import import_graph
+from vere_spec.network.model import Model
+from vere_spec.network.runtime import Runtime
+from vere_spec.repairer.vere.site import Site
+
+_DENSE = ("Gemm", "MatMul")
+_KEEP_ORDER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity")
+TRIES = 4
+"""How many dense layers, from the end, are tried when none is named."""
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    front: Runtime
+    """From the model's input to the head's."""
+    site: Site
+    """Its network ends in the classes' raw scores."""
+    layer: int
+    """Counted from 1 along the model's dense and convolutional layers."""
+
+
+def cut(model: Model, layer: int | None) -> Head:
+    """At this layer, counted from the end if negative. By default at the last dense hidden layer."""
+    graph, layers = model.stored.proto.graph, _layers(model)
+    dense = [number for number, (index, _) in enumerate(layers[:-1], 1) if graph.node[index].op_type in _DENSE]
+    wanted = dense[::-1][:TRIES] if layer is None else [layer if layer >= 0 else len(layers) + 1 + layer]
+    for number in wanted:
+        with suppress(Unsupported):
+            if number in dense and (parts := _cut_at(model, *layers[number - 1])):
+                return Head(*parts, number)
+    need = "a dense hidden layer behind which there are only dense layers, Relu, Sigmoid and Tanh"
+    if layer is None:
+        raise InputError(f"{model.path}: removing a backdoor needs {need}, and this model has none.")
+    raise InputError(f"{model.path}: --layer {layer} is not {need}. Its dense hidden layers are {dense}.")
+
+
+def _layers(model: Model) -> list[tuple[int, str]]:
+    """The index of each node that applies weights, and the tensor that it applies them to."""
+    varying, found = {model.runtime.input_name}, []
+    for index, node in enumerate(model.stored.proto.graph.node):
+        operands = [name for name in node.input[:2] if name in varying]
+        if node.op_type in (*_DENSE, "Conv", "ConvTranspose") and len(operands) == 1:
+            found.append((index, operands[0]))
+        if varying.intersection(node.input) or any(attribute.HasField("g") for attribute in node.attribute):
+            varying.update(filter(None, node.output))
+    return found
+
+
+def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, Site] | None:
+    proto, kind = onnx.ModelProto(), model.runtime.working_type
+    proto.CopyFrom(model.stored.proto)
+    graph, element = proto.graph, helper.np_dtype_to_tensor_dtype(kind)
+    scores, features, behind = graph.output[0].name, f"{tensor} at the cut", list(graph.node[index:])
+    for node in reversed(behind):
+        if node.op_type in _KEEP_ORDER and node.output[0] == scores:
+            scores = node.input[0]
+
+    del graph.node[index:]
+    graph.node.append(helper.make_node("Cast", [tensor], [features], to=element))
+    graph.output[0].CopyFrom(helper.make_tensor_value_info(features, element, None))
+    front = Runtime(proto, str(model.path), model.runtime.input_shape)
+
+    del graph.node[index:]
+    graph.node.extend(behind)
+    graph.output[0].name = scores
+    network = import_graph(proto, tensor, front.output_shape, kind)
+    site = Site.at(network, network.layers[0]) if network.layers else None
+    return (front, site) if site else None

@@ -1,0 +1,100 @@
+"""`--method vere`: the engine on a task's counterexamples, safe points and domain."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vere_spec.checker.behaviour import decide
+from vere_spec.errors import InputError
+from vere_spec.network.graph import Network
+from vere_spec.network.model import evaluate
+from vere_spec.repairer.task import Neuron, Proposal, Target, Task
+from vere_spec.repairer.vere.engine import INTERVALS, Demand, Engine, Keep, closeness
+from vere_spec.repairer.vere.intervals import ideal
+from vere_spec.repairer.vere.score import Margin
+from vere_spec.repairer.vere.site import Site
+from vere_spec.spec.sampling import sample
+from vere_spec.verifier.falsifier import affordable
+
+ROUNDS = 30
+"""For one proposal."""
+PATIENCE = 3
+"""How many proposals in a row may leave known points violating."""
+DOMAIN_SAMPLES = 10_000
+CARE = 10.0
+"""What a change on the domain costs, beside one inside a region."""
+ALLOWANCE = 0.7
+"""The share of the damage limits that is used on the repair's own samples. The rest is for fresh ones."""
+
+
+class Vere:
+    def __init__(self, task: Task) -> None:
+        self._task, self._site = task, _choose_site(task.network, task.options.layer)
+        self._engine = Engine(self._site, _keep(task), ideal, INTERVALS, task.rng)
+        self._seen: dict[Target, int] = {}
+        self._failures = 0
+
+    def propose(self) -> Proposal | None:
+        task, engine = self._task, self._engine
+        demands = [self._demand(target) for target in task.targets]
+        if demands := [demand for demand in demands if len(demand.x)]:
+            engine.add(demands)
+        repaired = engine.run(ROUNDS, task.budget)
+        self._failures = self._failures + 1 if engine.state.wrong else 0
+        if self._failures > PATIENCE or (engine.state.wrong and not repaired.neurons):
+            return None
+        layer = task.network.layers.index(self._site.node) + 1
+        return Proposal(repaired.network, tuple(Neuron(layer, *pair) for pair in repaired.neurons.items()))
+
+    def _demand(self, target: Target) -> Demand:
+        """The points that the engine has not seen: at first with the counterexamples and a sample of the region."""
+        task, parts = self._task, [target.weak_points[self._seen.get(target, 0) :]]
+        if target not in self._seen:
+            alike = sum(other.violated == target.violated for other in task.targets)
+            count = -(-task.samples // alike)
+            parts += [target.counterexamples, sample(target.region, count, task.rng)]
+        self._seen[target] = len(target.weak_points)
+        x = np.concatenate(parts)
+        return Demand(x, Margin(target.region.condition, x), target.margin)
+
+
+def _choose_site(network: Network, layer: int | None) -> Site:
+    """The layer with this number, counted from 1 or, if negative, from the end. By default the last hidden one."""
+    sites = {i: site for i, node in enumerate(network.layers, 1) if (site := Site.at(network, node))}
+    if not sites:
+        raise InputError(
+            "--method vere needs a dense hidden layer behind which there are only dense layers, Relu, Sigmoid and "
+            "Tanh, and this model has none. Use --method auto."
+        )
+    number = max(sites) if layer is None else layer if layer >= 0 else len(network.layers) + 1 + layer
+    if number not in sites:
+        choices = ", ".join(map(str, sites))
+        raise InputError(f"--layer {layer} is not a dense hidden layer that VeRe can repair. Choose from: {choices}.")
+    return sites[number]
+
+
+def _keep(task: Task) -> Keep:
+    """The domain outside the violated regions or, if they cover it, where the original is safe."""
+    behaviour = task.behaviour
+    x = behaviour.domain.for_repair(affordable(task.network, DOMAIN_SAMPLES, least=500), task.rng)
+    y = evaluate(task.network, x)
+    outside, safe = np.ones(len(x), bool), np.isfinite(y).all(axis=1)
+    for region in (target.region for target in task.targets if target.violated):
+        inside = region.contains(x)
+        outside &= ~inside
+        safe[inside] &= region.condition.margin(x[inside], y[inside]) > 0
+    chosen = safe & outside if outside.sum() >= 0.01 * len(x) else safe
+    x, y = x[chosen], y[chosen]
+    decisions = {rule: decide(y, rule) for rule in behaviour.rules}
+    losable = max(1 - behaviour.min_agreement / 100, 1e-9)
+    movable = max(behaviour.deviation_limit * float(np.linalg.norm(y)), 1e-30)
+
+    def damage(new: np.ndarray) -> float:
+        lost = min(((decide(new, rule) != old).mean() for rule, old in decisions.items()), default=0.0)
+        return float(np.maximum(lost / losable, np.linalg.norm(new - y) / movable)) / ALLOWANCE
+
+    if not decisions or not len(x):
+        return Keep(x, np.full(len(x), CARE), damage)
+    gaps = np.diff(np.sort(y, axis=1), axis=1)
+    cares = [closeness(gaps[:, 0 if rule == "argmin" else -1]) for rule in decisions]
+    return Keep(x, CARE * np.mean(cares, axis=0), damage)
