@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 Progress = Callable[[str, float | None], None]
 """Called with a line that describes the current step, and the share of that step done if it is known."""
 
+DEFAULT_TIMEOUT = 600.0
+
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -69,5 +69,7 @@ def surroundings(regions: Sequence[Region]) -> Boxes:
     grown = [box(r, (r.lower + r.upper) / 2, times * (r.upper - r.lower) / 2) for times in (3, 9) for r in regions]
     reach = np.max([np.maximum(-region.lower, region.upper) for region in regions], axis=0)
     centred = [box(regions[0], 0.0, reach), box(regions[0], 0.0, np.full_like(reach, reach.max()))]
-    description = f"an assumed domain: the region grown 3 and 9 times, and two boxes round zero, out to {reach.max():.4g}"
+    description = (
+        f"an assumed domain: the region grown 3 and 9 times, and two boxes round zero, out to {reach.max():.4g}"
+    )
     return Boxes((*grown, *centred * len(regions)), description)

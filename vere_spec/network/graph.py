@@ -97,18 +97,19 @@ class Network:
         rows = max(16, 2**19 // sum(node.size for node in self.nodes))
         return np.concatenate([self.trace(x[i : i + rows], node)[-1] for i in range(0, max(1, len(x)), rows)])
 
-    def gradients(self, values: list[np.ndarray], at_end: np.ndarray) -> list[np.ndarray]:
-        """The gradient at every node of a `trace`, given the gradient at its last node."""
+    def gradients(self, values: list[np.ndarray], at_end: np.ndarray, until: int = 0) -> list[np.ndarray]:
+        """The gradient at the nodes of a `trace` from `until` on, given the gradient at its last node."""
         found = {len(values) - 1: at_end.astype(values[0].dtype, copy=False)}
         operators = self._operators(values[0].dtype)
         with np.errstate(all="ignore"):
-            for i in range(len(values) - 1, 0, -1):
+            for i in range(len(values) - 1, until, -1):
                 if i in found:
                     inputs = self.nodes[i].inputs
                     parts = operators[i].backward(found[i], values[i], *(values[j] for j in inputs))
                     for j, part in zip(inputs, parts, strict=True):
                         found[j] = found[j] + part if j in found else part
-        return [found[i] if i in found else np.zeros_like(value) for i, value in enumerate(values)]
+        zero = values[0].dtype.type(0)
+        return [found[i] if i in found else np.broadcast_to(zero, value.shape) for i, value in enumerate(values)]
 
     def with_parameters(self, parameters: Parameters) -> Network:
         """A copy with new parameters, rounded to what the file can hold. A bias that the file lacks stays."""

@@ -60,7 +60,9 @@ def dense_model(parameters: list[tuple[np.ndarray, np.ndarray]]) -> onnx.ModelPr
         if layer > 1:
             nodes.append(helper.make_node("Relu", [value], [value := f"relu_{layer - 1}"]))
         names = [f"weight_{layer}", f"bias_{layer}"]
-        tensors += [numpy_helper.from_array(p.astype(np.float32), n) for p, n in zip((weight, bias), names, strict=True)]
+        tensors += [
+            numpy_helper.from_array(p.astype(np.float32), n) for p, n in zip((weight, bias), names, strict=True)
+        ]
         result = "output" if layer == len(parameters) else f"dense_{layer}"
         nodes.append(helper.make_node("Gemm", [value, *names], [value := result], transB=1))
     sizes = {"input": parameters[0][0].shape[1], "output": len(parameters[-1][0])}
@@ -85,7 +87,9 @@ def render(model: onnx.ModelProto, network: Network | None, label: str) -> str:
 def dense_layers(network: Network | None, label: str) -> list[Dense]:
     """The layers of a network that `.nnet` can hold exactly."""
     operators = [node.operator for node in network.nodes[1:]] if network else []
-    layers = [op for op in operators[::2] if isinstance(op, Dense) and (op.weight.astype(np.float32) == op.weight).all()]
+    layers = [
+        op for op in operators[::2] if isinstance(op, Dense) and (op.weight.astype(np.float32) == op.weight).all()
+    ]
     between = [op for op in operators[1::2] if isinstance(op, Relu) and not op.leak]
     plain = network and network.is_sequential and network.precision == network.input_type == np.float32
     if not plain or len(layers) + len(between) != len(operators) or len(layers) != len(between) + 1:

@@ -62,4 +62,4 @@ class Region:
         if len(self.limits):
             slack = np.finfo(x.dtype).eps * (np.abs(x) @ np.abs(self.normals).T)
             inside &= (x @ self.normals.T <= self.limits + slack).all(axis=1)
-        return inside
+        return np.asarray(inside)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from vere_spec.budget import Budget
@@ -12,6 +14,7 @@ from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
 from vere_spec.verifier import splitting
 from vere_spec.verifier.falsifier import Falsifier, operations
+from vere_spec.verifier.proof import Witness
 
 SWEEPS = 8
 """Random-walk steps that every point takes once there are enough points."""
@@ -35,6 +38,16 @@ def collect(
     ]
     x = distinct(np.concatenate([np.zeros((0, prop.inputs), model.runtime.input_type), *found]))
     return rng.permutation(x[prop.margin(x, model(x)) <= 0])[:count]
+
+
+def collect_confirmed(
+    model: Model, prop: Property, count: int, rng: np.random.Generator, budget: Budget, witness: Witness
+) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs and outputs of up to `count` counterexamples that onnxruntime confirms, `witness` among them."""
+    x = distinct(np.vstack([witness.x, collect(model, prop, count + count // 20 + 8, rng, budget, witness.x[None])]))
+    y = model.runtime.replay(x)
+    confirmed = list(itertools.islice((i for i in range(len(x)) if prop.is_witness(x[i], y[i])), count))
+    return x[confirmed], y[confirmed]
 
 
 def distinct(x: np.ndarray) -> np.ndarray:

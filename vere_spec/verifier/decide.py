@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,7 +66,7 @@ def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
 def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> Decision:
     started, rng = time.monotonic(), np.random.default_rng(settings.seed)
     falsifiers = [Falsifier(model.function, region, rng, budget) for region in prop.regions]
-    witness = _attack(model, prop, falsifiers, 1.0) if settings.attack else None
+    witness = attack(model, prop, settings, budget) if settings.attack else None
     proofs: list[Proof] = []
     for falsifier in falsifiers:
         if not witness and isinstance(model.graph, Network):
@@ -75,7 +76,7 @@ def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> 
     failed = [proof for proof in proofs if proof.status != "proved"]
     proved = len(proofs) == len(falsifiers) and not failed
     for effort in (4, 16, 64) if settings.attack and not proved else ():
-        witness = witness or _attack(model, prop, falsifiers, effort)
+        witness = witness or attack(model, prop, settings, budget, effort)
 
     branches, seconds = sum(proof.branches for proof in proofs), time.monotonic() - started
     if witness:
@@ -85,6 +86,31 @@ def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> 
         return Decision("holds", None, "", False, branches, seconds)
     timed_out = any(proof.status == "timeout" for proof in failed)
     return Decision("unknown", None, _explain(model, failed, settings), timed_out, branches, seconds)
+
+
+def decide_all(
+    model: Model, properties: Sequence[Property], settings: Settings, budget: Budget
+) -> dict[Property, Decision]:
+    """Each gets an equal share of the time that is left, and those that run out a second turn with the rest."""
+    decisions: dict[Property, Decision] = {}
+    waiting = list(properties)
+    for _ in range(2):
+        for i, prop in enumerate(waiting):
+            decisions[prop] = decide(model, prop, settings, budget.capped(budget.seconds_left / (len(waiting) - i)))
+        waiting = [prop for prop in waiting if decisions[prop].timed_out and not budget.spent]
+    return decisions
+
+
+def find_violations(
+    model: Model, properties: Sequence[Property], settings: Settings, budget: Budget, every: bool = False
+) -> dict[Property, Decision]:
+    """Attack each property. The prover is asked about the rest only until one fails, unless `every` is set."""
+    witnesses = {prop: attack(model, prop, settings, budget) for prop in properties}
+    decisions = {prop: Decision("violated", witness) for prop, witness in witnesses.items() if witness}
+    for prop in properties:
+        if prop not in decisions and (every or not any(decision.witness for decision in decisions.values())):
+            decisions[prop] = decide(model, prop, settings, budget)
+    return decisions
 
 
 def prove(network: Network, region: Region, referee: Referee, settings: Settings, budget: Budget) -> Proof:
@@ -97,7 +123,9 @@ def prove(network: Network, region: Region, referee: Referee, settings: Settings
         if proof.status != "timeout" or suffices:
             return proof
         if proof.share > 0.5:  # that far in a third of the time: it is the better bet
-            proof = splitting.prove(network, region, referee, settings.arithmetic, budget.capped(budget.seconds_left / 2))
+            proof = splitting.prove(
+                network, region, referee, settings.arithmetic, budget.capped(budget.seconds_left / 2)
+            )
             if proof.status != "timeout":
                 return proof
     from vere_spec.verifier import branching
@@ -125,13 +153,14 @@ def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> b
     return all((prop.margin(x, model(x)) <= 0).all() for _, x in points)
 
 
-def _attack(model: Model, prop: Property, falsifiers: list[Falsifier], effort: float) -> Witness | None:
-    for falsifier in falsifiers:
-        if falsifier.budget.spent:
+def attack(model: Model, prop: Property, settings: Settings, budget: Budget, effort: int = 1) -> Witness | None:
+    rng = np.random.default_rng([settings.seed, effort])
+    budget.report("Searching for a violation")
+    for region in prop.regions:
+        if budget.spent:
             break
-        falsifier.budget.report("Searching for a violation")
-        found = falsifier.attack(effort / len(falsifiers) ** 0.5)
-        if witness := confirm(model, prop, falsifier.region, *found):
+        found = Falsifier(model.function, region, rng, budget).attack(effort / len(prop.regions) ** 0.5)
+        if witness := confirm(model, prop, region, *found):
             return witness
     return None
 

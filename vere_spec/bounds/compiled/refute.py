@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import math
 
-from vere_spec.bounds.compiled.crown import if_finite, substitute, walk
+from vere_spec.bounds.compiled.crown import blame_inputs, if_finite, substitute, walk
 from vere_spec.bounds.compiled.lanes import (
     Lanes,
-    absolute,
     if_less,
     kernel,
     lane,
@@ -25,10 +24,10 @@ from vere_spec.bounds.compiled.lanes import (
     store,
 )
 from vere_spec.bounds.compiled.state import LANES, Floats, Integers, State
-import os
-STEPS = int(os.environ.get("STEPS", 4))
-OVERSHOOT = float(os.environ.get("OVER", 2.0))
-MIX = float(os.environ.get("MIX", 1.0))
+
+STEPS = 4
+OVERSHOOT = 1.5
+"""How far past zero a step aims, since the bound rises more slowly than its tangent."""
 
 
 @kernel
@@ -91,19 +90,16 @@ def cut(s: State, k: int, constant: float, box: Floats) -> float:
 
 
 @kernel
-def blame_inputs(s: State) -> None:
-    """Spread the slack that each unstable neuron costs the rows over the inputs that widen it."""
-    for i in range(s.inputs):
-        store(s.lane_blame, i, absolute(load(s.coefficient, i)) * splat(float(os_eps) * (s.high[i] - s.low[i])))
-    for layer in range(1, s.layers):
-        for k in range(s.unstable_count[layer]):
-            n = s.start[layer] + s.unstable[s.start[layer] + k]
-            slack = absolute(load(s.outer, n)) * splat(s.intercept[n])
-            for i in range(s.inputs):
-                blame = multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_blame, i))
-                store(s.lane_blame, i, blame)
+def walk_to_atoms(s: State, relaxed: bool) -> None:
+    walk(s, s.layers, s.tuned_slope, relaxed)
+    first = s.start[s.layers]
+    for k in range(s.alive_count[s.layers]):
+        atom = s.alive[first + k]
+        value = load(s.value, first + atom)
+        for i in range(s.inputs):
+            value = multiply_add(load(s.activated, i), splat(s.atom_inputs[atom * s.inputs + i]), value)
+        store(s.value, first + atom, value)
 
-os_eps = float(os.environ.get("EPS", 1e-3))
 
 @kernel
 def slope_gradient(s: State, n: int, leak: float) -> Lanes:
@@ -115,7 +111,7 @@ def slope_gradient(s: State, n: int, leak: float) -> Lanes:
 
 @kernel
 def tune(s: State, bound: Lanes) -> None:
-    """One Polyak step towards a bound of zero, after `walk` has followed the relaxation from the minimisers."""
+    """One Polyak step towards a bound of zero, after `walk_to_atoms` has followed the relaxation from the minimisers."""
     first, zero = s.start[s.layers], splat(0.0)
     top, mixed = splat(-math.inf), zero
     for k in range(s.alive_count[s.layers]):
@@ -123,7 +119,7 @@ def tune(s: State, bound: Lanes) -> None:
         top = most(if_less(zero, load(s.outer, n), load(s.value, n), top), top)
         mixed = multiply_add(load(s.coefficient, n), load(s.value, n), mixed)
     gap = most(top - mixed, zero)
-    norm = gap * gap * splat(MIX) + splat(1e-300)
+    norm = gap * gap + splat(1e-300)
     for layer in range(1, s.layers):
         for k in range(s.unstable_count[layer]):
             gradient = slope_gradient(s, s.start[layer] + s.unstable[s.start[layer] + k], s.leak[layer])
@@ -134,7 +130,7 @@ def tune(s: State, bound: Lanes) -> None:
             n = s.start[layer] + s.unstable[s.start[layer] + k]
             slope = multiply_add(step, slope_gradient(s, n, s.leak[layer]), load(s.tuned_slope, n))
             store(s.tuned_slope, n, least(most(slope, splat(s.leak[layer])), splat(1.0)))
-    shift = least(most(step * gap * splat(MIX), zero), splat(0.5))
+    shift = least(most(step * gap, zero), splat(0.5))
     for k in range(s.alive_count[s.layers]):
         n = first + s.alive[first + k]
         gain = if_less(load(s.value, n), top, zero, shift) * load(s.outer, n)
@@ -144,7 +140,7 @@ def tune(s: State, bound: Lanes) -> None:
 @kernel
 def try_minimisers(s: State, count: int, error: Lanes) -> None:
     """Run the network on the lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
-    walk(s, False)
+    walk_to_atoms(s, False)
     first = s.start[s.layers]
     margin = splat(-math.inf)
     for k in range(s.alive_count[s.layers]):
@@ -165,7 +161,7 @@ def refute_lanes(s: State, atoms: Integers, count: int, is_open: Integers) -> No
     start_rows(s, atoms, count)
     for step in range(STEPS):
         constant, error, interval = bound_rows(s)
-        blame_inputs(s)
+        blame_inputs(s, s.layers, 1e-3)
         store(s.scratch, 0, splat(0.0))
         for k in range(count):
             clause = s.lane_clause[k]
@@ -182,7 +178,7 @@ def refute_lanes(s: State, atoms: Integers, count: int, is_open: Integers) -> No
         if not still_open:
             return
         if step < STEPS - 1:
-            walk(s, True)
+            walk_to_atoms(s, True)
             tune(s, load(s.scratch, 0))
     try_minimisers(s, count, error)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from vere_spec.bounds.compiled.crown import bound_network
 from vere_spec.bounds.compiled.lanes import kernel, skip
+from vere_spec.bounds.compiled.neurons import bound_network
 from vere_spec.bounds.compiled.refute import refute
 from vere_spec.bounds.compiled.state import MAX_DEPTH, OVERFLOW, ROUNDING, UNVISITED, WEAK, Floats, Integers, State
 
@@ -76,14 +76,15 @@ def visit(s: State, depth: int, weak: float) -> bool:
         hand_back(s, bounds, OVERFLOW, 0.0)
         return False
     refute(s, is_open)
-    if shrink(s, bounds, is_open) == math.inf:
+    bound = shrink(s, bounds, is_open)
+    if bound == math.inf:
         return False
     margin, error = s.point[0], s.point[1]
     if margin < s.worst[0]:
         for i in range(2 + s.inputs):
             s.worst[i] = s.point[i]
     chosen = choose_input(s, bounds, is_open)
-    if margin <= error or chosen < 0:
+    if margin <= 0 or (margin <= error and bound > -2 * error) or chosen < 0:
         hand_back(s, bounds, ROUNDING, margin)
     elif margin < weak:
         hand_back(s, bounds, WEAK, margin)

@@ -1,0 +1,120 @@
+"""`check`, and the measurements that `repair` shares with it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_behaviour, make_settings, start_clock
+from vere_spec.api.results import EXIT_CODES, Change, PropertyResult, RepairResult, joint_verdict
+from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.metrics import measure_drift, measure_safety
+from vere_spec.files.data import read_data
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
+from vere_spec.spec.property import Property
+from vere_spec.verifier.decide import check_sizes, decide_all, find_violations
+from vere_spec.verifier.falsifier import affordable
+
+
+def check(
+    original: PathLike,
+    repaired: PathLike,
+    *properties: Paths,
+    keep: Paths = (),
+    domain: PathLike | None = None,
+    data: PathLike | None = None,
+    decision: str | None = None,
+    min_agreement: float = 95.0,
+    max_deviation: float | None = None,
+    counterexamples: PathLike | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    arithmetic: str = "float",
+    device: str = "cpu",
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> RepairResult:
+    """Prove the properties of `repaired`, and measure it against `original`.
+
+    `counterexamples` is a data file of the repair's own, for the RSR.
+    """
+    started, settings, paths = time.monotonic(), make_settings(arithmetic, device, seed), as_paths(*properties)
+    old, read = load(original, paths and as_paths(paths, keep))
+    new = Model.load(Path(repaired), old.runtime.input_shape)
+    check_sizes(new, read[0])
+    given = read[: len(paths)]
+    behaviour = make_behaviour(old, given, domain, data, decision, min_agreement, max_deviation, seed, shown=0)
+    own = {}
+    if counterexamples is not None:
+        x = read_data(Path(counterexamples), old.runtime.inputs).x.astype(old.runtime.input_type)
+        own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
+
+    budget = start_clock(new, read, timeout, threads, progress)
+    decisions = decide_all(new, read, settings, budget)
+    results = tuple(PropertyResult.of(prop, decisions[prop], prop not in given) for prop in read)
+    verdict, before = joint_verdict(results), find_violations(old, given, settings, budget.capped(20), every=True)
+    witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}
+    result = RepairResult(verdict, "passed", "", EXIT_CODES[verdict], old.path, new.path, arithmetic, 0.0, results)
+    result = measured(result, old, new, given, read, behaviour, own, witnesses, None, seed, budget)
+    if shortfall := result.drift and result.drift.shortfall(behaviour):
+        result = replace(result, message=shortfall, exit_code=1)
+    return replace(
+        result,
+        status="missed" if result.exit_code else "passed",
+        before=tuple(PropertyResult.of(prop, before[prop]) for prop in witnesses),
+        seconds=time.monotonic() - started,
+    )
+
+
+def measured(
+    result: RepairResult,
+    old: Model,
+    new: Model,
+    repaired: Sequence[Property],
+    everything: Sequence[Property],
+    behaviour: Behaviour,
+    counterexamples: dict[Property, np.ndarray],
+    witnesses: dict[Property, np.ndarray],
+    samples: int | None,
+    seed: int,
+    budget: Budget,
+) -> RepairResult:
+    """`result` with its metrics. They draw on a random stream of their own, so their points are fresh."""
+    budget.report("Measuring")
+    rng, count = np.random.default_rng([seed, 2024]), samples or affordable(old.function, 2000, least=200)
+    drift = measure_drift(old, new, repaired, behaviour, rng)
+    safety = measure_safety(old, new, everything, counterexamples, count, rng, budget, witnesses)
+    return replace(
+        result,
+        rsr=safety.rsr.percent,
+        generalization=safety.generalization.percent,
+        drawdown=safety.drawdown.percent,
+        agreement=drift.best.overall.percent if drift.best else None,
+        safety=safety,
+        drift=drift,
+        changes=_changes(old, new),
+    )
+
+
+def _changes(old: Model, new: Model) -> tuple[Change, ...]:
+    """Empty if the two do not have the same layers."""
+    before, after = old.graph, new.graph
+    if not (isinstance(before, Network) and isinstance(after, Network) and before.layers == after.layers):
+        return ()
+    changes = []
+    for number, node in enumerate(before.layers, 1):
+        first, second = before.weighted(node), after.weighted(node)
+        if first.weight.shape != second.weight.shape:
+            return ()
+        weights = (second.weight - first.weight).reshape(len(first.bias), -1)
+        sizes = np.abs(np.column_stack([weights, second.bias - first.bias]))
+        if sizes.any():
+            counts = int(sizes.any(axis=1).sum()), int(np.count_nonzero(sizes))
+            changes.append(Change(number, before.nodes[node].name, *counts, float(sizes.max()), float(sizes.sum())))
+    return tuple(changes)

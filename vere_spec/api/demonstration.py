@@ -1,0 +1,30 @@
+"""`demo`."""
+
+from __future__ import annotations
+
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+from vere_spec.api.inputs import PathLike
+from vere_spec.api.repairing import repair
+from vere_spec.api.results import RepairResult
+from vere_spec.budget import Progress
+from vere_spec.errors import InputError
+from vere_spec.files.writing import write_atomically
+
+MODEL, PROPERTY, DOMAIN = "avoid.onnx", "head_on.vnnlib", "airspace.vnnlib"
+
+
+def demo(folder: PathLike | None = None, *, progress: Progress | None = None) -> RepairResult:
+    """Repair and prove the small collision-avoidance network that ships in the package.
+
+    Its files are copied to `folder`, by default a new temporary one, and stay there to be played with.
+    """
+    place = Path(tempfile.mkdtemp(prefix="vere-spec-demo-") if folder is None else folder)
+    for name in (MODEL, PROPERTY, DOMAIN):
+        content = (resources.files("vere_spec.specs") / "demo" / name).read_bytes()
+        if (place / name).exists() and (place / name).read_bytes() != content:
+            raise InputError(f"{place / name}: exists and is not the demo's file; choose another folder")
+        write_atomically(place / name, content)
+    return repair(place / MODEL, place / PROPERTY, domain=place / DOMAIN, decision="argmax", progress=progress)

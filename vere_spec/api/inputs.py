@@ -1,0 +1,110 @@
+"""Turning the public functions' arguments into models, properties and settings, with one clear error for bad ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from vere_spec.budget import Budget, Progress
+from vere_spec.checker.behaviour import Behaviour, rules_for
+from vere_spec.checker.domain import Boxes, Domain, Points, surroundings
+from vere_spec.errors import InputError
+from vere_spec.files.data import read_data
+from vere_spec.network.model import Model
+from vere_spec.network.rounding import Arithmetic
+from vere_spec.spec.property import Property
+from vere_spec.spec.vnnlib import read_domain, read_property
+from vere_spec.verifier.decide import check_sizes, prepare
+from vere_spec.verifier.proof import Device, Settings
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+
+def as_paths(*given: Paths | None) -> list[Path]:
+    """Paths and lists of paths as one list, without repeats."""
+    groups = ([item] if isinstance(item, str | os.PathLike) else item or () for item in given)
+    return list(dict.fromkeys(Path(path) for group in groups for path in group))
+
+
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise InputError(f"--{name} is {value!r}; choose from {', '.join(str(c) for c in choices if c is not None)}")
+
+
+def require_range(name: str, value: float | None, least: float, most: float = float("inf")) -> None:
+    if value is not None and not least <= value <= most:
+        raise InputError(
+            f"--{name} is {value:g}; it must be at least {least:g}" + f" and at most {most:,}" * (most < 1e99)
+        )
+
+
+def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Property]]:
+    """Every file is read before any work starts."""
+    if not properties:
+        raise InputError("give at least one property file")
+    loaded = Model.load(Path(model))
+    read = [read_property(path) for path in properties]
+    if declared := next((prop.network for prop in read if prop.network and prop.inputs != loaded.runtime.inputs), None):
+        loaded = Model.of(loaded.stored, declared.input.shape)
+    for prop in read:
+        check_sizes(loaded, prop)
+    return loaded, read
+
+
+def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True) -> Settings:
+    require_choice("arithmetic", arithmetic, get_args(Arithmetic))
+    require_choice("device", device, get_args(Device))
+    require_range("seed", seed, 0)
+    if device == "cuda":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise InputError("--device cuda: this installation of torch sees no GPU")
+    return Settings(arithmetic, device, seed, attack)
+
+
+def start_clock(
+    model: Model, properties: list[Property], timeout: float | None, threads: int | None, progress: Progress | None
+) -> Budget:
+    """The first run's compile comes before the time limit starts."""
+    require_range("timeout", timeout, 0)
+    require_range("threads", threads, 1)
+    prepare(model, properties, Budget(progress=progress))
+    return Budget.of(timeout, threads, progress)
+
+
+def make_behaviour(
+    model: Model,
+    properties: Sequence[Property],
+    domain: PathLike | None,
+    data: PathLike | None,
+    decision: str | None,
+    min_agreement: float,
+    max_deviation: float | None,
+    seed: int,
+    shown: float,
+) -> Behaviour:
+    """`shown` is the share of `data` that a repair may see; the rest is held out."""
+    require_choice("decision", decision, ("argmin", "argmax", "none", None))
+    require_range("min-agreement", min_agreement, 0, 100)
+    require_range("max-deviation", max_deviation, 0)
+    if decision in ("argmin", "argmax") and model.runtime.outputs < 2:
+        raise InputError(f"--decision {decision} needs at least two outputs, and {model.path} has one")
+    if domain is not None and data is not None:
+        raise InputError("give either --domain or --data, not both")
+    where: Domain
+    if data is not None:
+        points = read_data(Path(data), model.runtime.inputs)
+        if shown and len(points.x) < 2:
+            raise InputError(f"{data}: has one point; a repair needs some to learn from and some to be measured on")
+        where = Points.split(points.x, points.y, shown, seed, Path(data).name)
+    elif domain is not None:
+        where = Boxes(read_domain(Path(domain)), f"the region of {Path(domain).name}")
+        if (inputs := len(where.regions[0].lower)) != model.runtime.inputs:
+            raise InputError(f"{domain}: declares {inputs} inputs, but {model.path} has {model.runtime.inputs}")
+    else:
+        where = surroundings([region for prop in properties for region in prop.regions])
+    return Behaviour(where, rules_for(decision, model.runtime.outputs), min_agreement, max_deviation)

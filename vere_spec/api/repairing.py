@@ -1,0 +1,142 @@
+"""`repair`."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from vere_spec.api.comparison import measured
+from vere_spec.api.inputs import (
+    PathLike,
+    Paths,
+    as_paths,
+    load,
+    make_behaviour,
+    make_settings,
+    require_choice,
+    require_range,
+    start_clock,
+)
+from vere_spec.api.results import PropertyResult, RepairResult, joint_verdict
+from vere_spec.budget import DEFAULT_TIMEOUT, Progress
+from vere_spec.files.writing import check_output
+from vere_spec.network.model import Model
+from vere_spec.network.nnet import dense_layers
+from vere_spec.network.storage import format_of
+from vere_spec.repairer import loop
+from vere_spec.repairer.task import Options
+
+DATA_SHOWN = 0.5
+"""The share of `data` that a repair learns from. The rest measures it."""
+
+
+def repair(
+    model: PathLike,
+    *properties: Paths,
+    output: PathLike | None = None,
+    method: str = "auto",
+    norm: Any = "linf",
+    layer: int | None = None,
+    samples: int | None = None,
+    proof: bool = True,
+    rewrite_region: bool = False,
+    keep: Paths = (),
+    domain: PathLike | None = None,
+    data: PathLike | None = None,
+    decision: str | None = None,
+    min_agreement: float = 95.0,
+    max_deviation: float | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    arithmetic: str = "float",
+    device: str = "cpu",
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> RepairResult:
+    """Change the model's weights until the properties, and those to `keep`, are proved; then write it to `output`.
+
+    A repair that fails, or that changes more behaviour than the limits allow, writes nothing.
+    """
+    started, settings, paths = time.monotonic(), make_settings(arithmetic, device, seed), as_paths(*properties)
+    require_choice("method", method, loop.METHODS)
+    require_choice("norm", norm, ("linf", "l1"))
+    old, read = load(model, paths and as_paths(paths, keep))
+    require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
+    given = read[: len(paths)]
+    behaviour = make_behaviour(old, given, domain, data, decision, min_agreement, max_deviation, seed, DATA_SHOWN)
+    path = _output_path(old, output, [prop.path for prop in read] + as_paths(domain, data))
+    options = Options(method, norm, _layer_number(old, layer), samples, proof, rewrite_region)
+    budget = start_clock(old, read, timeout, threads, progress)
+
+    # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
+    import scipy.linalg  # noqa: F401  # its own BLAS must be loaded to be limited
+
+    with threadpool_limits(1, user_api="blas"):
+        outcome = loop.repair(old, read, behaviour, options, settings, budget)
+        before = tuple(PropertyResult.of(prop, found, prop not in given) for prop, found in outcome.before.items())
+        before = tuple(found for found in before if found.counterexample)
+        result = RepairResult(
+            "violated" if before else "unknown",
+            "timeout" if outcome.undecided else "failed",
+            outcome.failure,
+            3 if outcome.undecided else 1,
+            old.path,
+            None,
+            arithmetic,
+            0.0,
+            neurons=outcome.neurons,
+            method=method,
+            rounds=outcome.rounds,
+            boxes=outcome.boxes,
+            before=before,
+        )
+        if outcome.undecided:
+            result = replace(result, verdict="unknown")
+        if outcome.model:
+            repaired = list(dict.fromkeys([*given, *outcome.counterexamples]))
+            found = outcome.counterexamples
+            count = samples or max(map(len, found.values()), default=None)
+            result = measured(result, old, outcome.model, repaired, read, behaviour, found, {}, count, seed, budget)
+            if shortfall := result.drift and result.drift.shortfall(behaviour):
+                advice = "Try --domain or --data to say what matters, another --method, or a looser limit."
+                result = replace(result, message=f"the best repair changes too much: {shortfall}. {advice}")
+            else:
+                outcome.model.save(path)
+                results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)
+                result = _written(replace(result, output=path, properties=results), outcome.model is old)
+    return replace(result, seconds=time.monotonic() - started)
+
+
+def _written(result: RepairResult, unchanged: bool) -> RepairResult:
+    verdict = joint_verdict(result.properties)
+    if unchanged:
+        state = "already holds" if verdict == "holds" else "has no known violation"
+        message = f"the model {state}, and is written unchanged"
+        return replace(result, verdict=verdict, status="unchanged", message=message, exit_code=0)
+    if verdict == "holds":
+        return replace(result, verdict=verdict, status="repaired", exit_code=0)
+    message = "the best model is written, but it " + ("still violates" if verdict == "violated" else "is not proved")
+    return replace(result, verdict=verdict, status="unproved", message=message, exit_code=int(verdict == "violated"))
+
+
+def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> Path:
+    stem = Path(model.path.name.removesuffix(".gz")).stem
+    suffix = ".nnet" if format_of(model.path) == ".nnet" else ".onnx"
+    path = model.path.with_name(f"{stem}.repaired{suffix}") if output is None else Path(output)
+    check_output(path, [*model.stored.files, *inputs])
+    if format_of(path) == ".nnet":
+        dense_layers(model.network, str(path))
+    return path
+
+
+def _layer_number(model: Model, layer: int | None) -> int | None:
+    """Negative numbers count from the end."""
+    if layer is None:
+        return None
+    count = len(model.network.layers)
+    require_choice("layer", layer, [*range(1, count + 1), *range(-count, 0)])
+    return layer if layer > 0 else count + 1 + layer

@@ -1,0 +1,1 @@
+"""The default method: the least change in behaviour that can be proved."""

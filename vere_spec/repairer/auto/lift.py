@@ -1,0 +1,66 @@
+"""Repairs that need no search to prove.
+
+After a Relu, an atom whose coefficients on the last hidden layer are all non-negative is at least its constant,
+whatever the input. Moving one output's weights that far is often free: that output may never be the one chosen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from vere_spec.network.graph import Network
+from vere_spec.network.model import evaluate
+from vere_spec.network.operators import Dense, Relu
+from vere_spec.repairer.auto.damage import Damage
+from vere_spec.repairer.task import Target
+
+ALLOWANCE = 2e-4
+"""The share of decisions that one lift may cost."""
+
+
+@dataclass(frozen=True)
+class Lift:
+    """Makes one atom of one clause false everywhere, by changing only the weights of `output`."""
+
+    target: Target
+    clause: int
+    atom: int
+    output: int
+
+    def apply(self, network: Network) -> Network:
+        last, condition = len(network.nodes) - 1, self.target.region.condition
+        layer, on_outputs = network.weighted(last), condition.on_outputs[self.atom]
+        weight, bias, spare = layer.weight.copy(), layer.bias.copy(), 4 * np.finfo(network.precision).eps
+        wanted = spare * np.abs(on_outputs) @ np.abs(weight)
+        weight[self.output] += np.maximum(0, wanted - on_outputs @ weight) / on_outputs[self.output]
+        constant = on_outputs @ bias + condition.offset[self.atom]
+        bias[self.output] += max(0, self.target.margin - constant) / on_outputs[self.output]
+        return network.with_parameters({last: (weight, bias)})
+
+
+def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lift]) -> Iterator[Lift]:
+    """Of the clauses not yet lifted, those nearest to true in the stubborn boxes, each by its best lift if it is cheap."""
+    last, condition = network.nodes[-1], target.region.condition
+    before = network.nodes[last.inputs[0]].operator
+    plain = isinstance(last.operator, Dense) and isinstance(before, Relu) and not before.leak
+    if not plain or network.layers[-1] != len(network.nodes) - 1 or condition.on_inputs is not None:
+        return
+    features = network(damage.x, last.inputs[0])
+
+    def cost(candidate: Network) -> tuple[float, float]:
+        y = candidate.weighted(-1).forward(features)
+        return damage.lost(y), damage.loss(y)[0]
+
+    centres, lost = target.stubborn_boxes.mean(axis=1), cost(network)[0]
+    margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)
+    margins[[lift.clause for lift in done if lift.target is target]] = np.nan
+    for clause in np.flatnonzero(margins <= 2 * np.nanmin([np.inf, *margins]))[:16]:
+        atoms = condition.clauses[clause]
+        lifts = [Lift(target, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a])]
+        costs = {lift: cost(lift.apply(network)) for lift in lifts[:32]}
+        cheap = [lift for lift in costs if costs[lift][0] <= lost + ALLOWANCE]
+        if cheap:
+            yield min(cheap, key=lambda lift: costs[lift][1])

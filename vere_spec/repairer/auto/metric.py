@@ -1,0 +1,152 @@
+"""Coordinates for weight changes in which squared length approximates damage.
+
+The Gauss-Newton matrix of the damage is taken as one Kronecker product per layer: of its inputs' second moment, and of
+the gradients at its neurons. Whitening both turns "least damage" into "least distance".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from vere_spec.network.graph import Network
+from vere_spec.network.operators import Conv, Dense
+from vere_spec.repairer.auto.damage import Damage, P
+
+DAMPING = P("DAMP", 1e-4)
+FULL_FACTOR_LIMIT = 1100
+"""A wider factor is approximated by its diagonal."""
+
+Freed = Mapping[int, np.ndarray]
+"""For each node that may change, which of its neurons or filters."""
+
+
+def can_change(network: Network, node: int) -> bool:
+    operator = network.nodes[node].operator
+    return isinstance(operator, Dense) or (isinstance(operator, Conv) and operator.groups == 1)
+
+
+def _whitener(rows: np.ndarray, damping: np.ndarray) -> np.ndarray:
+    """`W` such that `W @ W.T` inverts the damped `rows.T @ rows`. A vector stands for a diagonal matrix."""
+    diagonal = np.einsum("ij,ij->j", rows, rows).astype(np.float64)
+    damping = damping + 1e-5 * diagonal + P("FLOOR", 0.01) * damping.mean() + 1e-30
+    if rows.shape[1] > FULL_FACTOR_LIMIT:
+        return (1 / np.sqrt(diagonal + damping)).astype(rows.dtype)
+    precise = rows.astype(np.float64)
+    return np.linalg.inv(np.linalg.cholesky(precise.T @ precise + np.diag(damping))).T.astype(rows.dtype)
+
+
+def _times(rows: np.ndarray, whitener: np.ndarray) -> np.ndarray:
+    return rows * whitener if whitener.ndim == 1 else rows @ whitener
+
+
+@dataclass(frozen=True)
+class Jacobian:
+    """Rows of derivatives in whitened coordinates. A dense layer's rows are outer products, and are kept as such."""
+
+    factors: list[tuple[np.ndarray, np.ndarray]]
+    """For each layer, [rows, positions, neurons] and [rows, positions, inputs]."""
+
+    def gram(self) -> np.ndarray:
+        total = np.zeros((len(self.factors[0][0]),) * 2)
+        for left, right in self.factors:
+            if left.shape[1] == 1:
+                total += (left[:, 0] @ left[:, 0].T) * (right[:, 0] @ right[:, 0].T)
+            else:
+                rows = (left.transpose(0, 2, 1) @ right).reshape(len(left), -1)
+                total += rows @ rows.T
+        return total
+
+    def times(self, step: list[np.ndarray]) -> np.ndarray:
+        """[rows]"""
+        parts = zip(self.factors, step, strict=True)
+        return sum(
+            ((_flat(left) @ part) * _flat(right)).reshape(len(left), -1).sum(axis=1) for (left, right), part in parts
+        )
+
+    def combine(self, multipliers: np.ndarray) -> list[np.ndarray]:
+        """The sum of the rows with these weights."""
+        return [
+            _flat(left * multipliers.astype(left.dtype)[:, None, None]).T @ _flat(right) for left, right in self.factors
+        ]
+
+
+def _flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, array.shape[-1])
+
+
+class Metric:
+    """A step is one [neurons, inputs + 1] matrix for each freed layer."""
+
+    def __init__(self, network: Network, freed: Freed, damage: Damage, rng: np.random.Generator) -> None:
+        self.freed = freed
+        self._whiteners = []
+        values = network.trace(damage.x)
+        probes = damage.probes(rng)
+        gradients = network.gradients(values, probes, until=min(freed))
+        for (node, neurons), (left, right) in zip(freed.items(), self._factors(network, values, probes), strict=True):
+            hidden = node != network.layers[-1]
+            after = gradients[node + 1] if hidden else gradients[node]
+            reach = (after.reshape(len(after), len(network.weighted(node).bias), -1)[:, neurons] ** 2).sum(axis=(0, 2))
+            sensitivity = np.sqrt((left * left).sum(axis=2, keepdims=True))
+            sensitivity = sensitivity + 0.1 * sensitivity.mean() + 1e-30
+            inputs = _flat(right * (sensitivity / np.linalg.norm(sensitivity)))
+            self._whiteners.append(
+                (
+                    _whitener(_flat(left), (P("GD", 0.01) if hidden else 1e-4) * reach),
+                    _whitener(inputs, (P("AD", 1e-3) if hidden else P("ADL", 1e-4)) * (_flat(right) ** 2).mean(axis=0)),
+                )
+            )
+
+    def _factors(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+        gradients, factors = network.gradients(values, at_end, until=min(self.freed)), []
+        for node, neurons in self.freed.items():
+            layer = network.nodes[node].operator
+            assert isinstance(layer, Dense | Conv)
+            seen = layer.patches(values[network.nodes[node].inputs[0]])
+            constant = np.full((*seen.shape[:2], 1), layer.bias_slot is not None, seen.dtype)
+            left = gradients[node].reshape(len(seen), len(layer.bias), -1)[:, neurons].transpose(0, 2, 1)
+            factors.append((left, np.concatenate([seen, constant], axis=2)))
+        return factors
+
+    def jacobian(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Jacobian:
+        """One row for each point of a trace: the derivative of `at_end[point] @ output`."""
+        pairs = zip(self._factors(network, values, at_end), self._whiteners, strict=True)
+        return Jacobian([(_whiten(left, g), _whiten(right, a)) for (left, right), (g, a) in pairs])
+
+    def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> list[np.ndarray]:
+        """The sum of the rows that `jacobian` would give."""
+        pairs = zip(self._factors(network, values, at_end), self._whiteners, strict=True)
+        return [_times(_times(_flat(left).T @ _flat(right), a).T, g).T for (left, right), (g, a) in pairs]
+
+    def moved(self, network: Network, step: list[np.ndarray]) -> Network:
+        parameters = {}
+        for (node, neurons), (g, a), part in zip(self.freed.items(), self._whiteners, step, strict=True):
+            layer, change = network.weighted(node), _times(_times(part, a.T).T, g.T).T
+            weight, bias = layer.weight.copy(), layer.bias.copy()
+            weight[neurons] += change[:, :-1].reshape(len(neurons), *weight.shape[1:])
+            bias[neurons] += change[:, -1]
+            parameters[node] = weight, bias
+        return network.with_parameters(parameters)
+
+
+def _whiten(factor: np.ndarray, whitener: np.ndarray) -> np.ndarray:
+    return _times(_flat(factor), whitener).reshape(factor.shape)
+
+
+def least_distance(gram: np.ndarray, needed: np.ndarray, softness: float) -> np.ndarray:
+    """The multipliers of the shortest step `d` with `J @ d >= needed`, given `gram = J @ J.T`.
+
+    `softness` lets each row fall short in proportion to its multiplier, so that rows in conflict still get an answer.
+    """
+    from scipy.linalg import solve_triangular
+    from scipy.optimize import nnls
+
+    lengths = np.sqrt(np.diag(gram)) + 1e-300
+    lengths = np.maximum(lengths, 1e-6 * lengths.max())
+    factor = np.linalg.cholesky(gram / lengths / lengths[:, None] + softness * np.eye(len(gram)))
+    goal = solve_triangular(factor, needed / lengths, lower=True, check_finite=False)
+    scale = np.abs(goal).max() + 1e-300
+    return nnls(factor.T, goal / scale, maxiter=50 * len(gram))[0] * scale / lengths

@@ -1,0 +1,147 @@
+"""The one loop that judges: a method proposes, and the proposal is attacked, proved and measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.errors import InputError
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
+from vere_spec.repairer.examiner import Examiner
+from vere_spec.repairer.targets import make_target, without_last_activation
+from vere_spec.repairer.task import Method, Neuron, Options, Task
+from vere_spec.spec.property import Property
+from vere_spec.verifier import splitting
+from vere_spec.verifier.collect import collect
+from vere_spec.verifier.decide import ALWAYS_VIOLATED, Decision, always_violated, attack, find_violations
+from vere_spec.verifier.falsifier import affordable
+from vere_spec.verifier.proof import Settings
+
+MAX_ROUNDS = 200
+METHODS = ("auto", "vere", "lp")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Model | None
+    """The repaired model, as loaded again from its bytes; None if there is none."""
+    decisions: dict[Property, Decision] = field(default_factory=dict)
+    counterexamples: dict[Property, np.ndarray] = field(default_factory=dict)
+    before: dict[Property, Decision] = field(default_factory=dict)
+    """What is known of the original."""
+    neurons: tuple[Neuron, ...] = ()
+    rounds: int = 0
+    boxes: int = 0
+    failure: str = ""
+    """How far a failed repair got, and what to try."""
+    undecided: bool = False
+    """Whether it failed for want of time or of a proof, rather than of a repair."""
+
+
+def _method(task: Task) -> Method:
+    if task.options.method == "vere":
+        from vere_spec.repairer.vere.method import Vere
+
+        return Vere(task)
+    if task.options.method == "lp":
+        from vere_spec.repairer.lp import LinearProgram
+
+        return LinearProgram(task)
+    from vere_spec.repairer.auto.method import Auto
+
+    return Auto(task)
+
+
+def repair(
+    model: Model,
+    properties: Sequence[Property],
+    behaviour: Behaviour,
+    options: Options,
+    settings: Settings,
+    budget: Budget,
+) -> Outcome:
+    """`properties` are those to repair and those to keep alike: all must hold afterwards."""
+    rng = np.random.default_rng(settings.seed)
+    decisions = find_violations(model, properties, settings, budget.capped(budget.seconds_left / 2))
+    witnesses = {prop: decision.witness.x[None] for prop, decision in decisions.items() if decision.witness}
+    if not witnesses and (not options.proof or all(d.verdict == "holds" for d in decisions.values())):
+        return Outcome(model, decisions)
+    if not witnesses and (budget.spent or not isinstance(model.graph, Network)):
+        reason = next(decision.reason for decision in decisions.values() if decision.reason)
+        return Outcome(None, failure=reason, undecided=True)
+    for prop in witnesses:
+        if not options.rewrite_region and always_violated(model, prop, rng):
+            raise InputError(f"{prop.path}: {ALWAYS_VIOLATED} If it is meant, pass --rewrite-region.")
+    if not model.network.layers:
+        raise InputError(f"{model.path}: the model has no dense or convolutional layer whose weights could change")
+
+    samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
+    budget.report("Collecting counterexamples")
+    found = {prop: collect(model, prop, samples, rng, budget, known) for prop, known in witnesses.items()}
+    found = {prop: x if len(x) else witnesses[prop] for prop, x in found.items()}
+    network = without_last_activation(model.network, [region for prop in properties for region in prop.regions])
+    targets = tuple(
+        make_target(
+            network, region, found.get(prop, np.zeros((0, prop.inputs))), len(prop.regions) ** -0.5, rng, budget
+        )
+        for prop in properties
+        for region in prop.regions
+    )
+    task = Task(network, targets, behaviour, options, samples, rng, budget, settings.device)
+    return replace(_run(model, properties, task, settings), counterexamples=found, before=decisions)
+
+
+def _run(model: Model, properties: Sequence[Property], task: Task, settings: Settings) -> Outcome:
+    method, examiner, budget = _method(task), Examiner(task, settings.arithmetic), task.budget
+    rounds, state = 0, "no proposal was made"
+    while rounds < MAX_ROUNDS and not budget.spent:
+        budget.report(f"Round {rounds + 1}: changing weights")
+        proposal = method.propose()
+        if proposal is None:
+            break
+        rounds += 1
+        changed = {
+            i: (proposal.network.weighted(i).weight, proposal.network.weighted(i).bias) for i in task.network.layers
+        }
+        if not all(np.isfinite(part).all() for pair in changed.values() for part in pair):
+            break
+        if task.options.proof and not examiner.attack(proposal.network):
+            state = "the falsifier still found weak points"
+            continue
+        repaired = model.with_network(model.network.with_parameters(changed))
+        if task.options.proof:
+            decisions = _prove(repaired, properties, task, examiner, settings)
+            state = f"the last proof covered {examiner.share:.1%} of a region"
+        else:
+            witnesses = {prop: attack(repaired, prop, settings, budget) for prop in properties}
+            decisions = {p: Decision("violated" if w else "unknown", w) for p, w in witnesses.items()}
+        if decisions:
+            return Outcome(repaired, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
+    advice = "a longer --timeout" if budget.spent else "another --method or --layer"
+    cause = "time ran out" if budget.spent else "no provable repair was found"
+    failure = f"{cause} after {rounds} rounds: {state}. Try {advice}, or --no-proof for a repair without a proof"
+    return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent)
+
+
+def _prove(
+    repaired: Model, properties: Sequence[Property], task: Task, examiner: Examiner, settings: Settings
+) -> dict[Property, Decision] | None:
+    """The decisions if all are `holds`. Otherwise the targets have learnt something."""
+    whole = repaired.network
+    network = whole.head(len(task.network.nodes) - 1)
+    if not examiner.prove(network):
+        return None
+    decisions = {}
+    for prop in properties:
+        if len(network.nodes) == len(whole.nodes) and all(splitting.applies(network, r) for r in prop.regions):
+            decisions[prop] = Decision("holds")
+            continue
+        decisions[prop] = examiner.decide(repaired, prop, settings)
+        if decisions[prop].verdict != "holds":
+            return None
+    return decisions

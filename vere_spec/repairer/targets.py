@@ -1,0 +1,64 @@
+"""From properties to targets: finding the original's violations, and choosing each region's margin."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.network.graph import Network
+from vere_spec.network.model import evaluate
+from vere_spec.network.operators import Sigmoid, Softmax, Tanh
+from vere_spec.repairer.task import Target
+from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.sampling import sample
+from vere_spec.verifier.falsifier import Falsifier, affordable
+
+MARGIN_SHARE = float(os.environ.get("MS", 0.02))
+"""The margin to aim for, as a share of how much the margin varies over the region."""
+
+
+def without_last_activation(network: Network, regions: list[Region]) -> Network:
+    """Leave off an activation that keeps the outputs' order, if the conditions only ask for that order."""
+    ordered = isinstance(network.nodes[-1].operator, Softmax | Sigmoid | Tanh)
+    if ordered and all(_compares_outputs(region.condition) for region in regions):
+        return network.head(network.nodes[-1].inputs[0])
+    return network
+
+
+def _compares_outputs(condition: Condition) -> bool:
+    pairs = ((condition.on_outputs != 0).sum(axis=1) == 2) & (condition.on_outputs.sum(axis=1) == 0)
+    return bool(pairs.all()) and condition.on_inputs is None and not condition.offset.any()
+
+
+def make_target(
+    network: Network,
+    region: Region,
+    counterexamples: np.ndarray,
+    effort: float,
+    rng: np.random.Generator,
+    budget: Budget,
+) -> Target:
+    """A wider margin is easier to prove and costs more behaviour. One above most safe points' would move them all."""
+    falsifier = Falsifier(network, region, rng, budget, -np.inf)
+    x = sample(region, affordable(network, int(2000 * effort) + 32), rng)
+    margins = falsifier.margins(x)
+    attacked, reached = falsifier.attack(effort)
+    margins, lowest = margins[np.isfinite(margins)], min(reached.min(), margins.min())
+    counterexamples = counterexamples[region.contains(counterexamples)].astype(np.float64)
+    violated = bool(len(counterexamples)) or lowest <= 0
+
+    safe = margins[margins > 0]
+    margin = MARGIN_SHARE * (np.quantile(margins, 0.9) - lowest + max(0, -np.quantile(margins, 0.9)))
+    if not violated:
+        margin = min(margin, lowest)
+    elif 2 * len(safe) > len(margins):
+        margin = min(margin, 0.5 * np.quantile(safe, 0.1))
+    noise = 32 * np.finfo(network.precision).eps * np.abs(evaluate(network, x) @ region.condition.on_outputs.T).max()
+    if os.environ.get("FM") and len(region.condition.clauses) in (2, 3):
+        margin = float(os.environ["FM"])
+    weak = attacked[np.argsort(reached)[:32]]
+    return Target(
+        region, violated, float(max(margin, noise, 1e-30)), counterexamples, weak, np.zeros((0, 2, network.inputs))
+    )

@@ -1,0 +1,43 @@
+"""The pieces that terminal reports are made of. Everything is `Text`, so nothing of the user's is read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.text import Text
+
+Lines = Iterator[Text]
+
+_GOOD = ("holds", "repaired", "unchanged", "passed")
+_OPEN = ("unknown", "unproved", "timeout")
+
+
+def printable(value: object) -> str:
+    """With control characters spelled out, so that a file name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def line(value: object = "", style: str = "") -> Text:
+    return Text(printable(value), style)
+
+
+def headline(word: str, rest: object, width: int = 0) -> Text:
+    """A verdict or status in its colour, then what it is about."""
+    colour = "green" if word in _GOOD else "yellow" if word in _OPEN else "red"
+    return Text.assemble((word.ljust(width), f"bold {colour}"), "  ", printable(rest))
+
+
+def table(rows: Iterable[Sequence[object]], right: Sequence[int] = (), header: bool = False) -> Lines:
+    """Indented columns, of which those in `right` are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        padded = (c.rjust(w) if i in right else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        yield Text(("  " + "  ".join(padded)).rstrip(), "bold" if header and not number else "")
+
+
+def percent(value: float | None) -> str:
+    """Never rounds up to 100% or down to 0%."""
+    if value is None:
+        return "n/a"
+    return f"{value if value in (0, 100) else min(max(value, 0.01), 99.99):.2f}%"
