@@ -94,8 +94,10 @@ class Network:
 
     def __call__(self, x: np.ndarray, node: int = -1) -> np.ndarray:
         """One node's values, by default the outputs. Works in chunks, so any number of points is fine."""
+        if not len(x):
+            return np.zeros((0, self.nodes[node].size), x.dtype)
         rows = max(16, 2**19 // sum(node.size for node in self.nodes))
-        return np.concatenate([self.trace(x[i : i + rows], node)[-1] for i in range(0, max(1, len(x)), rows)])
+        return np.concatenate([self.trace(x[i : i + rows], node)[-1] for i in range(0, len(x), rows)])
 
     def gradients(self, values: list[np.ndarray], at_end: np.ndarray, until: int = 0) -> list[np.ndarray]:
         """The gradient at the nodes of a `trace` from `until` on, given the gradient at its last node."""
