@@ -1,102 +1,131 @@
-"""The prover for any network: ever dearer bounds on the whole region, then branch and bound."""
+"""The prover for any network: ever dearer bounds on the whole region, in turn with branch and bound."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.ascent import P, joined, optimised
 from vere_spec.bounds.batched.condense import condense
-from vere_spec.bounds.batched.crown import Sweep, sweep, tighten
+from vere_spec.bounds.batched.crown import Relaxed, sweep
+from vere_spec.bounds.batched.refine import Refiner
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.spec.region import Region
-from vere_spec.verifier.batched.domains import Domains, flat_bounds
-from vere_spec.verifier.batched.goal import Goal
-from vere_spec.verifier.batched.search import Search, Stop, Work
+from vere_spec.verifier.batched.goal import Clauses, Goal
+from vere_spec.verifier.batched.search import InputSearch, Obstacle, Search
+from vere_spec.verifier.batched.work import Stop, Work
 from vere_spec.verifier.proof import Proof, Referee, Settings
 
-FEW_INPUTS = 20
+Outcome = Literal["proved", "overflow"] | Obstacle
+Strategy = Iterator[Outcome | None]
+"""Yields None between turns, and an outcome once it has one. It ends if only its own rounding stops it."""
+
+FEW_INPUTS = 24
+"""With at most this many free inputs, a search that splits them takes turns with the one that splits neurons."""
+SPLITS = (0, 8, 32, 128, 512)
+"""How often each hidden neuron's bound may branch, in successive refinements."""
+TURN = 10**9
+"""The effort of a short turn: some tens of milliseconds."""
+GAIN = 1.2
+"""A circuit is condensed if that makes it this many times cheaper."""
 
 
 def prove(network: Network, region: Region, referee: Referee, settings: Settings, budget: Budget) -> Proof:
-    work = Work(budget, torch.float64 if network.working_type == np.float64 else torch.float32)
+    work = Work(region, referee, budget, torch.float64 if network.working_type == np.float64 else torch.float32)
     try:
         with _torch_settings(budget.threads):
-            status = _prove(Goal.of(network, region, settings), region, referee, work)
+            outcome = _prove(Goal.of(network, region, settings), work)
     except Stop as stop:
-        return Proof("violated" if stop.witness else "timeout", stop.witness, work.branches, min(1.0, work.share))
-    return Proof(status, None, work.branches, 1.0 if status == "proved" else min(1.0, work.share))
+        return Proof("violated" if stop.witness else "timeout", stop.witness, work.branches, work.share)
+    return Proof(outcome, None, work.branches, 1.0 if outcome == "proved" else work.share)
 
 
 @contextmanager
 def _torch_settings(threads: int) -> Iterator[None]:
     """cuDNN is left out: its TF32, FFT and Winograd convolutions do not round as plain sums do."""
-    before = torch.get_num_threads()
+    before = torch.get_num_threads(), torch.backends.cudnn.enabled
     torch.set_num_threads(threads)
+    torch.backends.cudnn.enabled = False
     try:
-        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=False):
+        with torch.inference_mode():
             yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(before[0])
+        torch.backends.cudnn.enabled = before[1]
 
 
-def _open(swept: Sweep, members: Tensor, work: Work) -> tuple[Tensor, Tensor]:
-    relaxed, span, _ = swept
-    if (span[0].ravel()[members] <= 0).all(-1).any():
-        span = tighten(relaxed, relaxed.circuit.last, span, span[0] <= 0, work.crown)
-    best = span[0].ravel()[members].max(-1)
-    return members[~(best.values > 0)], best.indices[~(best.values > 0)]
-
-
-def _prove(goal: Goal, region: Region, referee: Referee, work: Work) -> str:
-    members, work.branches = goal.members, 1
+def _prove(goal: Goal, work: Work) -> Outcome:
+    clauses, work.branches = goal.clauses, 1
     for bounder in (None, work.crown):
         swept = sweep(goal.circuit, {0: goal.box}, bounder)
         if swept.in_range.all():
-            members, best = _open(swept, members, work)
-            if not len(members):
+            clauses = clauses.screened(swept, work.crown)
+            if not len(clauses.members):
                 return "proved"
     if not swept.in_range.all():
         return "overflow"
-    free = torch.from_numpy(region.lower < region.upper).to(members.device)
-    splits_inputs = 0 < len(region.free) <= FEW_INPUTS
-    root, columns = swept.relaxed, torch.arange(len(free), device=free.device)
-    if condensed := condense(root, free, 1.2, work.check):
-        root, columns = sweep(condensed[0].circuit, condensed[0].spans, None).relaxed, condensed[1]
-    if not splits_inputs and P.get("T", 10):
-        swept = sweep(root.circuit, root.spans, optimised(P.get("T", 10), work.dtype, work.check))
-        root = swept.relaxed
-        members, best = _open(swept, members, work)
-        if not len(members):
-            return "proved"
-        if condensed := condense(root, torch.ones_like(columns, dtype=torch.bool), 1.1, work.check):
-            root = sweep(condensed[0].circuit, condensed[0].spans, None).relaxed
-    if P.get("V"):
-        print(
-            [(s.size, s.inputs) for s in root.circuit.steps],
-            [int((r.gap > 0).sum()) for r in root.relaxations.values()],
-            len(members),
-        )
+    free = torch.from_numpy(work.region.lower < work.region.upper).to(swept.in_range.device)
+    strategies = {_split_neurons(swept.relaxed, free, clauses, work): 1.0}
+    if 0 < (count := int(free.sum())) <= FEW_INPUTS:
+        strategies = {_split_inputs(swept.relaxed, free, clauses, work): FEW_INPUTS / count} | strategies
+    return _in_turns(strategies, work)
 
-    def suspect(points: Tensor) -> None:
-        x = np.tile(region.lower, (len(points), 1))
-        x[:, columns.numpy(force=True)] = points.numpy(force=True)
-        if witness := referee(np.clip(np.nan_to_num(x), region.lower, region.upper)):
-            raise Stop(witness)
 
-    count = len(members)
-    work.share = 1 - count / len(goal.members)
-    lower, upper = (end.expand(count, -1, -1) for end in flat_bounds(root))
-    zeros = lower.new_zeros(count, root.circuit.steps[-1].size, dtype=work.dtype)
-    weights, allowed = (zeros.scatter(1, index, 1.0)[:, None] for index in (members.gather(1, best[:, None]), members))
-    neurons = joined(root, lambda part: part.start).to(work.dtype).expand(count, -1, -1)
-    search = Search(root, work, suspect, splits_inputs)
-    search.stack.push(Domains(lower, upper, neurons, weights, allowed, lower.new_full((count,), 1 / len(goal.members))))
-    search.run(math.inf)
-    return search.obstacle or "proved"
+def _in_turns(strategies: dict[Strategy, float], work: Work) -> Outcome:
+    """Share the effort among strategies in the given proportions, until one is decisive or all have given up."""
+    used = {strategy: place * 8.0 * TURN for place, strategy in enumerate(strategies)}
+    while used:
+        strategy, before = min(used, key=used.__getitem__), work.effort
+        try:
+            if outcome := next(strategy):
+                return outcome
+            used[strategy] += (work.effort - before) / strategies[strategy]
+        except StopIteration:
+            del used[strategy]
+    return "rounding"
+
+
+def _to_the_end(search: Search) -> Strategy:
+    while not search.finished:
+        yield None
+        search.run(TURN)
+    if search.decisive:
+        yield search.obstacle or "proved"
+
+
+def _split_inputs(root: Relaxed, free: Tensor, clauses: Clauses, work: Work) -> Strategy:
+    """A condensed circuit keeps the errors of the whole region. If they are in the way, start again without it."""
+    small = condense(root, free, GAIN, work.meter)
+    yield from _to_the_end(InputSearch(small, clauses, work))
+    if small.relaxed is not root:
+        yield from _to_the_end(InputSearch(condense(root, free, math.inf, work.meter), clauses, work))
+
+
+def _split_neurons(root: Relaxed, free: Tensor, clauses: Clauses, work: Work) -> Strategy:
+    """Search, refine the hidden bounds, and search afresh, each time for longer."""
+    effort = float(max(TURN, work.effort))
+    for splits in (*SPLITS, None):
+        small = condense(root, free, GAIN, work.meter)
+        search = Search(small, clauses, work)
+        share = search.share
+        search.run(effort / 4)
+        if search.share - share > (1 - share) / 2:
+            search.run(effort)
+        if search.decisive or splits is None or len(small.relaxed.relaxations) < 2:
+            yield from _to_the_end(search)
+            return
+        clauses = clauses if search.obstacle else search.open_clauses
+        yield None
+        work.report("tightening the neurons' bounds")
+        before = work.effort
+        refined = sweep(small.relaxed.circuit, small.relaxed.spans, Refiner(splits, work.dtype, work.meter)).relaxed
+        swept = sweep(root.circuit, small.source_spans(refined.spans), None)
+        root, clauses = swept.relaxed, clauses.screened(swept, work.crown)
+        yield None if len(clauses.members) else "proved"
+        effort = max(2 * effort, work.effort - before)

@@ -21,7 +21,7 @@ from vere_spec.bounds.batched.linear import Span
 def dot(rows: Tensor, vectors: Tensor) -> Tensor:
     """[boxes, rows] from [boxes, rows, size] and [boxes, 1, size]; either may have one box."""
     if len(vectors) == 1:
-        return rows @ vectors[0, 0]
+        return (rows.flatten(0, 1) @ vectors[0, 0]).view(rows.shape[:2])
     return torch.linalg.vecdot(rows, vectors) if rows.shape[1] == 1 else (rows @ vectors.mT)[..., 0]
 
 
@@ -48,10 +48,13 @@ class Relaxation:
     def limits(self) -> Span:
         raise NotImplementedError
 
-    @property
-    def is_slope(self) -> Tensor:
-        """One where the dual is a slope, zero where it is the multiplier of a bound on the neuron's input."""
-        return torch.zeros_like(self.slope)
+    def units(self, rows: Tensor) -> Tensor:
+        """The size of a fair step in each dual."""
+        raise NotImplementedError
+
+    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+        """A dual and a position for each neuron: that dual multiplies `sign * (x - position) <= 0`. Zero if none."""
+        raise NotImplementedError
 
     @property
     def cut(self) -> Tensor:
@@ -67,7 +70,7 @@ class Relaxation:
         raise NotImplementedError
 
     def loss(self, rows: Tensor) -> Tensor:
-        """The most that each neuron's relaxation can cost the bound."""
+        """About what each neuron's relaxation costs the bound."""
         return rows.abs() * self.gap
 
 
@@ -88,9 +91,12 @@ class Triangle(Relaxation):
     def limits(self) -> Span:
         return (self.leak - self.slope) * self.unstable, torch.where(self.unstable > 0, 1 - self.slope, math.inf)
 
-    @property
-    def is_slope(self) -> Tensor:
-        return self.unstable
+    def units(self, rows: Tensor) -> Tensor:
+        typical = 2.4 * rows.square().mean(-1, keepdim=True).sqrt()
+        return torch.addcmul(typical, 1 - typical, self.unstable)
+
+    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+        return (sign * self.side).clamp(min=0), self.cut
 
     @property
     def cut(self) -> Tensor:
@@ -110,6 +116,10 @@ class Triangle(Relaxation):
         output = torch.addcmul(self.intercept, self.slope, x).addcmul_(positive.sign(), drop, value=-1)
         return output, positive.add_(self.side).mul_(x)
 
+    def loss(self, rows: Tensor) -> Tensor:
+        """The upper line's intercept is lost outright. With a tuned slope, the lower line costs little."""
+        return torch.maximum(-rows, rows / 100) * self.gap
+
 
 @dataclass(frozen=True, eq=False)
 class Band(Relaxation):
@@ -121,6 +131,12 @@ class Band(Relaxation):
     @property
     def limits(self) -> Span:
         return torch.full_like(self.slope, -math.inf), torch.full_like(self.slope, math.inf)
+
+    def units(self, rows: Tensor) -> Tensor:
+        return (rows * (self.slope + self.lower_slope)).square().mean(-1, keepdim=True).sqrt().expand_as(rows)
+
+    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+        return torch.full_like(self.slope, sign), self.upper if sign > 0 else self.lower
 
     @property
     def cut(self) -> Tensor:

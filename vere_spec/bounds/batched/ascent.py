@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation
+from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace
+from vere_spec.bounds.batched.linear import Span
 
-P: dict = {"A": 0.25, "B": 0.1, "W": 0.1, "END": 0.2, "M": 0.7}
+NEURON_RATE, WEIGHT_RATE = 0.25, 0.1
+MOMENTUM = 0.7
+FINAL_PACE = 0.6
+"""The last step's length, as a share of the first's."""
 
 
 class Duals(NamedTuple):
@@ -52,7 +57,7 @@ def certify(relaxed: Relaxed, objective: Objective, duals: Duals) -> Trace:
     return evaluate(relaxed, objective, Duals(neurons, None if duals.weights is None else duals.weights.clamp(min=0)))
 
 
-def _limits(relaxed: Relaxed) -> tuple[Tensor, Tensor]:
+def _limits(relaxed: Relaxed) -> Span:
     return joined(relaxed, lambda part: part.limits[0]), joined(relaxed, lambda part: part.limits[1])
 
 
@@ -81,94 +86,69 @@ def coefficients(relaxed: Relaxed, trace: Trace) -> dict[int, Tensor]:
 class _Adam:
     def __init__(self, value: Tensor, rate: Tensor | float) -> None:
         self.value, self.rate = value.clone(), rate
-        self.mean, self.square, self.count = torch.zeros_like(value), torch.zeros_like(value), 0
+        self.mean, self.square, self.count = torch.zeros_like(value), torch.full_like(value, 1e-30), 0
 
     def climb(self, gradient: Tensor, pace: float) -> Tensor:
         self.count += 1
-        self.mean.lerp_(gradient, 1 - P["M"])
+        self.mean.lerp_(gradient, 1 - MOMENTUM)
         self.square.addcmul_(gradient, gradient)
-        pace *= math.sqrt(self.count) / (1 - P["M"] ** self.count)
-        return self.value.addcmul_((self.square + 1e-30).rsqrt_().mul_(self.rate), self.mean, value=pace)
+        pace *= math.sqrt(self.count) / (1 - MOMENTUM**self.count)
+        return self.value.addcmul_(self.square.rsqrt().mul_(self.rate), self.mean, value=pace)
 
 
 def _rates(relaxed: Relaxed, trace: Trace) -> Tensor:
-    """A slope has no unit. A multiplier is measured against its layer's coefficients."""
-    rates = [
-        torch.lerp(P["B"] * rows.square().mean(-1, keepdim=True).sqrt(), rows.new_full((), P["A"]), part.is_slope)
-        for part, rows in zip(relaxed.relaxations.values(), coefficients(relaxed, trace).values(), strict=True)
-    ]
-    return torch.cat(rates, -1) if rates else trace.bound[..., None]
+    units = [relaxed.relaxations[i].units(rows) for i, rows in coefficients(relaxed, trace).items()]
+    return NEURON_RATE * torch.cat(units, -1) if units else trace.bound[..., None]
+
+
+def _short_of_zero(limits: Span, duals: Tensor, gradient: Tensor) -> Span:
+    """A dual of either sign has a kink at zero. It must stop there, and leave only if the gradient says so."""
+    side, signed = torch.where(duals == 0, gradient, duals), limits[0].isinf()
+    return limits[0].masked_fill(signed & (side >= 0), 0), limits[1].masked_fill(signed & (side <= 0), 0)
 
 
 class Ascent(NamedTuple):
     bound: Tensor
     """[boxes, rows]: an estimate, until `certify` confirms it."""
-    duals: Duals
-    values: dict[int, Tensor]
-    """A running mean of the walks, which tends to the optimum of the relaxed problem."""
+    best: Duals
+    last: Duals
+    """Where a later ascent should go on. From the best duals it would repeat the steps that failed to improve them."""
+    trace: Trace
+    """Of the last duals."""
 
 
 def ascend(
-    relaxed: Relaxed,
-    objective: Objective,
-    start: Duals,
-    steps: int,
-    check: Callable[[], None],
-    allowed: Tensor | None = None,
-    pace: float = 1.0,
+    relaxed: Relaxed, objective: Objective, start: Duals, steps: int, meter: Meter, allowed: Tensor | None = None
 ) -> Ascent:
-    """The best duals met in `steps` steps. `check` is called before each.
+    """Take `steps` steps from `start`.
 
-    `allowed` is one for each weight that may move. With an empty objective the weights sum to one, so that a positive
-    bound shows that the constraints cannot all hold.
+    With weights, `allowed` is one for each that may be used. They sum to one, so that a positive bound on an empty
+    objective shows that those constraints cannot all hold. The ascent ends as soon as that is shown in every box.
     """
     trace = evaluate(relaxed, objective, start)
-    shape, limits = trace.bound.shape, _limits(relaxed)
-    best = start.mapped(lambda tensor: tensor.expand(*shape, -1).clone())
+    bound, limits = trace.bound, _limits(relaxed)
+    best = start.mapped(lambda tensor: tensor.expand(*bound.shape, -1).clone())
     neurons = _Adam(best.neurons, _rates(relaxed, trace))
-    weights = None if best.weights is None else _Adam(best.weights, P["W"])
-    duals, bound = Duals(neurons.value, weights.value if weights else None), trace.bound
+    weights = None if best.weights is None else _Adam(best.weights, WEIGHT_RATE)
+    duals = Duals(neurons.value, weights.value if weights else None)
     until = relaxed.circuit.last if weights else max(objective.terms)
-    mean: dict[int, Tensor] = {}
+    signed = limits[0].isinf().any()
     for step in range(steps):
-        check()
+        meter(relaxed.circuit.effort(until, 3 * bound.numel()))
+        if weights and (bound > 0).all():
+            break
         values, gradient = walk(relaxed, trace, duals, until)
-        if not objective.terms:
-            mean = {
-                i: mean[i].lerp_(v, P.get("AV", 2) / (step + P.get("AV", 2))) if step else v.clone()
-                for i, v in values.items()
-            }
-        speed = pace * P["END"] ** (step / steps)
-        neurons.climb(gradient, speed).clamp_(*limits)
+        pace = FINAL_PACE ** (step / steps)
+        reach = _short_of_zero(limits, neurons.value, gradient) if signed else limits
+        neurons.climb(gradient, pace).clamp_(*reach)
         if weights and allowed is not None:
-            _climb_weights(weights, values[until], allowed, speed, not objective.terms)
+            excess = values[until] - (values[until] * weights.value).sum(-1, keepdim=True)
+            weights.climb(excess * allowed, pace).clamp_(min=0).add_(allowed, alpha=1e-12)
+            weights.value.div_(weights.value.sum(-1, keepdim=True))
         trace = evaluate(relaxed, objective, duals)
         better = (trace.bound > bound).nonzero(as_tuple=True)
         for kept, new in zip(best, duals, strict=True):
             if kept is not None and new is not None:
                 kept[better] = new[better]
         bound = torch.maximum(bound, trace.bound)
-        if not objective.terms and (bound > 0).all():
-            break
-    return Ascent(bound, best, mean)
-
-
-def _climb_weights(weights: _Adam, constraints: Tensor, allowed: Tensor, pace: float, normalise: bool) -> None:
-    if normalise:
-        constraints = constraints - (constraints * weights.value).sum(-1, keepdim=True)
-    value = weights.climb(constraints * allowed, pace).clamp_(min=0)
-    if normalise:
-        value.add_(allowed, alpha=1e-12).div_(value.sum(-1, keepdim=True))
-
-
-def optimised(steps: int, dtype: torch.dtype, check: Callable[[], None]) -> Callable[[Relaxed, Objective], Tensor]:
-    """A bounder that gives every row its own slopes."""
-
-    def bound(relaxed: Relaxed, objective: Objective) -> Tensor:
-        check()
-        search = relaxed.searching(dtype)
-        rough = Objective({i: rows.to(dtype) for i, rows in objective.terms.items()})
-        found = ascend(search, rough, Duals(joined(search, lambda part: part.start)), steps, check, pace=P.get("IP", 2))
-        return certify(relaxed, objective, found.duals).bound
-
-    return bound
+    return Ascent(bound, best, duals, trace)

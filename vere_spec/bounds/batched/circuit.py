@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,12 @@ Overrides = Mapping[int, tuple[Tensor, Tensor]]
 
 NEURON_COST = 100
 """The entrywise work on one neuron, in multiplications of a matrix product."""
+
+STEP_COST = 500_000
+"""The fixed cost of passing one step with a batch of any size, in the same unit."""
+
+Meter = Callable[[int], None]
+"""Told of each piece of effort before it is spent. It may raise to stop the work."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,20 +78,28 @@ class Circuit:
     def input_sizes(self, step: int) -> list[int]:
         return [self.steps[i].size for i in self.steps[step].inputs]
 
-    def cost(self, step: int) -> int:
-        """Of taking one row from `step` back to the input."""
-        products = sum(layer.products for i, layer in self.linears.items() if i <= step)
-        return products + NEURON_COST * sum(earlier.size for earlier in self.steps[: step + 1]) // 2
+    @cached_property
+    def costs(self) -> list[int]:
+        """Of taking one row from each step back to the input, in multiplications."""
+        products = (step.layer.products if isinstance(step.layer, Linear) else 0 for step in self.steps)
+        return list(accumulate(n + NEURON_COST * step.size // 2 for n, step in zip(products, self.steps, strict=True)))
+
+    def effort(self, step: int, rows: int) -> int:
+        """A measure of time that is the same in every run."""
+        return rows * self.costs[step] + STEP_COST * (step + 2)
 
     def capacity(self, step: int) -> int:
         """How many rows to take back from `step` at once: a few megabytes a tensor, a fraction of a second a pass."""
-        return max(1, min(2**22 // sum(earlier.size for earlier in self.steps[: step + 1]), 2**30 // self.cost(step)))
+        return max(1, min(2**22 // sum(earlier.size for earlier in self.steps[: step + 1]), 2**30 // self.costs[step]))
+
+    def values(self, x: Tensor, until: int) -> list[Tensor]:
+        values = [x]
+        for step in self.steps[1 : until + 1]:
+            values.append(step.layer(*(values[i] for i in step.inputs)))
+        return values
 
     def __call__(self, x: Tensor) -> Tensor:
-        values = [x]
-        for step in self.steps[1:]:
-            values.append(step.layer(*(values[i] for i in step.inputs)))
-        return values[-1]
+        return self.values(x, self.last)[-1]
 
 
 class Assembly:
@@ -186,7 +201,9 @@ class Assembly:
 
 
 def _convolution(operator: operators.Conv, weight: Tensor, bias: Tensor) -> Linear:
-    return Convolution(operator, weights=(weight,), bias=bias.repeat_interleave(math.prod(operator.output_shape[1:])))
+    windows = torch.from_numpy(operator.windows.ravel() + 1).to(weight.device)
+    bias = bias.repeat_interleave(math.prod(operator.output_shape[1:]))
+    return Convolution(operator, windows, weights=(weight,), bias=bias)
 
 
 def _s_curve(scale: float) -> Callable[[Assembly, Any, int], int]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation, dot
-from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Step
-from vere_spec.bounds.batched.crown import Relaxed
+from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
+from vere_spec.bounds.batched.crown import Relaxed, sweep
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
 
 MOST_ENTRIES = 2**24
@@ -28,20 +28,36 @@ class _Folded(Relaxation):
         return rows * self.slope, dot(rows, self.intercept)
 
 
-def condense(relaxed: Relaxed, free: Tensor, gain: float, check: Callable[[], None]) -> tuple[Relaxed, Tensor] | None:
-    """The condensed circuit over its box, and the inputs that it keeps. None unless it is `gain` times cheaper.
+@dataclass(frozen=True, eq=False)
+class Condensed:
+    relaxed: Relaxed
+    source: Relaxed
+    origins: dict[int, tuple[int, Tensor]]
+    """For the input and each activation, the step of `source` and the indices there that it stands for."""
+
+    def source_spans(self, spans: Mapping[int, Span]) -> dict[int, Span]:
+        """The source's bounds, with `spans` in place for what was kept."""
+        result = self.source.spans
+        for i, (lower, upper) in spans.items():
+            step, index = self.origins[i]
+            result[step] = result[step][0].index_copy(2, index, lower), result[step][1].index_copy(2, index, upper)
+        return result
+
+
+def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Condensed:
+    """The circuit over its box, with the inputs that are `free`. It stays as it is unless that is `gain` times cheaper.
 
     Only neurons that bend need stay. Keeping the active ones too is cheaper where it spares the later layers a
     matrix for each earlier one.
     """
-    circuit = relaxed.circuit
     bending = {i: _bending(relaxed, i) for i in relaxed.relaxations}
     live = {i: bending[i] | (part.slope.ravel() != 0) for i, part in relaxed.relaxations.items()}
-    plans = [{0: free} | bending, {0: free} | live]
-    costs = [_cost(relaxed, plan) for plan in plans]
-    if not free.any() or min(costs) * gain > circuit.cost(circuit.last) or min(costs) > MOST_ENTRIES:
-        return None
-    return _build(relaxed, plans[costs.index(min(costs))], check), free.nonzero()[:, 0]
+    plan = min({0: free} | bending, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
+    cost = _cost(relaxed, plan)
+    if free.any() and cost * gain <= relaxed.circuit.costs[-1] and cost <= MOST_ENTRIES:
+        return _build(relaxed, plan, meter)
+    everything = {i: (i, torch.arange(len(flags), device=flags.device)) for i, flags in plan.items()}
+    return Condensed(relaxed, relaxed, everything)
 
 
 def _bending(relaxed: Relaxed, step: int) -> Tensor:
@@ -64,23 +80,19 @@ def _cost(relaxed: Relaxed, kept: Kept) -> int:
     return total + counts[0] * NEURON_COST // 2
 
 
-def _build(relaxed: Relaxed, kept: Kept, check: Callable[[], None]) -> Relaxed:
+def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     circuit, folded = relaxed.circuit, _folded(relaxed, kept)
     steps, places = [Step(Linear(), (), int(kept[0].sum()))], {0: 0}
-    relaxations = {}
     for i, activation in circuit.activations.items():
         if len(index := kept[i].nonzero()[:, 0]):
-            steps.append(_run(folded, circuit.steps[i].inputs[0], index, kept, places, check))
+            steps.append(_run(folded, circuit.steps[i].inputs[0], index, kept, places, meter))
             steps.append(Step(activation, (len(steps) - 1,), len(index)))
             places[i] = len(steps) - 1
-            relaxations[places[i]] = activation.relax(*_entries(relaxed.spans[i], index))
     everything = torch.arange(circuit.steps[-1].size, device=relaxed.lower.device)
-    steps.append(_run(folded, circuit.last, everything, kept, places, check))
-    return Relaxed(Circuit(tuple(steps), circuit.rounding), *_entries(relaxed.spans[0], kept[0]), relaxations)
-
-
-def _entries(span: Span, index: Tensor) -> Span:
-    return span[0][..., index], span[1][..., index]
+    steps.append(_run(folded, circuit.last, everything, kept, places, meter))
+    spans = {places[i]: (a[..., kept[i]], b[..., kept[i]]) for i, (a, b) in relaxed.spans.items() if i in places}
+    small = sweep(Circuit(tuple(steps), circuit.rounding), spans, None).relaxed
+    return Condensed(small, relaxed, {new: (old, kept[old].nonzero()[:, 0]) for old, new in places.items()})
 
 
 def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
@@ -92,17 +104,15 @@ def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
     return replace(relaxed, lower=relaxed.lower * ~kept[0], upper=relaxed.upper * ~kept[0], relaxations=relaxations)
 
 
-def _run(
-    folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int, int], check: Callable[[], None]
-) -> Step:
+def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int, int], meter: Meter) -> Step:
     """The entries `index` of `step` as an affine function of what stays, with the error of all that does not."""
     blocks: dict[int, list[Tensor]] = {}
     biases, errors = [], []
     for chunk in index.split(folded.circuit.capacity(step)):
-        check()
+        meter(folded.circuit.effort(step, len(chunk)))
         trace = folded.backward(folded.neurons(step, chunk, (1,)))
-        bias = trace.constant + dot(trace.coefficients[0], (folded.lower + folded.upper) / 2)
-        error = trace.slack + dot(trace.coefficients[0].abs(), (folded.upper - folded.lower) / 2)
+        bias = trace.constant + dot(trace.coefficients[0], folded.centre)
+        error = trace.slack + dot(trace.coefficients[0].abs(), folded.radius)
         for i, rows in trace.coefficients.items():
             error = error + dot(rows.abs(), folded.relaxations[i].gap) if i else error
             blocks.setdefault(i, []).append(rows[0][:, kept[i]])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ class Objective(NamedTuple):
     constant: Tensor | float = 0.0
     slack: Tensor | float = 0.0
 
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Objective:
+        constant, slack = (change(part) if isinstance(part, Tensor) else part for part in self[1:])
+        return Objective({i: change(rows) for i, rows in self.terms.items()}, constant, slack)
+
 
 class Trace(NamedTuple):
     """One backward pass. The objective is at least `coefficients[0] @ x + constant - slack`."""
@@ -38,7 +43,7 @@ class Trace(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Relaxed:
-    """A circuit over some boxes. Only in float64 does it carry errors, and are its bounds sound."""
+    """A circuit over some boxes. Its bounds are sound only in float64."""
 
     circuit: Circuit
     lower: Tensor
@@ -47,9 +52,11 @@ class Relaxed:
     errors: dict[int, Tensor] = field(default_factory=dict)
 
     def searching(self, dtype: torch.dtype) -> Relaxed:
+        """A copy to search in. It leaves out errors that are too small to steer a search."""
+        errors = {i: error.to(dtype) for i, error in self.errors.items() if self.circuit.rounding.unit}
         circuit = self.circuit.single if dtype == torch.float32 else self.circuit
         relaxations = {i: part.mapped(lambda tensor: tensor.to(dtype)) for i, part in self.relaxations.items()}
-        return Relaxed(circuit, self.lower.to(dtype), self.upper.to(dtype), relaxations)
+        return Relaxed(circuit, self.lower.to(dtype), self.upper.to(dtype), relaxations, errors)
 
     def boxes(self, index: Tensor | slice) -> Relaxed:
         def take(tensor: Tensor) -> Tensor:
@@ -57,7 +64,20 @@ class Relaxed:
 
         relaxations = {i: part.mapped(take) for i, part in self.relaxations.items()}
         errors = {i: take(error) for i, error in self.errors.items()}
-        return Relaxed(self.circuit, self.lower[index], self.upper[index], relaxations, errors)
+        return Relaxed(self.circuit, take(self.lower), take(self.upper), relaxations, errors)
+
+    def within(self, spans: Mapping[int, Span]) -> Relaxed:
+        """With narrower bounds on the inputs of the first activations, and without the later ones."""
+        relaxations = {i: self.circuit.activations[i].relax(*span) for i, span in spans.items()}
+        return Relaxed(self.circuit, self.lower, self.upper, relaxations, self.errors)
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return (self.lower + self.upper) / 2
+
+    @cached_property
+    def radius(self) -> Tensor:
+        return (self.upper - self.lower) / 2
 
     @property
     def spans(self) -> dict[int, Span]:
@@ -89,17 +109,16 @@ class Relaxed:
             else:
                 layer = self.circuit.linears[i]
                 slack = slack + dot(rows.abs(), self.errors[i]) if i in self.errors else slack
-                constant = constant if layer.bias is None else constant + rows @ layer.bias
+                constant = constant if layer.bias is None else constant + dot(rows, layer.bias[None, None])
                 parts = layer.transpose(rows, self.circuit.input_sizes(i))
             _accumulate(pending, self.circuit, i, parts)
         rows = coefficients[0] = pending[0]
-        lowest = dot(rows, (self.lower + self.upper) / 2) - dot(rows.abs(), (self.upper - self.lower) / 2)
+        lowest = dot(rows, self.centre) - dot(rows.abs(), self.radius)
         return Trace(finite_or_lowest(lowest + constant - slack), constant, slack, coefficients)
 
     def minimiser(self, trace: Trace) -> Tensor:
         """[boxes, rows, inputs]"""
-        radius = (self.upper - self.lower) / 2
-        return torch.addcmul(self.lower + radius, trace.coefficients[0].sign(), radius, value=-1)
+        return torch.addcmul(self.centre, trace.coefficients[0].sign(), self.radius, value=-1)
 
 
 def finite_or_lowest(bound: Tensor) -> Tensor:
@@ -112,7 +131,7 @@ def _accumulate(terms: dict[int, Tensor], circuit: Circuit, step: int, parts: li
 
 
 Bounder = Callable[[Relaxed, Objective], Tensor]
-"""Gives sound lower bounds, [boxes, rows]."""
+"""Gives sound lower bounds, [boxes, rows], for some neurons followed by their negatives."""
 
 
 def crown(relaxed: Relaxed, objective: Objective) -> Tensor:

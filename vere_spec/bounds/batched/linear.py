@@ -84,6 +84,8 @@ class Diagonal(Linear):
 @dataclass(frozen=True, eq=False)
 class Convolution(Linear):
     geometry: Conv
+    windows: Tensor
+    """The geometry's windows, flat and counted from one, so that zero is the padding."""
 
     def apply(self, *x: Tensor) -> Tensor:
         conv, (top, left, bottom, right) = self.geometry, self.geometry.pads
@@ -92,15 +94,28 @@ class Convolution(Linear):
         return result.reshape(*x[0].shape[:-1], -1)
 
     def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        flat = rows.reshape(-1, rows.shape[-1])
+        if rows.dtype == torch.float32:
+            return [self._deconvolve(flat).reshape(*rows.shape[:-1], -1)]
+        parts = [self._scatter(chunk, sizes[0]) for chunk in flat.split(max(1, 2**22 // len(self.windows)))]
+        return [(torch.cat(parts, 1) if len(parts) > 1 else parts[0]).T.reshape(*rows.shape[:-1], -1)]
+
+    def _deconvolve(self, rows: Tensor) -> Tensor:
         conv, (top, left, _, _) = self.geometry, self.geometry.pads
         images = rows.reshape(-1, *conv.output_shape)
         spread = functional.conv_transpose2d(
-            images, self.weights[0], stride=conv.strides, groups=conv.groups, dilation=conv.dilations
+            images, self.weights[0], None, conv.strides, 0, 0, conv.groups, conv.dilations
         )
         bottom, right = top + conv.input_shape[1], left + conv.input_shape[2]
         if bottom > spread.shape[2] or right > spread.shape[3]:
             spread = functional.pad(spread, (0, max(0, right - spread.shape[3]), 0, max(0, bottom - spread.shape[2])))
-        return [spread[:, :, top:bottom, left:right].reshape(*rows.shape[:-1], -1)]
+        return spread[:, :, top:bottom, left:right]
+
+    def _scatter(self, rows: Tensor, size: int) -> Tensor:
+        """[size, rows]: one product and one sum. Torch has no fast convolution in float64."""
+        kernels = self.weights[0].reshape(self.geometry.groups, -1, self.weights[0][0].numel())
+        patches = (kernels.mT @ rows.T.reshape(*kernels.shape[:2], -1)).view(-1, len(rows))
+        return rows.new_zeros(1 + size, len(rows)).index_add_(0, self.windows, patches)[1:]
 
     @property
     def products(self) -> int:

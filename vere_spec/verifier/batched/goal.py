@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Assembly, Circuit, Step
+from vere_spec.bounds.batched.crown import Bounder, Sweep, finite_or_lowest, tighten
 from vere_spec.bounds.batched.linear import Matrix, Span
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
@@ -18,19 +20,43 @@ from vere_spec.verifier.proof import Settings
 
 
 @dataclass(frozen=True, eq=False)
+class Clauses:
+    """Those that are still to be refuted."""
+
+    members: Tensor
+    """[clauses, most constraints]: indices of the circuit's outputs. A short clause repeats some."""
+    best: Tensor
+    """[clauses]: the member that is nearest to being refuted."""
+    share: float
+    """How much of the whole problem one clause stands for."""
+
+    def take(self, index: Tensor) -> Clauses:
+        return Clauses(self.members[index], self.best[index], self.share)
+
+    def screened(self, swept: Sweep, bounder: Bounder) -> Clauses:
+        """Without those that one constraint refutes, by its interval or else by `bounder`. The worst come last."""
+        relaxed, span, _ = swept
+        wanted = torch.zeros_like(span[0], dtype=torch.bool)
+        wanted[0, 0, self.members[~(span[0].ravel()[self.members] > 0).any(-1)]] = True
+        bounds = tighten(relaxed, relaxed.circuit.last, span, wanted, bounder)[0].ravel()
+        highest, place = finite_or_lowest(bounds)[self.members].max(-1, keepdim=True)
+        order = highest[:, 0].argsort(descending=True, stable=True)
+        return replace(self, best=self.members.gather(1, place)[:, 0]).take(order[highest[order, 0] <= 0])
+
+
+@dataclass(frozen=True, eq=False)
 class Goal:
     circuit: Circuit
     box: Span
-    members: Tensor
-    """[clauses, most constraints]: indices of outputs. A short clause repeats some."""
+    clauses: Clauses
 
     @classmethod
     def of(cls, network: Network, region: Region, settings: Settings) -> Goal:
         rounding, condition = Rounding.of(network, settings.arithmetic), region.condition
         assembly = Assembly(network, rounding, settings.device)
-        blocks = {assembly.output: condition.on_outputs}
+        blocks, ties = {assembly.output: condition.on_outputs}, np.zeros_like(condition.offset)
         if assembly.has_softmax:
-            condition = _on_logits(condition, _least_probabilities(network, region, settings), rounding)
+            condition, ties = _on_logits(condition, _least_probabilities(network, region, settings), rounding)
             on_probabilities, on_logits = np.split(condition.on_outputs, 2, axis=1)
             blocks = {assembly.output: on_logits}
             if len(named := np.flatnonzero(on_probabilities.any(axis=0))):
@@ -38,19 +64,20 @@ class Goal:
 
         atoms, limits = len(condition.offset), len(region.limits)
         blocks = {i: np.pad(block, [(0, limits), (0, 0)]) for i, block in blocks.items()}
-        error = None
+        error = np.pad(ties, (0, limits))
         if condition.on_inputs is not None or limits:
             on_inputs = np.zeros((atoms, network.inputs)) if condition.on_inputs is None else condition.on_inputs
             blocks[0] = np.concatenate([on_inputs, region.normals])
-            error = assembly.tensor(rounding.input_slack(blocks[0], region.lower, region.upper))
+            error += rounding.input_slack(blocks[0], region.lower, region.upper)
         bias = assembly.tensor(np.concatenate([condition.offset, -region.limits]))
         layer = Matrix(weights=tuple(map(assembly.tensor, blocks.values())), bias=bias)
-        assembly.add(Step(layer, tuple(blocks), atoms + limits, settles=True, error=error))
+        assembly.add(Step(layer, tuple(blocks), atoms + limits, settles=True, error=assembly.tensor(error)))
 
         longest = max(map(len, condition.clauses))
         members = [np.append(np.resize(clause, longest), atoms + np.arange(limits)) for clause in condition.clauses]
         lower, upper = (assembly.tensor(end)[None, None] for end in rounding.box(region.lower, region.upper))
-        return cls(assembly.circuit(), (lower, upper), assembly.tensor(np.array(members)).long())
+        table = assembly.tensor(np.array(members)).long()
+        return cls(assembly.circuit(), (lower, upper), Clauses(table, table[:, 0], 1 / len(table)))
 
 
 def _least_probabilities(network: Network, region: Region, settings: Settings) -> np.ndarray:
@@ -71,8 +98,9 @@ def _comparisons(condition: Condition) -> dict[int, tuple[int, int]]:
     return {atom: (int(rows[atom].argmax()), int(rows[atom].argmin())) for atom in np.flatnonzero(plain).tolist()}
 
 
-def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> Condition:
-    """A condition on the probabilities followed by the logits, which holds wherever `condition` does.
+def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> tuple[Condition, np.ndarray]:
+    """A condition on the probabilities followed by the logits, which holds wherever `condition` does, give or take
+    an error on each atom.
 
     If the computed `p[i] <= p[j]`, and the exact value of either is at least `q`, then the logit `z[i]` is at most
     `z[j] - log(1 - 2 * error / q)`. Where no useful `q` is known, an extra clause covers the case of a tiny `p[i]`.
@@ -81,11 +109,13 @@ def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> C
     error = rounding.softmax(size) if rounding.unit else 0.0
     tiny = 2 * math.sqrt(error)
     rows, offsets = list(np.pad(condition.on_outputs, [(0, 0), (0, size)])), list(condition.offset)
+    ties = [0.0] * len(rows)
     alone = {pairs[clause[0]] for clause in condition.clauses if len(clause) == 1 and clause[0] in pairs}
 
-    def atom(ones: dict[int, float], offset: float) -> int:
+    def atom(ones: dict[int, float], offset: float, tie: float) -> int:
         rows.append(np.bincount(list(ones), list(ones.values()), 2 * size))
         offsets.append(offset)
+        ties.append(tie)
         return len(rows) - 1
 
     clauses = []
@@ -97,9 +127,9 @@ def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> C
             known = max(least[i], least[j], 1 / size - 2 * error if top else 0)
             share = 2 * error / max(known, tiny) if error else 0.0
             if share < 1:
-                replaced[place] = atom({size + i: 1, size + j: -1}, math.log1p(-share) * (1 + rounding.own))
+                replaced[place] = atom({size + i: 1, size + j: -1}, 0.0, -math.log1p(-share) * (1 + rounding.own))
                 if known < tiny:
-                    clauses.append(np.append(clause, atom({i: 1}, -tiny - 2 * error)))
+                    clauses.append(np.append(clause, atom({i: 1}, -tiny - 2 * error, 0.0)))
         clauses.append(replaced)
 
     used = np.unique(np.concatenate(clauses))
@@ -107,4 +137,4 @@ def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> C
     if on_inputs is not None:
         on_inputs = np.pad(on_inputs, [(0, len(rows) - len(on_inputs)), (0, 0)])[used]
     renumbered = tuple(np.searchsorted(used, clause) for clause in clauses)
-    return Condition(np.array(rows)[used], on_inputs, np.array(offsets)[used], renumbered)
+    return Condition(np.array(rows)[used], on_inputs, np.array(offsets)[used], renumbered), np.array(ties)[used]

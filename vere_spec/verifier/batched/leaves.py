@@ -2,61 +2,68 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Triangle
 from vere_spec.bounds.batched.ascent import Duals, certify, joined
 from vere_spec.bounds.batched.crown import Objective, Relaxed
+from vere_spec.verifier.batched.work import Work
 
 
-def solve_leaf(relaxed: Relaxed, allowed: Tensor, seconds: float) -> tuple[bool, Tensor | None]:
+class _Conditions(NamedTuple):
+    """`matrix @ v + offsets <= 0` over the box scaled to [-1, 1]. Each row is multiplied by `duals` at `places`."""
+
+    matrix: Tensor
+    offsets: Tensor
+    places: Tensor
+    duals: Tensor
+
+
+def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Tensor]:
     """Whether one domain is proved empty, and the point that is deepest inside it: [1, inputs].
 
-    The program minimises the largest of the clause's constraints and the neurons' sign conditions. It is always
-    feasible, and where the signs contradict each other its duals are the certificate of that.
+    The program minimises the largest of the clause's constraints and the conditions on the neurons. It is always
+    feasible, and where the conditions contradict each other its duals are the certificate of that.
     """
     from scipy.optimize import linprog
 
-    sides = joined(relaxed, lambda part: part.side if isinstance(part, Triangle) else torch.zeros_like(part.slope))
-    matrix, offsets = _conditions(relaxed, sides.ravel(), allowed.ravel())
-    lower, upper = (end.ravel().numpy(force=True) for end in (relaxed.lower, relaxed.upper))
-    centre, radius = (lower + upper) / 2, (upper - lower) / 2
-    matrix, offsets = matrix * radius, offsets + matrix @ centre
-    spread = np.abs(matrix).sum(axis=1)
-    scale = np.maximum(np.maximum(spread, np.abs(offsets)), 1e-100)
-    matters = offsets + spread > 0
-    if not matters.any() or not np.isfinite(scale).all():
-        return False, relaxed.lower.new_tensor(centre)[None]
+    rows = _Conditions(*map(torch.cat, zip(*_conditions(relaxed, allowed, work), strict=True)))
+    rows = _Conditions(*(part[rows.offsets + rows.matrix.abs().sum(1) > 0] for part in rows))
+    scale = torch.maximum(rows.matrix.abs().sum(1), rows.offsets.abs())
+    if not len(scale) or not scale.isfinite().all():
+        return False, relaxed.centre[0]
+    inputs = rows.matrix.shape[1]
     result = linprog(
-        np.append(np.zeros_like(centre), 1),
-        np.column_stack([matrix / scale[:, None], -np.ones_like(scale)])[matters],
-        (-offsets / scale)[matters],
-        bounds=[*[(-1, 1)] * len(centre), (None, None)],
-        options={"time_limit": seconds, "primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
+        np.append(np.zeros(inputs), 1),
+        torch.column_stack([rows.matrix / scale[:, None], -torch.ones_like(scale)]).numpy(force=True),
+        (-rows.offsets / scale).numpy(force=True),
+        bounds=[*[(-1, 1)] * inputs, (None, None)],
+        options={"time_limit": work.budget.seconds_left, "dual_feasibility_tolerance": 1e-10},
     )
+    work.meter(0)
     if not result.success:
-        return False, None
-    multipliers = np.zeros_like(scale)
-    multipliers[matters] = -result.ineqlin.marginals / scale[matters]
-    neurons, weights = sides.new_tensor(multipliers)[None, None].split([sides.shape[-1], allowed.shape[-1]], -1)
-    duals = Duals(neurons * sides.abs() + joined(relaxed, lambda part: part.start), weights * allowed)
-    proved = bool(certify(relaxed, Objective({}), duals).bound > 0)
-    return proved, sides.new_tensor(centre + radius * result.x[:-1])[None]
+        return False, relaxed.centre[0]
+    start, multipliers = joined(relaxed, lambda part: part.start), -scale.new_tensor(result.ineqlin.marginals) / scale
+    duals = torch.cat([start, torch.zeros_like(allowed)], -1)
+    duals[0, 0].index_add_(0, rows.places, rows.duals * multipliers)
+    trace = certify(relaxed, Objective({}), Duals(*duals.split([start.shape[-1], allowed.shape[-1]], -1)))
+    return bool(trace.bound > 0), (relaxed.centre + relaxed.radius * scale.new_tensor(result.x[:-1]))[0]
 
 
-def _conditions(relaxed: Relaxed, sides: Tensor, allowed: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """`matrix @ x + offsets <= 0` for each neuron and then each constraint. Rows that say nothing are zero."""
-    circuit, signs = relaxed.circuit, torch.cat([sides, allowed.to(sides.dtype)])
-    matrix, offsets = signs.new_zeros(len(signs), relaxed.lower.shape[-1]), torch.zeros_like(signs)
-    start = 0
-    for step in [*(circuit.steps[i].inputs[0] for i in relaxed.relaxations), circuit.last]:
-        for sign in (1, -1):
-            index = (signs[start : start + circuit.steps[step].size] == sign).nonzero()[:, 0]
-            for chunk in index.split(circuit.capacity(step)) if len(index) else ():
-                trace = relaxed.backward(relaxed.neurons(step, chunk, (sign,)))
-                matrix[start + chunk] = trace.coefficients[0][0]
-                offsets[start + chunk] = (trace.constant - trace.slack)[0]
+def _conditions(relaxed: Relaxed, allowed: Tensor, work: Work) -> Iterator[_Conditions]:
+    circuit, start = relaxed.circuit, 0
+    walls = [(circuit.steps[i].inputs[0], [part.wall(1), part.wall(-1)]) for i, part in relaxed.relaxations.items()]
+    walls.append((circuit.last, [(allowed.double(), torch.zeros_like(allowed))]))
+    for step, sides in walls:
+        for sign, (duals, position) in zip((1, -1), sides, strict=False):
+            for index in filter(len, duals.ravel().nonzero()[:, 0].split(circuit.capacity(step))):
+                work.meter(circuit.effort(step, 2 * len(index)))
+                trace = relaxed.backward(relaxed.neurons(step, index, (sign,)))
+                matrix = trace.coefficients[0][0] * relaxed.radius[0]
+                offsets = trace.bound[0] + matrix.abs().sum(1) - sign * position[0, 0, index]
+                yield _Conditions(matrix, offsets, start + index, duals[0, 0, index])
         start += circuit.steps[step].size
-    return matrix.numpy(force=True), offsets.numpy(force=True)

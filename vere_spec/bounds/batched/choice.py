@@ -1,0 +1,32 @@
+"""Where to split. Traces have one row for each box."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from vere_spec.bounds.batched.activations import dot
+from vere_spec.bounds.batched.ascent import coefficients
+from vere_spec.bounds.batched.crown import Relaxed, Trace
+
+
+def choose_input(relaxed: Relaxed, trace: Trace, free: Tensor) -> Tensor:
+    """[boxes]: the input most to blame, when each neuron's loss is spread over those that widen it."""
+    rows, radii = coefficients(relaxed, trace), relaxed.radius[..., free]
+    spreads = [torch.nn.functional.one_hot(free, relaxed.radius.shape[-1]) * relaxed.radius]
+    scores = 1e-9 * radii[:, 0]
+    for i, step in enumerate(relaxed.circuit.steps[1:-1], 1):
+        if relaxation := relaxed.relaxations.get(i):
+            spread = spreads[step.inputs[0]]
+            blame = relaxation.loss(rows[i]) / (spread.abs().sum(1, keepdim=True) + 1e-30)
+            scores = scores + dot(spread.abs(), blame)
+            spreads.append(spread * relaxation.slope)
+        else:
+            spreads.append(relaxed.circuit.linears[i].apply(*(spreads[j] for j in step.inputs)))
+    return free[scores.nan_to_num(0).argmax(-1)]
+
+
+def choose_neuron(relaxed: Relaxed, trace: Trace, bending: Tensor) -> Tensor:
+    """[boxes]: of the `bending` neurons, laid end to end, the one whose relaxation costs the bound most."""
+    losses = [relaxed.relaxations[i].loss(rows) for i, rows in coefficients(relaxed, trace).items()]
+    return torch.where(bending, torch.cat(losses, -1).nan_to_num(0), -1).argmax(-1)[:, 0]
