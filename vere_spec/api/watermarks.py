@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from vere_spec.api.patching import check_choice
-from vere_spec.budget import Budget, Progress
+from vere_spec.api.inputs import PathLike, require_choice
+from vere_spec.api.patching import start_clock
+from vere_spec.budget import Progress
 from vere_spec.checker.behaviour import Rule, decide
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
@@ -81,19 +83,19 @@ class WatermarkResult:
 
 
 def watermark(
-    model: str | Path,
-    *marks: str | Path,
+    model: PathLike,
+    *marks: PathLike,
     norm: Norm = "linf",
     together: int | None = None,
-    data: str | Path | None = None,
+    data: PathLike | None = None,
     decision: Rule = "argmax",
     timeout: float | None = None,
     progress: Progress | None = None,
 ) -> WatermarkResult:
     """The exact cost of removing each mark, and of `together` marks at once. Without `y`, labels are the model's."""
-    started, budget = time.monotonic(), Budget.of(timeout, progress=progress)
-    check_choice("--norm", norm, ("linf", "l1"))
-    check_choice("--decision", decision, ("argmin", "argmax"))
+    started, budget = time.monotonic(), start_clock(timeout, progress)
+    require_choice("norm", norm, get_args(Norm))
+    require_choice("decision", decision, get_args(Rule))
     if not marks:
         raise InputError("Give at least one file of marks.")
     original = Model.load(Path(model))

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -128,7 +131,23 @@ class _Program:
         options = {"time_limit": budget.seconds_left, "mip_rel_gap": 1e-6}
         bounds, cost = Bounds(self.lowest, 1), np.eye(1, width, goal)[0]
         with _native_output_dropped():
-            return milp(cost, integrality=self.binary, bounds=bounds, constraints=constraints, options=options)
+            return _interruptible(
+                partial(milp, cost, integrality=self.binary, bounds=bounds, constraints=constraints, options=options)
+            )
+
+
+def _interruptible(call: Callable[[], OptimizeResult]) -> OptimizeResult:
+    """Ctrl-C cannot reach a thread that is inside HiGHS, so another thread makes the call."""
+    outcome: Future[OptimizeResult] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return outcome.result()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, Unsolved, 
 
 MAX_TANGENTS = 40
 MAX_RESTARTS = 12
+APPROACH_STEPS = 20
 
 
 def unmet(demands: Demands, y: np.ndarray) -> np.ndarray:
@@ -22,14 +23,14 @@ def unmet(demands: Demands, y: np.ndarray) -> np.ndarray:
     return ~(np.maximum.reduceat(demands.slack(y) + tolerance, demands.starts) >= 0)
 
 
-def approach(layer: Layer, demands: Demands, steps: int, norm: Norm, budget: Budget) -> np.ndarray:
+def approach(layer: Layer, demands: Demands, norm: Norm, budget: Budget) -> np.ndarray:
     """A start for `descend`: the running average of the tangents' optima, which follows the network's bends."""
     change = layer.unchanged
     with suppress(Infeasible, Unsolved):
-        for _ in range(steps):
+        for _ in range(APPROACH_STEPS):
             tangent = _tangent(layer, demands, change, norm)
             movable = tangent.take(np.flatnonzero(tangent.leverage(norm) > 0))
-            change += 3 / steps * (smallest_change(movable, norm, budget, layer.usage) - change)
+            change += 3 / APPROACH_STEPS * (smallest_change(movable, norm, budget, layer.usage) - change)
     return change
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -14,47 +17,63 @@ from vere_spec.patcher.descent import pursue
 from vere_spec.patcher.split import Changes
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer, changed, rounded
-from vere_spec.repairer.minimal import Infeasible, Norm
+from vere_spec.repairer.minimal import Infeasible, Norm, Unsolved
 
 ATTEMPTS = 12
+CLEAR_MARGIN = 1e-4
 
 
 def failing_points(model: Model, demands: Demands) -> np.ndarray:
-    """The points that miss a demand in onnxruntime. A tie always fails, whatever the margin.
+    """The points that miss a demand in onnxruntime.
 
     Margins that apply in front of a last activation are checked on our own reading of the file.
     """
     y = model.runtime.replay(demands.x)
     network, inner = without_last_activation(model.network, demands)
     slack = demands.slack(y)
-    wins = np.where(demands.margin > 0, slack + demands.margin, slack) > 0
+    value = slack + np.maximum(demands.margin, 0)
+    wins = (value > 0) | ((value == 0) & demands.ties)
     if inner is not demands:
         slack = np.where(demands.comparisons, inner.slack(evaluate(network, demands.x)), slack)
     met = wins & (slack >= 0) & np.isfinite(y).all(axis=1)[demands.point]
     return np.unique(demands.point[demands.starts][~np.logical_or.reduceat(met, demands.starts)])
 
 
-def settle(model: Model, demands: Demands, changes: Changes, norm: Norm, biases: bool, budget: Budget) -> Model:
-    """The reloaded model, with the last changed layer moved just far enough to survive rounding.
+def settle(model: Model, demands: Demands, changes: Changes, norm: Norm, biases: bool, budget: Budget) -> Model | None:
+    """The reloaded model, moved just far enough to survive rounding; None if there is no room near `changes`."""
+    stretches = 1 + np.finfo(model.network.precision).eps * 4.0 ** np.arange(5)
+    onto_ties = ({node: stretch * change for node, change in changes.items()} for stretch in stretches)
+    nudged = _nudged(model.network, demands, changes, norm, biases, budget)
+    for candidate in chain(nudged, onto_ties if demands.ties.any() else ()):
+        with np.errstate(over="ignore"):
+            network = rounded(model.network, candidate)
+        if all(np.isfinite(network.weighted(node).weight).all() for node in candidate):
+            patched = model.with_network(network)
+            if not len(failing_points(patched, demands)):
+                return patched
+    return None
 
-    Raises `Infeasible` if the demands leave no room for that.
-    """
-    network, inner = without_last_activation(model.network, demands)
+
+def _nudged(
+    whole: Network, demands: Demands, changes: Changes, norm: Norm, biases: bool, budget: Budget
+) -> Iterator[Changes]:
+    """The last changed layer is moved to give ever more room."""
+    network, inner = without_last_activation(whole, demands)
     node = max(changes)
     earlier = {other: change for other, change in changes.items() if other != node}
     layer = Layer.of(rounded(network, earlier), node, demands.x, biases)
     noise = abs(inner.rows) @ _noise(changed(network, changes), demands.x).ravel()
-    for attempt in range(ATTEMPTS):
-        padded = replace(inner, margin=inner.margin + noise * 4**attempt)
-        change = pursue(layer, padded, changes[node], changes[node], norm, budget)
-        with np.errstate(over="ignore"):
-            result = rounded(model.network, {**earlier, node: change})
-        if not np.isfinite(result.weighted(node).weight).all():
-            break
-        patched = model.with_network(result)
-        if not len(failing_points(patched, demands)):
-            return patched
-    raise Infeasible
+    with suppress(Infeasible, Unsolved):
+        for attempt in range(ATTEMPTS):
+            padded = replace(inner, margin=inner.margin + noise * 4**attempt)
+            yield {**earlier, node: pursue(layer, padded, changes[node], changes[node], norm, budget)}
+
+
+def past_ties(network: Network, demands: Demands) -> Demands:
+    """With a margin that is small beside the outputs, but too large for a solver to take for zero."""
+    share = max(CLEAR_MARGIN, 8 * float(np.finfo(network.precision).eps))
+    scale = np.abs(network(demands.x)).max() or 1.0
+    return replace(demands, margin=demands.margin + share * scale * abs(demands.rows).sum(axis=1))
 
 
 def _noise(network: Network, x: np.ndarray) -> np.ndarray:

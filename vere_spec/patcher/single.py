@@ -9,6 +9,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.patcher import derived
 from vere_spec.patcher.descent import approach, descend, first_order_cost, pursue, restore, unmet
+from vere_spec.patcher.gradient import climb
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Infeasible, Norm, Unsolved, size
@@ -17,9 +18,8 @@ GAP = 1e-4
 """Bounds this close, relative to the cost, count as equal."""
 SEARCH_SECONDS = 10.0
 """How long to go on improving an answer when no time limit is given."""
-APPROACHES = (20, 0, 60)
-"""The number of steps that each local search takes to its start."""
-FARTHEST = 1e4
+LEAKS = (1e-4, 5e-3)
+FARTHEST = 100
 """Changes beyond this multiple of the layer's own size are not looked for."""
 
 
@@ -84,14 +84,23 @@ class _Bisection:
         return Bracket(self.best, min(self.lower, self.upper), self.lower >= FARTHEST * self.scale)
 
     def _look(self) -> None:
-        """Local searches. Once one succeeds, the others share half of the time."""
-        layer, demands, budget = self.layer, self.demands, self.budget
-        if not layer.is_linear:
-            self._offer(restore(layer, demands, layer.unchanged, self.norm, budget))
-        for steps in (0,) if layer.is_linear else APPROACHES:
-            if self.best is not None:
-                budget = budget.capped(search_budget(self.budget).seconds_left / 2)
-            self._improve(approach(layer, demands, steps, self.norm, budget), budget)
+        """Local searches from several starts. Once one succeeds, the others share half of the time."""
+        layer, demands, norm, budget = self.layer, self.demands, self.norm, self.budget
+        if layer.is_linear:
+            self._improve(layer.unchanged, budget)
+            return
+        self._offer(restore(layer, demands, layer.unchanged, norm, budget))
+        for leak in LEAKS:
+            budget = self._share(budget)
+            self._offer(climb(layer, demands, self.guess / 4, leak, norm, budget))
+        if self.best is not None:
+            self._offer(descend(layer, demands, self.best, norm, self._share(budget)))
+        budget = self._share(budget)
+        self._improve(approach(layer, demands, norm, budget), budget)
+        self._improve(layer.unchanged, self._share(budget))
+
+    def _share(self, budget: Budget) -> Budget:
+        return budget if self.best is None else budget.capped(search_budget(self.budget).seconds_left / 2)
 
     def _improve(self, start: np.ndarray, budget: Budget) -> None:
         if size(start, self.norm) < (1 - GAP) * self.upper:

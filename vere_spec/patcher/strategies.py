@@ -13,6 +13,8 @@ from vere_spec.patcher.split import Grid
 
 EXPLORATION = 0.02
 """How much a rarely visited branch is favoured, as a share of the best cost."""
+PATIENCE = 200
+"""The tree search ends after this many roll-outs in a row that meet no new grid point."""
 
 
 def _moved(levels: np.ndarray, neuron: int, distance: int) -> np.ndarray:
@@ -65,13 +67,14 @@ class _Node:
 
 def mcts(grid: Grid, rng: np.random.Generator) -> None:
     """Monte Carlo tree search. A node gains a child as its visits grow, since there are too many moves to try all."""
-    root = _Node(grid.origin, grid.alone)
-    while grid.is_open:
-        path = [root]
+    root, idle = _Node(grid.origin, grid.alone), 0
+    while grid.is_open and idle < PATIENCE:
+        path, seen = [root], len(grid.costs)
         while len(path[-1].children) ** 2 >= path[-1].visits:
             path.append(_select(path[-1], grid.lowest))
         child = _roll_out(grid, path[-1].levels, rng)
         path[-1].children.append(child)
+        idle = 0 if len(grid.costs) > seen else idle + 1
         for node in path:
             node.visits, node.lowest = node.visits + 1, min(node.lowest, child.lowest)
 

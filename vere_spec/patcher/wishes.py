@@ -11,10 +11,15 @@ from scipy import sparse
 from vere_spec.checker.behaviour import Rule, decide
 from vere_spec.errors import InputError
 from vere_spec.files.data import Data, read_data
+from vere_spec.files.reading import read_text
 from vere_spec.network.model import Model
 from vere_spec.network.operators import Sigmoid
 from vere_spec.repairer.demands import Demands
-from vere_spec.spec.region import Condition
+from vere_spec.spec.formula import Atom, Formula, Junction
+from vere_spec.spec.meaning import Query
+from vere_spec.spec.syntax import Source
+from vere_spec.spec.vnnlib import read_condition
+from vere_spec.verifier.collect import fingerprints
 
 
 def read_points(path: Path, model: Model) -> Data:
@@ -45,16 +50,25 @@ def class_labels(path: Path, y: np.ndarray, classes: int) -> np.ndarray:
 
 
 def labelled(model: Model, path: Path, data: Data, rule: Rule, margin: float) -> Demands:
-    assert data.y is not None
     outputs = model.runtime.outputs
     if outputs > 1:
-        return Demands.deciding(class_labels(path, data.y, outputs), rule, data.x, outputs, margin)
+        return Demands.deciding(_consistent_labels(path, data, outputs), rule, data.x, outputs, margin)
     if not _is_binary(model):
         raise InputError(
             f"{path}: the model has one output and no classes. Pass --tolerance to take y as the wanted outputs, "
             "or give a property."
         )
-    return _on_side(data.x, class_labels(path, data.y, 2), margin)
+    return _on_side(data.x, _consistent_labels(path, data, 2), margin)
+
+
+def _consistent_labels(path: Path, data: Data, classes: int) -> np.ndarray:
+    assert data.y is not None
+    labels = class_labels(path, data.y, classes)
+    _, firsts, groups = np.unique(fingerprints(data.x), return_index=True, return_inverse=True)
+    for second in np.flatnonzero(labels != labels[firsts[groups]]):
+        if np.array_equal(data.x[first := firsts[groups[second]]], data.x[second]):
+            raise InputError(f"{path}: x[{first}] and x[{second}] are the same point, but have different labels.")
+    return labels
 
 
 def near(model: Model, path: Path, x: np.ndarray, y: np.ndarray, tolerance: float, margin: float) -> Demands:
@@ -65,10 +79,12 @@ def near(model: Model, path: Path, x: np.ndarray, y: np.ndarray, tolerance: floa
     rows = sparse.kron(sparse.eye_array(y.size), [[1.0], [-1.0]], format="csr")
     atoms = np.arange(2 * y.size)
     offset = tolerance - rows @ y.ravel().astype(float)
-    return Demands(x, rows, offset, np.full(len(atoms), margin), atoms // (2 * outputs), atoms)
+    return Demands(x, rows, offset, np.full(len(atoms), margin), atoms // (2 * outputs), atoms, atoms >= 0)
 
 
-def avoiding(model: Model, path: Path, condition: Condition, x: np.ndarray, margin: float) -> Demands:
+def avoiding(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
+    """That the output condition of the property at `path` is false."""
+    condition = read_condition(path)
     outputs, runtime = condition.on_outputs.shape[1], model.runtime
     if outputs != runtime.outputs:
         raise InputError(f"{path}: declares {outputs} outputs, but {model.path} has {runtime.outputs}.")
@@ -76,11 +92,19 @@ def avoiding(model: Model, path: Path, condition: Condition, x: np.ndarray, marg
         raise InputError(
             f"{path}: declares {condition.on_inputs.shape[1]} inputs, but {model.path} has {runtime.inputs}."
         )
-    return Demands.avoiding(condition, x, margin)
+    return Demands.avoiding(condition, x, margin, _is_strict(Query(Source(path, read_text(path))).formula))
 
 
-def keeping(model: Model, path: Path, x: np.ndarray, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
+def _is_strict(formula: Formula) -> bool:
+    """Whether every atom on outputs is `<` or `>`, so that a tie is never the bad case."""
+    if isinstance(formula, Junction):
+        return all(map(_is_strict, formula.parts))
+    return not isinstance(formula, Atom) or not formula.outputs or formula.strict
+
+
+def keeping(model: Model, path: Path, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
     """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
+    x = read_points(path, model).x
     y = model.runtime.replay(x)
     if tolerance is not None:
         return [near(model, path, x, y, tolerance, 0.0)]
@@ -100,4 +124,6 @@ def _is_binary(model: Model) -> bool:
 def _on_side(x: np.ndarray, labels: np.ndarray, margin: float) -> Demands:
     """Of a lone Sigmoid output: above one half for class 1, and below it for class 0."""
     signs, points = 2.0 * labels - 1, np.arange(len(x))
-    return Demands(x, sparse.diags_array(signs, format="csr"), -signs / 2, np.full(len(x), margin), points, points)
+    return Demands(
+        x, sparse.diags_array(signs, format="csr"), -signs / 2, np.full(len(x), margin), points, points, points < 0
+    )

@@ -25,25 +25,36 @@ class Demands:
     margin: np.ndarray  # [atoms]
     point: np.ndarray  # [atoms]
     starts: np.ndarray  # [clauses]: the first atom of each; a clause's atoms are adjacent
+    ties: np.ndarray  # [atoms]: whether a value of exactly zero will do, at a margin of zero
 
     @classmethod
-    def avoiding(cls, condition: Condition, x: np.ndarray, margin: float) -> Demands:
+    def avoiding(cls, condition: Condition, x: np.ndarray, margin: float, ties: bool = False) -> Demands:
         """That the condition is false at every point."""
         atoms = np.concatenate(condition.clauses)
         rows = sparse.kron(sparse.eye_array(len(x)), sparse.csr_array(condition.on_outputs[atoms]), format="csr")
         offset = condition.atom_values(x, np.zeros((len(x), condition.on_outputs.shape[1])))[atoms].T.ravel()
         sizes = np.tile([len(clause) for clause in condition.clauses], len(x))
         point = np.arange(len(x)).repeat(len(atoms))
-        return cls(x, rows, offset, np.full(len(point), float(margin)), point, np.cumsum(sizes) - sizes)
+        return cls(
+            x,
+            rows,
+            offset,
+            np.full(len(point), float(margin)),
+            point,
+            np.cumsum(sizes) - sizes,
+            np.full(len(point), ties),
+        )
 
     @classmethod
     def deciding(cls, labels: np.ndarray, rule: Rule, x: np.ndarray, outputs: int, margin: float) -> Demands:
-        """That each point's label wins against every other output."""
+        """That each point's label wins against every other output. Of equal outputs, the first wins."""
         point, other = np.nonzero(np.arange(outputs) != labels[:, None])
         atoms, sign = np.arange(len(point)), 1.0 if rule == "argmax" else -1.0
         places = np.tile(atoms, 2), np.concatenate([labels[point], other]) + np.tile(point * outputs, 2)
         rows = sparse.csr_array((np.repeat([sign, -sign], len(atoms)), places), shape=(len(atoms), len(x) * outputs))
-        return cls(x, rows, np.zeros(len(atoms)), np.full(len(atoms), float(margin)), point, atoms)
+        return cls(
+            x, rows, np.zeros(len(atoms)), np.full(len(atoms), float(margin)), point, atoms, labels[point] < other
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Demands]) -> Demands:
@@ -57,6 +68,7 @@ class Demands:
             np.concatenate([part.margin for part in parts]),
             np.concatenate([part.point + first for part, first in zip(parts, points, strict=False)]),
             np.concatenate([part.starts + first for part, first in zip(parts, atoms, strict=False)]),
+            np.concatenate([part.ties for part in parts]),
         )
 
     @property

@@ -45,10 +45,12 @@ class LinearProgram:
         if change is None and self.anchors:
             self.anchors, self.outside = [], self.outside[:0]
             change = self._solve(parts)
-        while change is not None and (anchors := self._wanted_anchors(change)):
+        count = ANCHORS_AT_ONCE
+        while change is not None and count and (anchors := self._wanted_anchors(change, count)):
             if (anchored := self._solve(parts + self.anchors + anchors)) is None:
-                break
-            change, self.anchors = anchored, self.anchors + anchors
+                count //= 4
+            else:
+                change, self.anchors = anchored, self.anchors + anchors
         if change is None or (self.change is not None and np.array_equal(change, self.change)):
             return None
         self.change = change
@@ -65,7 +67,7 @@ class LinearProgram:
         except (Infeasible, Unsolved):
             return None
 
-    def _wanted_anchors(self, change: np.ndarray) -> list[Demands]:
+    def _wanted_anchors(self, change: np.ndarray, count: int) -> list[Demands]:
         """The clearest decisions that `change` overturns, if it overturns too many under every rule."""
         network, behaviour, x = self.task.network, self.task.behaviour, self.outside
         if not len(x) or not behaviour.rules or len(self.anchors) * ANCHORS_AT_ONCE > len(x):
@@ -76,7 +78,7 @@ class LinearProgram:
         if 100 * len(lost) <= HEADROOM * (100 - behaviour.min_agreement) * len(x):
             return []
         best, second = np.sort(before[lost] if rule == "argmin" else -before[lost])[:, :2].T
-        order = np.argsort(best - second)[:ANCHORS_AT_ONCE]
+        order = np.argsort(best - second)[:count]
         clearest, margin = lost[order], 1e-3 * (second - best)[order].min()
         return [Demands.deciding(decide(before[clearest], rule), rule, x[clearest], network.outputs, margin)]
 

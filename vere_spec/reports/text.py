@@ -8,7 +8,7 @@ from rich.text import Text
 
 Lines = Iterator[Text]
 
-_GOOD = ("holds", "repaired", "unchanged", "passed")
+_GOOD = ("holds", "repaired", "patched", "unchanged", "passed")
 _OPEN = ("unknown", "unproved", "timeout")
 
 
