@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import vere_spec
-from vere_spec.cli import repair, verify
+from vere_spec.cli import backdoor, batch, patch, repair, verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(repair.demo)
@@ -13,6 +13,11 @@ app.command()(verify.verify)
 app.command()(verify.falsify)
 app.command()(repair.repair)
 app.command()(repair.check)
+app.command()(batch.batch)
+app.add_typer(batch.acasxu, name="acasxu")
+app.command(cls=patch.PatchCommand)(patch.patch)
+app.command()(patch.watermark)
+app.command()(backdoor.backdoor)
 
 
 def _print_version(asked: bool) -> None:

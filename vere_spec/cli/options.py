@@ -1,9 +1,13 @@
 """Arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from vere_spec.budget import DEFAULT_TIMEOUT
 
 
 def _option(name: str, metavar: str, text: str) -> object:
@@ -28,7 +32,7 @@ Method = Annotated[
 Norm = Annotated[Literal["linf", "l1"], Option(help="How a change in weights is measured.")]
 Layer = Annotated[int | None, _option("layer", "L", "The layer to change: 1 is the first with weights, -1 the last.")]
 Samples = Annotated[int | None, _option("samples", "N", "Counterexamples to learn from, and fresh ones to test on.")]
-NoProof = Annotated[bool, Option("--no-proof", help="Write the best model without proving it.")]
+Proof = Annotated[bool, Option(help="--no-proof writes the best model without proving it.")]
 RewriteRegion = Annotated[bool, Option("--rewrite-region", help="Repair even where every point violates.")]
 
 Keep = Annotated[list[Path] | None, _option("keep", "PROP", "Another property that must hold afterwards; repeatable.")]
@@ -43,3 +47,52 @@ MaxDeviation = Annotated[
     float | None,
     _option("max-deviation", "D", "Fail over this relative change in outputs. [default: 0.05 with no decision]"),
 ]
+
+Junit = Annotated[Path | None, _option("junit", "FILE", "Write JUnit XML, in which only holds passes.")]
+Summary = Annotated[Path | None, _option("summary", "FILE.md", "Write a Markdown summary for a CI job's page.")]
+
+Group = dict[str, tuple[Any, Any]]
+"""Options by the name of the keyword argument that they become, each with its annotation and its default."""
+
+REPAIR: Group = {
+    "method": (Method, "auto"),
+    "norm": (Norm, "linf"),
+    "layer": (Layer, None),
+    "samples": (Samples, None),
+    "proof": (Proof, True),
+    "rewrite_region": (RewriteRegion, False),
+}
+LIMITS: Group = {"min_agreement": (MinAgreement, 95.0), "max_deviation": (MaxDeviation, None)}
+BEHAVIOUR: Group = {
+    "keep": (Keep, None),
+    "domain": (Domain, None),
+    "data": (Data, None),
+    "decision": (Decision, None),
+    **LIMITS,
+}
+PROVER: Group = {
+    "timeout": (Timeout, DEFAULT_TIMEOUT),
+    "arithmetic": (Arithmetic, "float"),
+    "device": (Device, "cpu"),
+    "seed": (Seed, 0),
+    "threads": (Threads, None),
+}
+GATES: Group = {"junit": (Junit, None), "summary": (Summary, None)}
+PRINTING: Group = {"as_json": (Json, False), "quiet": (Quiet, False)}
+
+
+def taking(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the groups' options after its own. It gets them in `**settings`, or by naming them after `*`."""
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            for group in groups
+            for name, (annotation, default) in group.items()
+        ]
+        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return command
+
+    return extend

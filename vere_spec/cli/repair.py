@@ -1,41 +1,26 @@
 """The commands `repair`, `check` and `demo`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import vere_spec
-from vere_spec.budget import DEFAULT_TIMEOUT
 from vere_spec.cli import options
 from vere_spec.cli.console import run
 
 
+@options.taking(options.REPAIR, options.BEHAVIOUR, options.PROVER, options.PRINTING)
 def repair(
     model: options.Model,
     properties: options.Properties,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="OUT.onnx", help="[default: MODEL.repaired.onnx]")
     ] = None,
-    method: options.Method = "auto",
-    norm: options.Norm = "linf",
-    layer: options.Layer = None,
-    samples: options.Samples = None,
-    no_proof: options.NoProof = False,
-    rewrite_region: options.RewriteRegion = False,
-    keep: options.Keep = None,
-    domain: options.Domain = None,
-    data: options.Data = None,
-    decision: options.Decision = None,
-    min_agreement: options.MinAgreement = 95.0,
-    max_deviation: options.MaxDeviation = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    arithmetic: options.Arithmetic = "float",
-    device: options.Device = "cpu",
-    seed: options.Seed = 0,
-    threads: options.Threads = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    *,
+    as_json: bool,
+    quiet: bool,
+    **settings: Any,
 ) -> None:
     """Change the weights until the properties are proved.
 
@@ -46,53 +31,23 @@ def repair(
     from vere_spec.reports.terminal import repair_lines
 
     run(
-        lambda progress: vere_spec.repair(
-            model,
-            properties,
-            output=output,
-            method=method,
-            norm=norm,
-            layer=layer,
-            samples=samples,
-            proof=not no_proof,
-            rewrite_region=rewrite_region,
-            keep=keep or (),
-            domain=domain,
-            data=data,
-            decision=decision,
-            min_agreement=min_agreement,
-            max_deviation=max_deviation,
-            timeout=timeout,
-            arithmetic=arithmetic,
-            device=device,
-            seed=seed,
-            threads=threads,
-            progress=progress,
-        ),
+        lambda progress: vere_spec.repair(model, properties, output=output, progress=progress, **settings),
         repair_lines,
         as_json,
         quiet,
     )
 
 
+@options.taking(options.BEHAVIOUR, options.PROVER, options.PRINTING)
 def check(
     original: Annotated[Path, Argument(metavar="ORIGINAL", help="The model before the repair.")],
     repaired: Annotated[Path, Argument(metavar="REPAIRED", help="The model after it, from any tool.")],
     properties: options.Properties,
-    keep: options.Keep = None,
-    domain: options.Domain = None,
-    data: options.Data = None,
-    decision: options.Decision = None,
-    min_agreement: options.MinAgreement = 95.0,
-    max_deviation: options.MaxDeviation = None,
     counterexamples: Annotated[Path | None, Option(metavar="FILE", help="The repair's own, for the RSR.")] = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    arithmetic: options.Arithmetic = "float",
-    device: options.Device = "cpu",
-    seed: options.Seed = 0,
-    threads: options.Threads = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    *,
+    as_json: bool,
+    quiet: bool,
+    **settings: Any,
 ) -> None:
     """Prove a repaired model, and measure what it changed.
 
@@ -104,22 +59,7 @@ def check(
 
     run(
         lambda progress: vere_spec.check(
-            original,
-            repaired,
-            properties,
-            keep=keep or (),
-            domain=domain,
-            data=data,
-            decision=decision,
-            min_agreement=min_agreement,
-            max_deviation=max_deviation,
-            counterexamples=counterexamples,
-            timeout=timeout,
-            arithmetic=arithmetic,
-            device=device,
-            seed=seed,
-            threads=threads,
-            progress=progress,
+            original, repaired, properties, counterexamples=counterexamples, progress=progress, **settings
         ),
         repair_lines,
         as_json,

@@ -1,7 +1,7 @@
 """The commands `verify` and `falsify`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,19 +9,21 @@ import vere_spec
 from vere_spec.budget import DEFAULT_TIMEOUT
 from vere_spec.cli import options
 from vere_spec.cli.console import run
+from vere_spec.cli.gates import run_gate
 
 
+@options.taking(options.PROVER, options.GATES, options.PRINTING)
 def verify(
     model: options.Model,
     properties: options.Properties,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    arithmetic: options.Arithmetic = "float",
-    device: options.Device = "cpu",
-    seed: options.Seed = 0,
-    threads: options.Threads = None,
+    result: Annotated[Path | None, Option(metavar="FILE", help="Write the answer in the VNN-COMP format.")] = None,
     no_attack: Annotated[bool, Option("--no-attack", help="Switch the falsifier off, to test the prover.")] = False,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    *,
+    junit: Path | None,
+    summary: Path | None,
+    as_json: bool,
+    quiet: bool,
+    **settings: Any,
 ) -> None:
     """Prove each property, or find a counterexample.
 
@@ -31,19 +33,16 @@ def verify(
     """
     from vere_spec.reports.terminal import verify_lines
 
-    run(
-        lambda progress: vere_spec.verify(
-            model,
-            properties,
-            timeout=timeout,
-            arithmetic=arithmetic,
-            device=device,
-            seed=seed,
-            threads=threads,
-            attack=not no_attack,
-            progress=progress,
-        ),
+    def inputs() -> list[Path]:
+        from vere_spec.suites.sources import model_files
+
+        return [*model_files(model), *properties]
+
+    run_gate(
+        lambda progress: vere_spec.verify(model, properties, attack=not no_attack, progress=progress, **settings),
         verify_lines,
+        {"result": result, "junit": junit, "summary": summary},
+        inputs,
         as_json,
         quiet,
     )

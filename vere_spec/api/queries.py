@@ -1,0 +1,46 @@
+"""A VNN-LIB 2.0 query, held to what it declares, as the standard's solver interface requires."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from vere_spec.api.inputs import load, start_clock
+from vere_spec.api.results import PropertyResult, VerifyResult
+from vere_spec.errors import InputError
+from vere_spec.network.model import Model
+from vere_spec.spec.variables import DeclaredNetwork
+from vere_spec.verifier.decide import decide
+from vere_spec.verifier.proof import Settings
+
+
+def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[VerifyResult, DeclaredNetwork]:
+    """`model` stands for the network `name`. The proof covers rounding unless the query's types are `real`."""
+    started = time.monotonic()
+    loaded, (prop,) = load(model, [query])
+    if prop.network is None:
+        raise InputError(f"{query}: not a VNN-LIB 2.0 query. For a 1.0 file, use `vere-spec verify MODEL PROP`.")
+    if prop.network.name != name:
+        raise InputError(f"--network names {name!r}, but {query} declares the network {prop.network.name!r}")
+    _check_tensors(loaded, prop.network, query)
+    settings = Settings("real" if prop.element_type == "real" else "float")
+    found = PropertyResult.of(prop, decide(loaded, prop, settings, start_clock(loaded, [prop], timeout, None, None)))
+    seconds = time.monotonic() - started
+    return VerifyResult(found.verdict, loaded.path, settings.arithmetic, (found,), seconds), prop.network
+
+
+def _check_tensors(model: Model, declared: DeclaredNetwork, query: Path) -> None:
+    runtime = model.runtime
+    for tensor, kind, shape in (
+        (declared.input, runtime.input_type.name, runtime.input_shape),
+        (declared.output, runtime.output_type.name, runtime.output_shape),
+    ):
+        if tensor.element_type not in ("real", kind):
+            raise InputError(
+                f"{query}: declares {tensor.name} as {tensor.element_type}, but it is {kind} in {model.path}. "
+                f"Declare {kind}, or real."
+            )
+        if tensor.shape != shape:
+            raise InputError(
+                f"{query}: gives {tensor.name} the shape {list(tensor.shape)}, but it is {list(shape)} in {model.path}"
+            )

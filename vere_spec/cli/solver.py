@@ -1,0 +1,136 @@
+"""The `vere-spec-solver` command: the solver interface of VNN-LIB 2.0."""
+
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import vere_spec
+from vere_spec.cli.console import run
+from vere_spec.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+LOWEST_OPSET = 7
+"""onnxruntime promises nothing for older ones."""
+
+
+def _opsets() -> Iterable[int]:
+    """The highest is the newest that the installed onnxruntime runs."""
+    import onnx
+
+    from vere_spec.network.runtime import open_session
+
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 7]> g (float x) => (float y) {y = Relu(x)}')
+    for version in range(onnx.defs.onnx_opset_version(), LOWEST_OPSET, -1):
+        model.opset_import[0].version = version
+        try:
+            open_session(model.SerializeToString())
+        except Exception:  # onnxruntime's errors share no narrower base class
+            continue
+        break
+    return LOWEST_OPSET, version
+
+
+def _operators() -> Iterable[str]:
+    from vere_spec.network.importer import OPERATORS
+
+    return OPERATORS
+
+
+CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {
+    "--onnx-opset-versions": _opsets,
+    "--onnx-element-types": ("real", "float16", "float32", "float64"),
+    "--onnx-operators": _operators,
+    "--vnnlib-versions": ("2.0", "2.0"),
+    "--hidden-node-theories": ("NH",),
+    "--multiple-input-output-theories": ("SIO",),
+    "--multiple-network-theories": ("SNET",),
+    "--multiple-node-comparison-theories": ("SNC", "MNC"),
+    "--arithmetic-complexity-theories": ("BND", "OUTC", "LIN"),
+    "--optimised-disjunctive-reasoning": ("true",),
+    "--serialise-assignments": ("true",),
+}
+
+
+def _flag(name: str, value: str) -> Any:
+    def say(asked: bool) -> None:
+        if asked:
+            print(value)
+            raise typer.Exit
+
+    return Option(f"--{name}", callback=say, help=f"Print the solver's {name}.")
+
+
+@app.callback(context_settings={"help_option_names": ["--help", "-h"]})
+def _root(
+    name: Annotated[bool, _flag("name", "vere-spec")] = False,
+    version: Annotated[bool, _flag("version", vere_spec.__version__)] = False,
+) -> None:
+    """Answer VNN-LIB 2.0 queries. Every answer exits with 0, bad input with 2, and a fault in vere-spec with 4."""
+
+
+@app.command(context_settings={"ignore_unknown_options": True}, epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES))
+def supports(flag: Annotated[str, Argument(metavar="FLAG")]) -> None:
+    """Print one capability, an item on each line."""
+    if flag not in CAPABILITIES:
+        raise typer.BadParameter(f"{flag!r} is not one of {', '.join(CAPABILITIES)}")
+    items = CAPABILITIES[flag]
+    print(*(items() if callable(items) else items), sep="\n")
+
+
+@app.command()
+def verify(
+    query: Annotated[Path, Argument(metavar="QUERY", help="A VNN-LIB 2.0 file.")],
+    network: Annotated[list[str], Option(metavar="NAME=MODEL", help="The ONNX file for the declared network.")],
+    timeout: Annotated[int | None, Option(metavar="SECONDS", min=0, help="[default: none]")] = None,
+    folder: Annotated[
+        Path | None, Option("--serialise-assignments", metavar="DIR", help="Write NAME.pb files, not a listing.")
+    ] = None,
+) -> None:
+    """Print sat and an assignment, or unsat, unknown or timed-out.
+
+    \b
+    Example:
+      vere-spec-solver verify query.vnnlib --network acas=model.onnx --timeout 60
+    """
+    run(lambda _: _answer(query, network, timeout, folder), lambda _: (), as_json=False, quiet=True)
+
+
+def _answer(query: Path, networks: list[str], timeout: int | None, folder: Path | None) -> typer.Exit:
+    """Returns the exit code's holder that `run` expects."""
+    from vere_spec.api.queries import solve
+    from vere_spec.files.writing import check_output
+    from vere_spec.reports.competition import answer, assignment, write_tensors
+    from vere_spec.reports.text import printable
+    from vere_spec.spec.vnnlib import read_property
+    from vere_spec.suites.sources import model_files
+
+    name, _, model = networks[0].partition("=")
+    if len(networks) > 1 or not model:
+        raise InputError("give --network NAME=MODEL once: several networks in one query are not supported")
+    if folder and (declared := read_property(query).network):
+        for tensor in (declared.input, declared.output):
+            if Path(tensor.name).name != tensor.name:
+                raise InputError(f"{query}: the tensor's name {tensor.name!r} cannot be a file's. Rename it.")
+            check_output(folder / f"{tensor.name}.pb", [query, *model_files(Path(model))])
+    result, declared = solve(query, name, Path(model), timeout)
+    print(answer(result, "timed-out"), flush=True)
+    if result.counterexample and folder:
+        write_tensors(result.counterexample, declared, folder)
+    elif result.counterexample:
+        print(*map(printable, assignment(result.counterexample, declared)), sep="\n")
+    for remark in filter(None, (result.properties[0].reason, *result.properties[0].notices)):
+        print(printable(remark), file=sys.stderr)
+    return typer.Exit(0)
+
+
+def main() -> None:
+    app(prog_name="vere-spec-solver")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Answers as VNN-COMP and the VNN-LIB 2.0 solver interface spell them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import numpy_helper
+
+from vere_spec.api.results import Counterexample, VerifyResult
+from vere_spec.files.reading import read_text
+from vere_spec.files.writing import write_atomically
+from vere_spec.spec.variables import DeclaredNetwork
+from vere_spec.spec.vnnlib import read_property
+
+
+def answer(result: VerifyResult, timeout: str) -> str:
+    """`timeout` is the word for that, on which the two disagree."""
+    if result.verdict == "unknown":
+        return timeout if any(prop.timed_out for prop in result.properties) else "unknown"
+    return "unsat" if result.verdict == "holds" else "sat"
+
+
+def to_result_file(result: VerifyResult) -> str:
+    """The answer for all properties together, then the first counterexample in its property's version."""
+    lines = [answer(result, "timeout")]
+    violated = next((prop for prop in result.properties if prop.counterexample), None)
+    if violated and violated.counterexample:
+        declared = read_property(violated.path).network if "declare-network" in read_text(violated.path) else None
+        lines += assignment(violated.counterexample, declared) if declared else [_pairs(violated.counterexample)]
+    return "\n".join(lines) + "\n"
+
+
+def assignment(witness: Counterexample, declared: DeclaredNetwork) -> Iterator[str]:
+    for tensor, values in ((declared.input, witness.x), (declared.output, witness.y)):
+        yield f"{tensor.name} {tensor.element_type} [{','.join(map(str, tensor.shape))}]"
+        yield from _numbers(values)
+
+
+def write_tensors(witness: Counterexample, declared: DeclaredNetwork, folder: Path) -> None:
+    """One TensorProto file for each tensor. A `real` one is stored as float64."""
+    for tensor, values in ((declared.input, witness.x), (declared.output, witness.y)):
+        array = np.array(values, tensor.element_type.replace("real", "float64")).reshape(tensor.shape)
+        write_atomically(folder / f"{tensor.name}.pb", numpy_helper.from_array(array, tensor.name).SerializeToString())
+
+
+def _pairs(witness: Counterexample) -> str:
+    sides = ("X", witness.x), ("Y", witness.y)
+    pairs = (f"({name}_{i} {text})" for name, values in sides for i, text in enumerate(_numbers(values)))
+    return "(" + "\n ".join(pairs) + ")"
+
+
+def _numbers(values: Sequence[float]) -> Iterator[str]:
+    """Each reads back exactly, and none has an exponent, which VNN-LIB 2.0 lacks."""
+    return (np.format_float_positional(value, trim="0") for value in values)

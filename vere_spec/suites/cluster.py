@@ -1,0 +1,120 @@
+"""The same jobs on Dask. Files travel with the tasks, so the machines need share no file system."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import vere_spec
+from vere_spec.bounds.compiled.native import load_search
+from vere_spec.budget import Budget, Progress
+from vere_spec.errors import InputError
+from vere_spec.files.reading import resolve
+from vere_spec.files.writing import write_atomically
+from vere_spec.suites.jobs import Job, Row
+from vere_spec.suites.sources import Sources
+from vere_spec.suites.workers import Finished, Worker
+
+Parcel = dict[str, bytes]
+"""A file and any side files, by their names relative to its folder. The file itself comes last."""
+
+CONNECT_SECONDS = 15
+_thread = threading.local()
+
+
+def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress: Progress | None) -> Finished:
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--scheduler needs Dask: install vere-spec with its `cluster` extra.") from None
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--scheduler {address}: no Dask scheduler answers there: {error}") from None
+
+    @cache
+    def send(path: Path, is_model: bool) -> Any:
+        """As a task and not as scattered data, which would be lost with the worker that holds it."""
+        with warnings.catch_warnings(action="ignore"):  # Dask advises against large tasks
+            return client.submit(dict, _pack(path, sources.model_files(path)[1:] if is_model else ()), pure=False)
+
+    try:
+        if progress:
+            progress("Waiting for the cluster's workers", None)
+        positions = {}
+        for position, job in enumerate(jobs):
+            parcels = [send(path, name == "model") for name, paths in job.files.items() for path in paths]
+            arguments = vere_spec.__version__, json.dumps(vars(job), default=os.fspath), *parcels
+            positions[client.submit(_run_remotely, *arguments, priority=-position, pure=False)] = position
+        for future in distributed.as_completed(positions, loop=client.loop):
+            position = positions.pop(future)
+            yield position, _receive(jobs[position], future, address)
+    finally:
+        client.close()
+
+
+def _pack(path: Path, side_files: Sequence[Path]) -> Parcel:
+    path = resolve(path)
+    parcel = {side.relative_to(path.parent.resolve()).as_posix(): side.read_bytes() for side in side_files}
+    return parcel | {path.name: path.read_bytes()}
+
+
+def _receive(job: Job, future: Any, address: str) -> Row:
+    try:
+        row, written = future.result()
+    except Exception as error:
+        if future.status != "error":
+            raise InputError(f"--scheduler {address}: the connection was lost.") from None
+        return Row.without_result(job, "fault", f"the cluster could not run this row: {error!r}")
+    try:
+        for name, content in written.items() if job.output else ():
+            write_atomically(Path(job.output or "").with_name(name), content)
+    except InputError as error:
+        return Row.without_result(job, "error", str(error), row.seconds)
+    return row
+
+
+def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Parcel]:
+    """On a Dask worker. Each of its threads has a worker process, so a row's crash or hang stays that row's."""
+    job = Job(**json.loads(request))
+    if version != vere_spec.__version__:
+        message = f"a worker has vere-spec {vere_spec.__version__}; install {version} on every machine"
+        return Row.without_result(job, "error", message), {}
+    load_search(Budget())
+    worker = vars(_thread).setdefault(str(job.options["threads"]), Worker(job.options["threads"]))
+    with tempfile.TemporaryDirectory(prefix="vere-spec-") as scratch:
+        originals = [Path(path) for paths in job.files.values() for path in paths]
+        copies = [_unpack(parcel, Path(scratch, f"in{number}")) for number, parcel in enumerate(parcels)]
+        homes = {copy: original.with_name(copy.name) for copy, original in zip(copies, originals, strict=True)}
+        files = {name: [copies.pop(0) for _ in paths] for name, paths in job.files.items()}
+        output = job.output and Path(scratch, "out", Path(job.output).name)
+        row = worker.run(replace(job, files=files, output=output))
+        written = {}
+        if output and job.output:
+            homes[output] = Path(job.output)
+            if row.result and row.result["output"]:
+                written = _pack(output, list(output.resolve().parent.glob("*.data")))
+    return _renamed(row, homes), written
+
+
+def _unpack(parcel: Parcel, folder: Path) -> Path:
+    for name, content in parcel.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder / name
+
+
+def _renamed(row: Row, homes: dict[Path, Path]) -> Row:
+    """With the user's paths in place of those of the copies."""
+    text = json.dumps(vars(row))
+    for copy, home in homes.items():
+        text = text.replace(json.dumps(str(copy))[1:-1], json.dumps(str(home))[1:-1])
+    return Row(**json.loads(text))

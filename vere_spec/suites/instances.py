@@ -1,0 +1,58 @@
+"""`batch`."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from vere_spec.api.inputs import PathLike
+from vere_spec.budget import DEFAULT_TIMEOUT, Progress
+from vere_spec.files.tables import Instance, read_instances
+from vere_spec.network.storage import format_of
+from vere_spec.suites.jobs import BatchResult, Job
+from vere_spec.suites.running import REPAIRED, repeats, run_jobs, split_options
+from vere_spec.suites.sources import model_files
+
+
+def batch(
+    instances: PathLike,
+    output: PathLike,
+    *,
+    repair: bool = False,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    timeout: float | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> BatchResult:
+    """Verify or repair each row of a VNN-COMP `instances.csv`, saving results in the folder `output` as they come.
+
+    Called again, it runs only the rows that are unfinished or whose files or options changed. `timeout` is for each
+    row and overrides the table's. `options` are those of `verify` or `repair`.
+    """
+    table, folder = Path(instances), Path(output)
+    shared, options = split_options("repair" if repair else "verify", options)
+    rows, work = read_instances(table), []
+    for row, repeat in zip(rows, repeats((row.onnx, row.vnnlib) for row in rows), strict=True):
+        files = {"model": [table.parent / row.onnx], "properties": [table.parent / row.vnnlib], **shared}
+        limit = float(row.timeout or DEFAULT_TIMEOUT if timeout is None else timeout)
+        written = folder / REPAIRED / _repaired_name(row, repeat) if repair else None
+        work.append(Job(row.onnx, row.vnnlib, files, options | {"timeout": limit}, written))
+    return run_jobs(work, folder, jobs, scheduler, progress, table)
+
+
+def listed_files(table: Path) -> list[Path]:
+    """The table, and every file that its rows read."""
+    rows = read_instances(table)
+    models = (path for name in {row.onnx for row in rows} for path in model_files(table.parent / name))
+    return [table, *models, *{table.parent / row.vnnlib for row in rows}]
+
+
+def _repaired_name(row: Instance, repeat: int) -> str:
+    """Its own for each row, and the same when other rows come or go."""
+    stems = (Path(name.removesuffix(".gz")).stem for name in (row.onnx, row.vnnlib))
+    model, prop = (re.sub(r"[^A-Za-z0-9_]", "_", stem)[:80] for stem in stems)
+    mark = hashlib.sha256(ascii((row.onnx, row.vnnlib, repeat)).encode()).hexdigest()[:10]
+    return f"{model}.{prop}.{mark}" + (".nnet" if format_of(Path(row.onnx)) == ".nnet" else ".onnx")

@@ -1,0 +1,82 @@
+"""The rows of a batch: what each asks for, and what came of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
+
+METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call of `verify` or, with an `output`, of `repair`. `onnx` and `vnnlib` name the row in reports."""
+
+    onnx: str
+    vnnlib: str
+    files: dict[str, list[Path]]
+    """The arguments that are files: `model`, `properties`, and any of `keep`, `domain` and `data`."""
+    options: dict[str, Any]
+    """The other keyword arguments, with `timeout` and `threads` among them."""
+    output: Path | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    onnx: str
+    vnnlib: str
+    verdict: str
+    """holds, violated or unknown; `error` for bad input and `fault` for a crash."""
+    exit_code: int
+    seconds: float = 0.0
+    message: str = ""
+    repaired: str = ""
+    """The model that was written, relative to the batch's folder."""
+    result: dict[str, Any] | None = field(default=None, repr=False)
+    """What `--json` prints for this row's own command; None if it gave no result."""
+
+    @classmethod
+    def without_result(cls, job: Job, verdict: str, message: str, seconds: float = 0.0) -> Row:
+        return cls(job.onnx, job.vnnlib, verdict, EXIT_CODES[verdict], seconds, message)
+
+    @property
+    def status(self) -> str:
+        """A repair's status, or else the verdict."""
+        return (self.result or {}).get("status", self.verdict)
+
+    @property
+    def metrics(self) -> list[float | None]:
+        """The percentages that `METRICS` names."""
+        result = self.result or {}
+        agreements = (result.get("drift") or {}).get("agreements", ())
+        best = max(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default=None)
+        return [*map(result.get, METRICS[:-1]), best and best["minority"]["percent"]]
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    verdict: str
+    """`holds` only if every row does."""
+    exit_code: int
+    command: str
+    """verify or repair."""
+    folder: Path
+    counts: dict[str, int]
+    """How many rows have each verdict."""
+    resumed: int
+    """How many rows an earlier run had finished."""
+    seconds: float
+    stopped: str
+    """Why the batch ended before it had run and saved every row; empty if it did not."""
+    rows: tuple[Row, ...] = field(repr=False)
+
+    @classmethod
+    def of(cls, rows: list[Row], command: str, folder: Path, resumed: int, seconds: float, stopped: str) -> BatchResult:
+        verdicts = [row.verdict for row in rows]
+        counts = {verdict: verdicts.count(verdict) for verdict in EXIT_CODES if verdict in verdicts}
+        code = worst_exit_code([*(row.exit_code for row in rows), EXIT_CODES["error"] if stopped else 0])
+        verdict = joint_verdict(rows)  # type: ignore[arg-type]
+        return cls(verdict, code, command, folder, counts, resumed, seconds, stopped, tuple(rows))

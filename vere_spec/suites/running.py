@@ -1,0 +1,145 @@
+"""Running a list of jobs: skip what is saved, hand out the rest, and save each row as it ends."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import vere_spec
+from vere_spec.api.inputs import as_paths, make_settings, require_range
+from vere_spec.budget import Progress, available_cores
+from vere_spec.errors import InputError
+from vere_spec.files.reading import MEGABYTE, resolve
+from vere_spec.spec.vnnlib import read_property
+from vere_spec.suites.jobs import BatchResult, Job, Row
+from vere_spec.suites.ledger import RESULTS, STATE, Ledger, open_ledger
+from vere_spec.suites.sources import Sources, check_outputs
+from vere_spec.suites.workers import Finished, run_locally
+
+REPAIRED = "repaired"
+"""The folder, inside the batch's, for the models that it writes."""
+
+
+def split_options(command: str, given: dict[str, Any]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
+    """The keyword arguments of `command`, with its defaults: those that are files, and the rest.
+
+    A row has one thread unless `threads` says otherwise, so that no result depends on the number of workers.
+    """
+    parameters = inspect.signature(getattr(vere_spec, command)).parameters.values()
+    options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    for name in ("output", "timeout", "progress"):
+        options.pop(name, None)
+    if stray := sorted(given.keys() - options.keys()):
+        raise InputError(f"{stray[0]!r} is not an option of a batch that runs {command}")
+    options |= given
+    make_settings(options["arithmetic"], "cpu" if options["device"] == "cuda" else options["device"], options["seed"])
+    require_range("threads", options["threads"], 1)
+    require_range("min-agreement", options.get("min_agreement"), 0, 100)
+    options["threads"] = options["threads"] or 1
+    files = {name: as_paths(options.pop(name, None)) for name in ("keep", "domain", "data")}
+    return {name: list(map(resolve, paths)) for name, paths in files.items() if paths}, options
+
+
+def repeats(names: Iterable[Hashable]) -> Iterator[int]:
+    """For each name, how often it came before."""
+    seen: Counter[Hashable] = Counter()
+    for name in names:
+        yield seen[name]
+        seen[name] += 1
+
+
+def run_jobs(
+    jobs: Sequence[Job],
+    folder: Path,
+    workers: int | None,
+    scheduler: str | None,
+    progress: Progress | None,
+    table: Path | None = None,
+) -> BatchResult:
+    """`table` is where the jobs came from, so that it is not overwritten."""
+    started, sources, repairs = time.monotonic(), Sources(), jobs[0].output is not None
+    require_range("jobs", workers, 1)
+    require_range("timeout", jobs[0].options["timeout"], 0)
+    if os.path.isfile(folder):
+        raise InputError(f"{folder}: is a file, but a batch writes a folder. Choose another -o.")
+    outputs = folder / RESULTS, folder / STATE, *(job.output for job in jobs if job.output)
+    check_outputs(outputs, [*as_paths(table), *(path for job in jobs for path in sources.of(job))])
+    with open_ledger(folder, repairs) as ledger:
+        keys, rows = _recall(jobs, sources, ledger)
+        resumed, stopped = sum(position in keys for position in rows), ""
+        ledger.write_results(rows.values())
+        order = _longest_first(jobs, [position for position in keys if position not in rows])
+        finished = _dispatch([jobs[position] for position in order], sources, workers, scheduler, progress)
+        try:
+            with closing(finished):
+                for turn, row in finished:
+                    position, job = order[turn], jobs[order[turn]]
+                    if job.output and row.result and row.result["output"]:
+                        row = replace(row, repaired=job.output.relative_to(folder).as_posix())
+                    rows[position] = row
+                    lasting = row.verdict not in ("error", "fault") and sources.unchanged(job)
+                    ledger.record(keys[position] if lasting else None, row)
+                    if progress:
+                        progress(f"{len(rows):,} of {len(jobs):,} rows", len(rows) / len(jobs))
+            ledger.write_results(rows[position] for position in sorted(rows))
+        except InputError as error:
+            if not any(position in rows for position in keys):
+                raise
+            stopped = f"{error} Run the same command again to resume."
+    ordered = [rows.get(i) or Row.without_result(job, "unknown", "not run") for i, job in enumerate(jobs)]
+    return BatchResult.of(
+        ordered, "repair" if repairs else "verify", folder, resumed, time.monotonic() - started, stopped
+    )
+
+
+def _recall(jobs: Sequence[Job], sources: Sources, ledger: Ledger) -> tuple[dict[int, str], dict[int, Row]]:
+    """The key of each job whose files can be read, and the rows that need no work, both by position."""
+    keys, rows = {}, {}
+    for position, repeat in enumerate(repeats((job.onnx, job.vnnlib) for job in jobs)):
+        try:
+            keys[position] = sources.key(jobs[position], repeat)
+        except InputError as error:
+            rows[position] = Row.without_result(jobs[position], "error", str(error))
+        else:
+            if row := ledger.recall(keys[position]):
+                rows[position] = row
+    return keys, rows
+
+
+def _longest_first(jobs: Sequence[Job], positions: list[int]) -> list[int]:
+    """By time limit, and repairs then by their largest region, so that the slowest row is not left to run alone."""
+    extent = cache(_extent)
+
+    def weight(position: int) -> tuple[float, float]:
+        job = jobs[position]
+        return job.options["timeout"], max(map(extent, job.files["properties"])) if job.output else 0
+
+    return sorted(positions, key=weight, reverse=True)
+
+
+def _extent(path: Path) -> float:
+    """The sum of the widest region's sides. A long file counts as wide without being read."""
+    with suppress(Exception):  # what is wrong with the file is its row's result
+        if resolve(path).stat().st_size < MEGABYTE // 16:
+            return max(float((region.upper - region.lower).sum()) for region in read_property(path).regions)
+    return math.inf
+
+
+def _dispatch(
+    jobs: list[Job], sources: Sources, workers: int | None, scheduler: str | None, progress: Progress | None
+) -> Finished:
+    if jobs and scheduler:
+        from vere_spec.suites.cluster import run_on_cluster
+
+        yield from run_on_cluster(jobs, sources, scheduler, progress)
+    elif jobs:
+        yield from run_locally(jobs, workers or max(1, available_cores() // jobs[0].options["threads"]), progress)

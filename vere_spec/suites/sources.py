@@ -1,0 +1,68 @@
+"""The files that a batch reads, each looked at once however many rows share it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import vere_spec
+from vere_spec.errors import InputError
+from vere_spec.files.reading import resolve, sha256
+from vere_spec.files.writing import check_output
+from vere_spec.network.storage import read_model
+from vere_spec.suites.jobs import Job
+
+
+def model_files(path: Path) -> tuple[Path, ...]:
+    """The model and its side files. What is wrong with a model is for whoever runs it to say."""
+    with suppress(Exception):
+        return read_model(path).files
+    return (path,)
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """`check_output` for many of each, in linear time. An input that cannot be read is not these outputs' fault."""
+    real = {os.path.realpath(f"{path}{ending}"): path for path in set(inputs) for ending in ("", ".gz")}
+    for output in outputs:
+        source = real.get(os.path.realpath(output))
+        check_output(output, [source] if source else [])
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    with suppress(InputError, OSError):
+        status = resolve(path).stat()
+        return status.st_size, status.st_mtime_ns, status.st_ino
+    return None
+
+
+class Sources:
+    def __init__(self) -> None:
+        self.model_files = cache(model_files)
+        self._first_stamp = cache(_stamp)
+        self._digest = cache(sha256)
+
+    def of(self, job: Job) -> Iterator[Path]:
+        yield from self.model_files(job.files["model"][0])[1:]
+        for paths in job.files.values():
+            yield from paths
+
+    def key(self, job: Job, repeat: int) -> str:
+        """Changes with anything that could change the row's result. Raises `InputError` for an unreadable file.
+
+        `repeat` counts the earlier rows with the same names.
+        """
+        for path in self.of(job):
+            self._first_stamp(path)
+        roles = {name: len(paths) for name, paths in job.files.items()}
+        names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
+        facts = vere_spec.__version__, names, job.options, roles, [self._digest(path) for path in self.of(job)]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+    def unchanged(self, job: Job) -> bool:
+        """Whether the files are still those that `key` saw."""
+        return all(_stamp(path) == self._first_stamp(path) for path in self.of(job))

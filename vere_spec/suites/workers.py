@@ -1,0 +1,127 @@
+"""Long-lived worker processes. One that crashes or hangs costs its own row, and is replaced."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import vere_spec
+from vere_spec.bounds.compiled.native import load_search
+from vere_spec.budget import Budget, Progress
+from vere_spec.suites.jobs import Job, Row
+
+Finished = Generator[tuple[int, Row], None, None]
+"""Each job's position and its row, in the order in which they end."""
+
+COMMAND = (sys.executable, "-P", "-m", "vere_spec.suites.serve")
+START_SECONDS = 600.0
+GRACE_SECONDS = 10.0
+"""With a tenth of the row's time limit: how long past that limit a worker may take to load, measure and write."""
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+class Worker:
+    """A process that starts with its first job. It is no fork and no copy of the caller's script."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._closed = threads, False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def run(self, job: Job) -> Row:
+        if (self._process is None or self._process.poll() is not None) and not self._start():
+            return Row.without_result(job, "fault", f"the worker process did not start ({self._stop()})")
+        assert self._process and self._process.stdin
+        started, limit = time.monotonic(), 1.1 * job.options["timeout"] + GRACE_SECONDS
+        with suppress(OSError):  # a dead worker shows as an empty reply
+            self._process.stdin.write(json.dumps(vars(job), default=os.fspath).encode() + b"\n")
+            self._process.stdin.flush()
+        reply = self._reply(limit)
+        if reply and reply.endswith(b"\n"):
+            return Row(**json.loads(reply, parse_constant=lambda _: None))
+        seconds, end = time.monotonic() - started, self._stop()
+        if reply is None:
+            return Row.without_result(job, "unknown", "time ran out, and the worker had to be stopped", seconds)
+        return Row.without_result(
+            job, "fault", f"the worker process died ({end}); it may have run out of memory", seconds
+        )
+
+    def close(self) -> None:
+        """May be called from another thread while a job runs."""
+        self._closed = True
+        self._stop()
+
+    def _start(self) -> bool:
+        self._stop()
+        environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(self._threads))
+        home = str(Path(vere_spec.__file__).parents[1])
+        if home in map(os.path.abspath, sys.path):  # the caller may have put the package there by itself
+            environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        # In a session of its own, Ctrl-C reaches the parent alone.
+        self._process = subprocess.Popen(
+            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+        )
+        self._replies = queue.SimpleQueue()
+        threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()
+        while not self._closed and (reply := self._reply(START_SECONDS)):
+            if reply.strip() == b"ready":
+                return True
+        return False
+
+    def _reply(self, seconds: float) -> bytes | None:
+        """None if time ran out; empty if the process ended."""
+        try:
+            return self._replies.get(timeout=min(seconds, threading.TIMEOUT_MAX))
+        except queue.Empty:
+            return None
+
+    def _stop(self) -> str:
+        """Returns how the process ended."""
+        if self._process is None or self._process.stdin is None:
+            return ""
+        self._process.kill()
+        code = self._process.wait()
+        with suppress(OSError):
+            self._process.stdin.close()
+        return f"signal {-code}" if code < 0 else f"exit code {code}"
+
+
+def _forward(stream: IO[bytes], replies: queue.SimpleQueue[bytes]) -> None:
+    with stream:
+        for line in stream:
+            replies.put(line)
+    replies.put(b"")
+
+
+def run_locally(jobs: Sequence[Job], count: int, progress: Progress | None) -> Finished:
+    load_search(Budget(progress=progress))  # compiled once, here; the workers find it in the cache
+    workers = [Worker(jobs[0].options["threads"]) for _ in range(min(count, len(jobs)))]
+    idle = list(workers)
+
+    def run(job: Job) -> Row:
+        worker = idle.pop()
+        try:
+            return worker.run(job)
+        finally:
+            idle.append(worker)
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        try:
+            positions = {pool.submit(run, job): position for position, job in enumerate(jobs)}
+            for future in as_completed(positions):
+                yield positions[future], future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for worker in workers:
+                worker.close()
