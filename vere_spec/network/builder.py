@@ -79,13 +79,18 @@ class Call:
 class Builder:
     def __init__(self, model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.model = model
-        self.opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
         self.nodes = [Node(Operator(), (), math.prod(shape), source)]
         self.types = {dtype}
         self.uses = Counter(name for node in model.graph.node for name in node.input)
         self.uses.update(output.name for output in model.graph.output)
         self.name = source
         """The tensor being built."""
+
+    @property
+    def tiny(self) -> float:
+        """The smallest number that every type used so far holds with full precision."""
+        return max(float(np.finfo(kind).tiny) for kind in self.types)
 
     def add(self, operator: Operator, *inputs: Activation, shape: tuple[int, ...] | None = None) -> Activation:
         shape = inputs[0].shape if shape is None else shape
@@ -100,6 +105,12 @@ class Builder:
 
     def broadcast(self, x: Activation, shape: tuple[int, ...]) -> Activation:
         return self.select(np.broadcast_to(np.arange(x.size).reshape(x.shape), shape), x)
+
+    def stack(self, *inputs: Activation) -> Activation:
+        """The inputs, broadcast together, along a new first axis."""
+        shape, starts = np.broadcast_shapes(*(x.shape for x in inputs)), np.cumsum([0, *(x.size for x in inputs)])
+        numbers = (np.arange(x.size).reshape(x.shape) + start for x, start in zip(inputs, starts, strict=False))
+        return self.select(np.stack([np.broadcast_to(part, shape) for part in numbers]), *inputs)
 
     def swap_last_axes(self, x: Activation) -> Activation:
         return self.select(np.arange(x.size).reshape(x.shape).swapaxes(-1, -2), x)

@@ -9,6 +9,8 @@ from onnx import helper, numpy_helper
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Slot
 
+_RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
 
 def with_weights(model: onnx.ModelProto, old: Network, new: Network) -> onnx.ModelProto:
     """A copy of `model`, which was imported as `old`, that holds the parameters of `new`."""
@@ -27,11 +29,7 @@ def _store(model: onnx.ModelProto, slot: Slot, parameter: np.ndarray) -> None:
     """Change the tensor in place. One that is shared or computed gets a private copy, so nothing else changes."""
     graph, consumer = model.graph, model.graph.node[slot.node]
     name, values = consumer.input[slot.position], slot.tensor(parameter)
-    stored = [tensor for tensor in graph.initializer if tensor.name == name]
-    constants = (node for node in graph.node if node.op_type == "Constant" and node.output[0] == name)
-    stored += [attribute.t for node in constants for attribute in node.attribute if attribute.name == "value"]
-    if stored and sum(list(node.input).count(name) for node in graph.node) == 1:
-        stored[0].CopyFrom(numpy_helper.from_array(values, stored[0].name))
+    if _overwrite(graph, name, values):
         return
 
     taken = {tensor.name for tensor in graph.initializer} | {out for node in graph.node for out in node.output}
@@ -42,3 +40,23 @@ def _store(model: onnx.ModelProto, slot: Slot, parameter: np.ndarray) -> None:
     consumer.input[slot.position] = name
     if model.ir_version < 4:  # these versions list every initializer as an input
         graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, values.shape))
+
+
+def _overwrite(graph: onnx.GraphProto, name: str, values: np.ndarray) -> bool:
+    """Give `name` these values by changing the stored tensor that it is a view of, if nothing else reads that."""
+    if sum(list(node.input).count(name) for node in graph.node) != 1:
+        return False
+    stored = [tensor for tensor in graph.initializer if tensor.name == name]
+    for node in (node for node in graph.node if name in node.output):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if node.op_type == "Transpose":
+            order = np.argsort(attributes["perm"].ints).tolist() if "perm" in attributes else None
+            return _overwrite(graph, node.input[0], values.transpose(order))
+        if node.op_type in _RESHAPING:
+            source = next((tensor for tensor in graph.initializer if tensor.name == node.input[0]), None)
+            return source is not None and _overwrite(graph, source.name, values.reshape(source.dims))
+        if node.op_type == "Constant" and "value" in attributes:
+            stored.append(attributes["value"].t)
+    if stored:
+        stored[0].CopyFrom(numpy_helper.from_array(values, stored[0].name))
+    return bool(stored)

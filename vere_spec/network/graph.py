@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from vere_spec.network.operators import Affine, Operator, Weighted
+from vere_spec.network.operators import Add, Affine, Operator, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
@@ -62,14 +62,32 @@ class Network:
     def roundings(self) -> tuple[int, ...]:
         """For each node, the most roundings that a term has met since the last non-linear operator.
 
-        The count starts at two, which covers a leaky slope and its product.
+        The count starts at two, which covers a leaky slope and its product. The sides of an Add count together,
+        because a runtime may start one side's sum from the other's result.
         """
-        counts: list[int] = []
+        return tuple(map(int, self._along_runs(2, lambda count, operator: count + operator.roundings, sum)))
+
+    @cached_property
+    def products(self) -> int:
+        """The most constants that a term is multiplied by between two non-linear operators."""
+        return int(max(self._along_runs(0, lambda n, op: n + op.products if isinstance(op, Weighted) else n, max)))
+
+    @cached_property
+    def gain(self) -> float:
+        """The most that any choice among those constants can enlarge a value."""
+        with np.errstate(all="ignore"):
+            gains = self._along_runs(1, lambda gain, op: gain * op.gain if isinstance(op, Weighted) else gain, sum)
+        return float(np.max(gains))
+
+    def _along_runs(
+        self, start: float, step: Callable[[float, Affine], float], at_add: Callable[[Iterable[float]], float]
+    ) -> list[float]:
+        """For each node, a quantity that builds up through affine operators and starts afresh after any other."""
+        found: list[float] = []
         for node in self.nodes:
-            operator = node.operator
-            earlier = max((counts[i] for i in node.inputs), default=0)
-            counts.append(earlier + operator.roundings if isinstance(operator, Affine) else 2)
-        return tuple(counts)
+            operator, join = node.operator, at_add if isinstance(node.operator, Add) else max
+            found.append(step(join(found[i] for i in node.inputs), operator) if isinstance(operator, Affine) else start)
+        return found
 
     @cached_property
     def working_type(self) -> np.dtype:

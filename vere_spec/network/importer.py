@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from vere_spec.network import lower_linear, lower_windows
+from vere_spec.network import lower_activations, lower_linear, lower_windows
 from vere_spec.network.builder import Activation, Builder, Call, Unsupported, Value
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Relu, Scale, Sigmoid, Softmax, Tanh
@@ -26,9 +25,11 @@ def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dt
             raise Unsupported(f"{node.op_type}, which reads {missing[0]!r}")
         builder.name = node.output[0]
         call = Call(index, node, [values[name] if name else None for name in node.input])
+        if any(isinstance(value, Activation) and not value.size for value in call.arguments):
+            raise call.unsupported("over an empty tensor")
         values.update(zip(node.output, _lower(builder, call), strict=False))
 
-    output = values[model.graph.output[0].name]
+    output = values.get(model.graph.output[0].name)
     if not isinstance(output, Activation):
         raise Unsupported("an output that does not depend on the input")
     precision = min(builder.types, key=lambda kind: kind.itemsize)
@@ -114,33 +115,6 @@ def _dropout(call: Call) -> Value:
     return call.arguments[0]
 
 
-def _leaky_relu(builder: Builder, call: Call) -> Activation:
-    leak = call.attribute("alpha", float(np.float32(0.01)))
-    if not 0 <= leak <= 1:
-        raise call.unsupported(f"with alpha {leak:g}")
-    return builder.add(Relu(leak), call.activation())
-
-
-def _clip(builder: Builder, call: Call) -> Activation:
-    """max(x, low) is low + relu(x - low), and min(x, high) is high - relu(high - x)."""
-    x = call.activation()
-    for position, name, sign in ((1, "min", 1.0), (2, "max", -1.0)):
-        given = call.optional(position)
-        limit = call.attribute(name) if given is None else given.item()
-        widest = min(float(np.finfo(kind).max) for kind in builder.types)
-        if limit is not None and -sign * limit < widest:
-            x = builder.scale(builder.add(Relu(), builder.scale(x, sign, -sign * limit)), sign, limit)
-    return x
-
-
-def _softmax(builder: Builder, call: Call) -> Activation:
-    x = call.activation()
-    axis = call.attribute("axis", -1 if builder.opset >= 13 else 1)
-    if (x.shape[axis] if builder.opset >= 13 else math.prod(x.shape[axis:])) != x.size:
-        raise call.unsupported("over part of a tensor")
-    return builder.add(Softmax(), x)
-
-
 def _cast(builder: Builder, call: Call) -> Activation:
     x, target = call.activation(), helper.tensor_dtype_to_np_dtype(call.attribute("to"))
     if target not in FLOAT_TYPES:
@@ -154,33 +128,39 @@ def _cast(builder: Builder, call: Call) -> Activation:
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 LAYOUT = (
-    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
+    *("Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
 
 RULES: dict[str, Callable[[Builder, Call], Activation]] = {
+    "Abs": lower_activations.absolute,
     "Add": lower_linear.add,
     "AveragePool": lower_windows.average_pool,
     "BatchNormalization": lower_linear.batch_normalization,
     "Cast": _cast,
-    "Clip": _clip,
+    "Clip": lower_activations.clip,
     "Conv": lower_windows.conv,
     "ConvTranspose": lower_windows.conv_transpose,
     "Div": lower_linear.divide,
     "Gemm": lower_linear.gemm,
     "GlobalAveragePool": lower_windows.average_pool,
     "GlobalMaxPool": lower_windows.max_pool,
-    "LeakyRelu": _leaky_relu,
+    "HardSigmoid": lower_activations.hard_sigmoid,
+    "LeakyRelu": lower_activations.leaky_relu,
     "MatMul": lower_linear.matmul,
+    "Max": lower_activations.extreme,
     "MaxPool": lower_windows.max_pool,
+    "Mean": lower_linear.add_all,
+    "Min": lower_activations.extreme,
     "Mul": lower_linear.multiply,
     "Neg": lower_linear.negate,
-    "ReduceMean": lower_windows.reduce_mean,
-    "ReduceSum": lower_windows.reduce_mean,
+    "PRelu": lower_activations.leaky_relu,
+    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), lower_windows.reduce_axes),
     "Relu": lambda builder, call: builder.add(Relu(), call.activation()),
     "Sigmoid": lambda builder, call: builder.add(Sigmoid(), call.activation()),
-    "Softmax": _softmax,
+    "Softmax": lower_activations.softmax,
     "Sub": lower_linear.add,
+    "Sum": lower_linear.add_all,
     "Tanh": lambda builder, call: builder.add(Tanh(), call.activation()),
 }
 

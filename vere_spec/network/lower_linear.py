@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
 from vere_spec.network.builder import Activation, Builder, Call
-from vere_spec.network.operators import Add, Conv, Dense, Slot
+from vere_spec.network.operators import Add, Conv, Dense, Scale, Slot
 
 
 def gemm(builder: Builder, call: Call) -> Activation:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     flips = bool(call.attribute("transA", 0)), bool(call.attribute("transB", 0))
+    if not alpha:
+        raise call.unsupported("with alpha 0")
     product = _product(builder, call, flips, alpha)
     if len(call.arguments) < 3 or call.arguments[2] is None:
         return product
     if isinstance(call.arguments[2], Activation):
-        return _sum(builder, product, builder.scale(call.arguments[2], beta))
+        return plus(builder, product, builder.scale(call.arguments[2], beta))
     return _add_constant(builder, product, call, 2, beta, exclusive=True)
 
 
@@ -38,21 +41,23 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
     by_columns = side == 0 and len(x.shape) > 1
     if flips[1 - side] != by_columns:
         x = builder.swap_last_axes(x)
-    y = _rows_times(builder, x, weight, call.slot(side, transposed, scale), extra=int(scale != 1))
+    y = _rows_times(builder, x, weight, call.slot(side, transposed, scale), scale)
     if rank == 1:
         return y.reshaped(*y.shape[:-1])
     y = builder.swap_last_axes(y) if by_columns else y
     return y.reshaped(*(1,) * (rank - max(2, len(y.shape))), *y.shape)
 
 
-def _rows_times(builder: Builder, x: Activation, weight: np.ndarray, slot: Slot | None, extra: int) -> Activation:
+def _rows_times(builder: Builder, x: Activation, weight: np.ndarray, slot: Slot | None, factor: float) -> Activation:
     """Apply `weight` [outputs, inputs] along the last axis of `x`."""
     (outputs, inputs), rows = weight.shape, math.prod(x.shape[:-1])
-    bias, roundings = np.zeros(outputs), inputs + extra
+    bias, roundings = np.zeros(outputs), inputs + (factor != 1)
     if rows == 1:
-        y = builder.add(Dense(weight, bias, weight_slot=slot, roundings=roundings), x, shape=(outputs,))
+        y = builder.add(Dense(weight, bias, weight_slot=slot, factor=factor, roundings=roundings), x, shape=(outputs,))
     else:
-        conv = Conv(weight[:, None, None], bias, (1, rows, inputs), weight_slot=slot, roundings=roundings)
+        conv = Conv(
+            weight[:, None, None], bias, (1, rows, inputs), weight_slot=slot, factor=factor, roundings=roundings
+        )
         y = builder.swap_last_axes(builder.add(conv, x, shape=(outputs, rows)))
     return y.reshaped(*x.shape[:-1], outputs)
 
@@ -67,10 +72,18 @@ def add(builder: Builder, call: Call) -> Activation:
         return _add_constant(builder, call.activation(1), call, 0, sign, _is_sole_use(builder, call, 1))
     if not isinstance(right, Activation):
         return _add_constant(builder, left, call, 1, sign, _is_sole_use(builder, call, 0))
-    return _sum(builder, left, builder.scale(right, sign, roundings=0))
+    return plus(builder, left, builder.scale(right, sign, roundings=0))
 
 
-def _sum(builder: Builder, left: Activation, right: Activation) -> Activation:
+def add_all(builder: Builder, call: Call) -> Activation:
+    """Sum and Mean."""
+    total = reduce(partial(plus, builder), (value for value in call.arguments if isinstance(value, Activation)))
+    for constant in (value for value in call.arguments if isinstance(value, np.ndarray)):
+        total = builder.scale(total, shift=constant)
+    return builder.scale(total, 1 / len(call.arguments) if call.proto.op_type == "Mean" else 1.0, roundings=2)
+
+
+def plus(builder: Builder, left: Activation, right: Activation) -> Activation:
     shape = np.broadcast_shapes(left.shape, right.shape)
     return builder.add(Add(roundings=1), builder.broadcast(left, shape), builder.broadcast(right, shape))
 
@@ -119,6 +132,9 @@ def batch_normalization(builder: Builder, call: Call) -> Activation:
     epsilon = call.attribute("epsilon", float(np.float32(1e-5)))
     if call.attribute("training_mode", 0) or not call.attribute("spatial", 1) or len(call.proto.output) > 1:
         raise call.unsupported("in training mode")
-    if (variance < 0).any() or (variance + epsilon <= 0).any():
+    if not ((variance >= 0) & (variance + epsilon > 0)).all() or epsilon < 0:
         raise call.unsupported("with a variance that is not positive")
-    return builder.scale(builder.scale(x, shift=-mean), gamma / np.sqrt(variance + epsilon), beta, roundings=10)
+    roundings = 10 + int(builder.tiny / (variance + epsilon).min())  # a subnormal variance is held less precisely
+    parts = (gamma / np.sqrt(variance + epsilon), beta, 1 / np.sqrt(variance + epsilon))
+    weight, bias, factor = (np.broadcast_to(part, x.shape).ravel() for part in parts)
+    return builder.add(Scale(weight, bias, factor=factor, roundings=roundings), builder.scale(x, shift=-mean))

@@ -148,8 +148,14 @@ def max_pool(builder: Builder, call: Call) -> Activation:
     return builder.add(Max(index), call.activation(), shape=shape)
 
 
-def reduce_mean(builder: Builder, call: Call) -> Activation:
-    """ReduceMean and ReduceSum, which is how exporters often write global pooling."""
+def largest(builder: Builder, x: Activation, index: np.ndarray, sign: float) -> Activation:
+    """Along the first axis of `x[index]`: the largest entry, or for a `sign` of -1 the smallest."""
+    pooled = builder.add(Max(index.reshape(len(index), -1)), builder.scale(x, sign, roundings=0), shape=index.shape[1:])
+    return builder.scale(pooled, sign, roundings=0)
+
+
+def reduce_axes(builder: Builder, call: Call) -> Activation:
+    """ReduceMean, ReduceSum, ReduceMax and ReduceMin, which is how exporters often write global pooling."""
     x, given = call.activation(), call.optional(1)
     axes = call.attribute("axes", []) if given is None else given.ravel().tolist()
     if not axes and call.attribute("noop_with_empty_axes", 0):
@@ -157,7 +163,9 @@ def reduce_mean(builder: Builder, call: Call) -> Activation:
     axes = sorted({axis % len(x.shape) for axis in axes}) or list(range(len(x.shape)))
     count = math.prod(x.shape[axis] for axis in axes)
     index = np.moveaxis(np.arange(x.size).reshape(x.shape), axes, range(-len(axes), 0))
-    layer = Conv(np.ones((1, 1, 1, count)), np.zeros(1), (1, x.size // count, count), roundings=count)
     shape = np.empty(x.shape, bool).any(axis=tuple(axes), keepdims=bool(call.attribute("keepdims", 1))).shape
+    if sign := {"ReduceMax": 1.0, "ReduceMin": -1.0}.get(call.proto.op_type):
+        return largest(builder, x, np.ascontiguousarray(index.reshape(-1, count).T), sign).reshaped(*shape)
+    layer = Conv(np.ones((1, 1, 1, count)), np.zeros(1), (1, x.size // count, count), roundings=count)
     total = builder.add(layer, builder.select(index, x), shape=shape)
     return builder.scale(total, 1 / count if call.proto.op_type == "ReduceMean" else 1.0, roundings=2)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from vere_spec.errors import InputError
+from vere_spec.network import nnet
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
@@ -16,7 +17,7 @@ from vere_spec.network.importer import import_graph
 from vere_spec.network.operators import Affine
 from vere_spec.network.rounding import Rounding
 from vere_spec.network.runtime import Runtime
-from vere_spec.network.storage import Stored, read_model, write_model
+from vere_spec.network.storage import Stored, format_of, read_model, write_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,8 @@ class Model:
     def of(cls, stored: Stored, shape: tuple[int, ...] | None = None) -> Model:
         runtime = Runtime(stored.proto, str(stored.path), shape)
         try:
-            network = import_graph(stored.proto, runtime.input_name, runtime.input_shape, runtime.input_type)
+            with np.errstate(all="ignore"):  # a parameter that is not finite keeps every proof from succeeding
+                network = import_graph(stored.proto, runtime.input_name, runtime.input_shape, runtime.input_type)
         except Unsupported as reason:
             return cls(stored, runtime, reason)
         if not _agrees(network, runtime):
@@ -44,6 +46,11 @@ class Model:
     @property
     def path(self) -> Path:
         return self.stored.path
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What a user should know of how the file was read."""
+        return (nnet.UNITS,) if format_of(self.path) == ".nnet" else ()
 
     @property
     def network(self) -> Network:
@@ -81,7 +88,7 @@ def evaluate(function: Network | Runtime, x: np.ndarray) -> np.ndarray:
 
 def _agrees(network: Network, runtime: Runtime) -> bool:
     """Whether onnxruntime's outputs are ours, up to what rounding can explain, at inputs of several sizes."""
-    if network.outputs != runtime.outputs:
+    if network.outputs != runtime.outputs or not network.outputs:
         return False
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (4, network.inputs)) * np.array([[0.1], [1], [1], [10]])

@@ -17,6 +17,8 @@ from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Dense, Relu
 
+UNITS = ".nnet inputs and outputs are in normalised units: the header's limits, means and ranges are not applied"
+
 _HEADER_KEY = "nnet_normalisation"
 
 
@@ -36,10 +38,16 @@ def parse(text: str, label: str) -> onnx.ModelProto:
             raise InputError(f"{label}:{number}: expected {count} finite numbers for {what}")
         return values
 
-    layers = int(numbers(4, "the layer count, input size, output size and widest layer")[0])
-    sizes = [int(size) for size in numbers(layers + 1, "the layer sizes")]
-    if layers < 1 or min(sizes) < 1:
-        raise InputError(f"{label}: a network needs at least one layer, and every layer at least one neuron")
+    def counts(count: int, what: str) -> list[int]:
+        values = numbers(count, what)
+        if not all(value.is_integer() and value > 0 for value in values):
+            raise InputError(f"{label}: {what} must be positive whole numbers")
+        return [int(value) for value in values]
+
+    layers, *ends, _ = counts(4, "the layer count, input size, output size and widest layer")
+    sizes = counts(layers + 1, "the layer sizes")
+    if ends != [sizes[0], sizes[-1]]:
+        raise InputError(f"{label}: the header's first two lines disagree on the number of inputs or outputs")
     header = [numbers(None, what) for what in ("the flag", "the minima", "the maxima", "the means", "the ranges")]
     parameters = []
     for layer, (inputs, outputs) in enumerate(itertools.pairwise(sizes), 1):
@@ -77,7 +85,8 @@ def render(model: onnx.ModelProto, network: Network | None, label: str) -> str:
     widest = float(np.finfo(np.float32).max)
     neutral = [[0], [-widest] * sizes[0], [widest] * sizes[0], [0] * (sizes[0] + 1), [1] * (sizes[0] + 1)]
     header = next((entry.value for entry in model.metadata_props if entry.key == _HEADER_KEY), None)
-    lines = ["// Written by vere-spec", _line([len(layers), sizes[0], sizes[-1], max(sizes)]), _line(sizes)]
+    lines = ["// Written by vere-spec. The weights work on normalised inputs and outputs."]
+    lines += [_line([len(layers), sizes[0], sizes[-1], max(sizes)]), _line(sizes)]
     lines.append(header or "\n".join(map(_line, neutral)))
     for layer in layers:
         lines += map(_line, [*layer.weight.tolist(), *layer.bias[:, None].tolist()])
@@ -87,14 +96,17 @@ def render(model: onnx.ModelProto, network: Network | None, label: str) -> str:
 def dense_layers(network: Network | None, label: str) -> list[Dense]:
     """The layers of a network that `.nnet` can hold exactly."""
     operators = [node.operator for node in network.nodes[1:]] if network else []
-    layers = [
-        op for op in operators[::2] if isinstance(op, Dense) and (op.weight.astype(np.float32) == op.weight).all()
-    ]
+    layers = [op for op in operators[::2] if isinstance(op, Dense) and _is_single(op.weight) and _is_single(op.bias)]
     between = [op for op in operators[1::2] if isinstance(op, Relu) and not op.leak]
     plain = network and network.is_sequential and network.precision == network.input_type == np.float32
     if not plain or len(layers) + len(between) != len(operators) or len(layers) != len(between) + 1:
         raise InputError(f"{label}: .nnet holds only float32 dense layers with Relu between them; write .onnx instead")
     return layers
+
+
+def _is_single(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(np.float32), values)
 
 
 def _line(values: list) -> str:

@@ -61,6 +61,19 @@ class Weighted(Affine):
     weight_slot: Slot | None = field(default=None, kw_only=True)
     """None where the file holds no such tensor, so that a repair cannot change it."""
     bias_slot: Slot | None = field(default=None, kw_only=True)
+    factor: np.ndarray | float = field(default=1.0, kw_only=True)
+    """A constant that is multiplied into `weight` here, but that a runtime may apply apart."""
+
+    @property
+    def products(self) -> int:
+        """How many constants a term is multiplied by."""
+        return 1 + bool(np.any(self.factor != 1))
+
+    @property
+    def gain(self) -> float:
+        """The most that the weights, or either of their factors, can enlarge an input; at least one."""
+        rows = np.abs(self.weight / self.factor).reshape(len(self.weight), -1)
+        return float(rows.sum(axis=1).max(initial=1)) * float(np.abs(self.factor).max(initial=1))
 
     def astype(self, dtype: np.dtype) -> Self:
         return replace(self, weight=self.weight.astype(dtype), bias=self.bias.astype(dtype))
@@ -89,6 +102,10 @@ class Dense(Weighted):
 @dataclass(frozen=True, eq=False)
 class Scale(Weighted):
     """`weight * x + bias`, entry by entry."""
+
+    @property
+    def products(self) -> int:
+        return super().products - bool((np.abs(self.weight) == 1).all() and np.all(self.factor == 1))
 
     def forward(self, *x: np.ndarray) -> np.ndarray:
         return x[0] * self.weight + self.bias
@@ -120,18 +137,31 @@ class Conv(Weighted):
         """[points, positions, inputs]: what the filters of an ungrouped convolution see at each position."""
         return _with_zero(x).take(self.windows.reshape(self.weight[0].size, -1).T, axis=1)
 
+    def _chunks(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Few enough points at a time for their windows to stay in cache. Points come last, so copies are contiguous."""
+        step = max(8, 2**19 // self.windows.size)
+        return [rows[i : i + step].T for i in range(0, max(1, len(rows)), step)]
+
     def forward(self, *x: np.ndarray) -> np.ndarray:
-        kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
-        windows = self.windows.reshape(self.groups, kernels.shape[2], -1)
-        chunks = np.array_split(_with_zero(x[0]), 1 + len(x[0]) * windows.size // 2**20)
-        y = np.concatenate([kernels @ chunk.take(windows, axis=1) for chunk in chunks])
-        y += self.bias.reshape(self.groups, -1, 1)
-        return y.reshape(len(y), -1)
+        kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
+        for chunk in self._chunks(_with_zero(x[0])):
+            seen = np.ascontiguousarray(chunk).take(self.windows, axis=0).reshape(self.groups, kernels.shape[2], -1)
+            y = kernels @ seen + self.bias.reshape(self.groups, -1, 1)
+            results.append(y.reshape(math.prod(self.output_shape), chunk.shape[1]).T)
+        return np.concatenate(results)
 
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
-        kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
-        spread = kernels.transpose(0, 2, 1) @ gradient.reshape(len(y), *kernels.shape[:2], -1)
-        return (_scatter(spread.reshape(len(y), -1), self.windows.ravel(), math.prod(self.input_shape)),)
+        kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
+        (channels, height, width), (top, left, bottom, right) = self.input_shape, self.pads
+        for chunk in self._chunks(gradient):
+            spread = kernels.transpose(0, 2, 1) @ np.ascontiguousarray(chunk).reshape(*kernels.shape[:2], -1)
+            spread = spread.reshape(*self.windows.shape, chunk.shape[1])
+            padded = np.zeros((channels, top + height + bottom, left + width + right, chunk.shape[1]), spread.dtype)
+            for i, j in np.ndindex(self.weight.shape[2:]):
+                seen = padded[:, i * self.dilations[0] :: self.strides[0], j * self.dilations[1] :: self.strides[1]]
+                seen[:, : spread.shape[3], : spread.shape[4]] += spread[:, i, j]
+            results.append(padded[:, top : top + height, left : left + width].reshape(x[0].shape[1], chunk.shape[1]).T)
+        return (np.concatenate(results),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,10 @@ A runtime may reorder or fuse any run of affine operators. Whatever it does, eac
 a term meets at most `n = Network.roundings[node]` roundings. So it is within `((1 + u)^n - 1) * m` of the exact value,
 where `u` is the unit roundoff and the magnitude `m` is the same run with all parameters and inputs made non-negative.
 Provers add that error once per run: where it feeds a non-linear operator or the output.
+
+Where a term is multiplied by `k > 1` constants, a runtime may form products that the graph as written never does. Each
+is at most `Network.gain` times a magnitude or one, so the ceiling is lowered by that gain. And each has at most `k`
+factors, so with the `k`-th root of the underflow threshold added to every factor, its relative error covers underflow.
 """
 
 from __future__ import annotations
@@ -42,8 +46,13 @@ class Rounding:
         unit = float(limits.eps) / 2
         # Hardware may flush float32 and float64 subnormals to zero. It keeps those of float16.
         smallest = float(limits.smallest_subnormal if network.precision == np.float16 else limits.tiny)
-        ceiling = min(1e150, float(limits.max) / _growth(unit, max(network.roundings)))
-        return cls(unit, own, max(1e-150, smallest / unit), ceiling, network.input_type)
+        gain = network.gain if network.products > 1 else 1.0
+        ceiling = float(limits.max) / _growth(unit, max(network.roundings)) / gain
+        if not ceiling > 1:  # a product of constants may overflow by itself
+            return cls(unit, own, 1.0, 0.0, network.input_type)
+        underflow = smallest / unit * gain
+        floor = max(1e-150, underflow, underflow ** (1 / max(1, network.products)))
+        return cls(unit, own, floor, min(1e150, ceiling), network.input_type)
 
     def relative(self, roundings: int) -> float:
         """The error of an affine run, as a share of its magnitude."""

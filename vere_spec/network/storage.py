@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import gzip
 import hashlib
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper, numpy_helper
 
 from vere_spec.errors import InputError
-from vere_spec.files.reading import read_bytes, read_text, resolve
+from vere_spec.files.reading import MAX_BYTES, check_size, read_bytes, read_text, resolve
 from vere_spec.files.writing import write_atomically
 from vere_spec.network import nnet
 from vere_spec.network.graph import Network
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".h5", ".keras", ".safetensors")
+_POINTER_BYTES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +52,14 @@ def read_model(path: Path) -> Stored:
     if format_of(path) in _PICKLE_SUFFIXES:
         raise InputError(f"{path}: only ONNX and .nnet models are read; export this one to ONNX first")
     proto = _parse(read_bytes(path), path)
-    external = [tensor for tensor in _tensors(proto) if external_data_helper.uses_external_data(tensor)]
-    side_files = {_load_side_file(tensor, path): None for tensor in external}
+    side_files, external, size = {}, set(), 0
     for tensor in _tensors(proto):
+        if external_data_helper.uses_external_data(tensor):
+            side_files[_load_side_file(tensor, path)] = None
+            external.add(tensor.name)
+            check_size(path, size := size + len(tensor.raw_data), MAX_BYTES, " with its side files")
         _check_values(tensor, path)
-    return Stored(path, proto, tuple(side_files), frozenset(tensor.name for tensor in external))
+    return Stored(path, proto, tuple(side_files), frozenset(external))
 
 
 def _parse(data: bytes, path: Path) -> onnx.ModelProto:
@@ -68,23 +74,32 @@ def _parse(data: bytes, path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from proto.graph.initializer
-    yield from (attribute.t for node in proto.graph.node for attribute in node.attribute if attribute.HasField("t"))
+def _tensors(part: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor, also those of subgraphs and functions: onnxruntime would follow their side-file paths too."""
+    for field, value in part.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for child in [value] if isinstance(value, Message) else value:
+                yield from [child] if isinstance(child, onnx.TensorProto) else _tensors(child)
+
+
+def _location(tensor: onnx.TensorProto) -> str:
+    return str({entry.key: entry.value for entry in tensor.external_data}.get("location", ""))
 
 
 def _load_side_file(tensor: onnx.TensorProto, model: Path) -> Path:
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    folder = model.parent.resolve()
-    side_file = (folder / location).resolve()
-    if not side_file.is_relative_to(folder):
-        raise InputError(f"{model}: the weights of {tensor.name!r} are in {location!r}, outside the model's folder")
-    if not side_file.is_file():
-        raise InputError(f"{model}: the side file {location!r} with its weights is missing; copy it beside the model")
+    location, folder = _location(tensor), model.parent.resolve()
     try:
+        side_file = (folder / location).resolve()
+        if not side_file.is_relative_to(folder):
+            raise InputError(f"{model}: the weights of {tensor.name!r} are in {location!r}, outside the model's folder")
+        if not side_file.is_file():
+            raise InputError(f"{model}: the side file {location!r} is missing; copy it beside the model")
+        if (size := side_file.stat().st_size) < _POINTER_BYTES:
+            read_bytes(side_file)  # names a Git LFS pointer as such
+        check_size(side_file, size, MAX_BYTES)
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError(f"{side_file}: cannot read the weights of {tensor.name!r}: {error}") from error
+    except (OSError, ValueError, TypeError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"{model}: cannot read {tensor.name!r} from the side file {location!r}: {error}") from error
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]
     return side_file
@@ -102,17 +117,43 @@ def _check_values(tensor: onnx.TensorProto, path: Path) -> None:
 
 def write_model(stored: Stored, network: Network | None, path: Path) -> None:
     """Write in the format that `path` names. Weights that came from a side file go to a new one."""
+    compressed, doubtful = path.suffix.lower() == ".gz", _own_side_files(path)
     if format_of(path) == ".nnet":
         data = nnet.render(stored.proto, network, str(path)).encode()
-    elif stored.external and path.suffix != ".gz":
-        data = _write_side_file(stored, path)
+    elif stored.external and not compressed:
+        data, side_file = _write_side_file(stored, path)
+        doubtful.add(side_file)
     else:
         data = stored.proto.SerializeToString()
-    write_atomically(path, gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
+    try:
+        write_atomically(path, gzip.compress(data, mtime=0) if compressed else data)
+    finally:
+        for side_file in doubtful - _own_side_files(path):
+            if side_file.resolve() not in stored.side_files:
+                _remove_if_unused(side_file)
 
 
-def _write_side_file(stored: Stored, path: Path) -> bytes:
-    """Returns the model that refers to it.
+def _own_side_files(path: Path) -> set[Path]:
+    """The side files that an earlier `write_model` made for the model that is now at `path`."""
+    with suppress(OSError, DecodeError):
+        if path.is_file():
+            names = {_location(tensor) for tensor in _tensors(onnx.load_from_string(path.read_bytes()))}
+            ours = re.escape(path.name) + r"\.[0-9a-f]{12}\.data"
+            return {path.with_name(name) for name in names if re.fullmatch(ours, name)}
+    return set()
+
+
+def _remove_if_unused(side_file: Path) -> None:
+    """It stays if a model beside it names it, such as a copy of the one that was replaced."""
+    with suppress(OSError):
+        others = (other for other in side_file.parent.iterdir() if other.is_file() and other.suffix != ".data")
+        models = (other for other in others if ".onnx" in other.name.lower())
+        if not any(os.fsencode(side_file.name) in model.read_bytes() for model in models):
+            side_file.unlink()
+
+
+def _write_side_file(stored: Stored, path: Path) -> tuple[bytes, Path]:
+    """Returns the model that refers to it, and its path.
 
     The side file is named after its content, so whenever the process dies, the model at `path` has its own weights.
     """
@@ -128,4 +169,4 @@ def _write_side_file(stored: Stored, path: Path) -> bytes:
         tensor.ClearField("raw_data")
         offset += length
     write_atomically(side_file, content)
-    return proto.SerializeToString()
+    return proto.SerializeToString(), side_file
