@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -90,17 +90,11 @@ class Splitting:
         """
         search = load_search(budget)
         searchers = [Searcher(search, self._problem) for _ in range(min(budget.threads, WAVE))]
-        with ThreadPoolExecutor(max(1, len(searchers) - 1)) as pool:
+        with ThreadPoolExecutor(len(searchers)) as pool:
             while len(self.open) and not budget.spent:
                 wave = self._take_wave()
                 quota = min(self._quota, max(8, self.visited // 4))
-                results: list[Result | None] = [None] * len(wave)
-                job = (wave, results, itertools.count(), quota, weak, budget)
-                others = [pool.submit(_work, searcher, *job) for searcher in searchers[1 : len(wave)]]
-                _work(searchers[0], *job)
-                for other in others:
-                    other.result()
-                yield self._collect(wave, results)
+                yield self._collect(wave, _run_wave(pool, searchers[: len(wave)], wave, quota, weak, budget))
 
     def _take_wave(self) -> Boxes:
         """The boxes with the lowest margins among the newest, which keeps the frontier small."""
@@ -127,21 +121,27 @@ class Splitting:
         return left + right
 
 
-def _work(
-    searcher: Searcher,
-    wave: Boxes,
-    results: list[Result | None],
-    tickets: Iterator[int],
-    quota: int,
-    weak: float,
-    budget: Budget,
-) -> None:
-    try:
-        while (i := next(tickets)) < len(wave) and not budget.spent:
+def _run_wave(
+    pool: ThreadPoolExecutor, searchers: list[Searcher], wave: Boxes, quota: int, weak: float, budget: Budget
+) -> list[Result | None]:
+    """This thread only waits, so that it can stop the others in mid-box at the deadline or on Ctrl-C."""
+    results: list[Result | None] = [None] * len(wave)
+    tickets, stop = itertools.count(), searchers[0].state.stop
+
+    def work(searcher: Searcher) -> None:
+        while not stop[0] and (i := next(tickets)) < len(wave):
             results[i] = searcher.run(wave.corners[i], quota, weak)
-    finally:  # after Ctrl-C, leave the other threads nothing to do
-        while next(tickets) < len(wave):
+
+    stop[0] = 0
+    try:
+        jobs = [pool.submit(work, searcher) for searcher in searchers]
+        while wait(jobs, min(0.2, budget.seconds_left)).not_done and not budget.spent:
             pass
+    finally:
+        stop[0] = 1
+    for job in jobs:
+        job.result()
+    return results
 
 
 def prove(network: Network, region: Region, referee: Referee, arithmetic: Arithmetic, budget: Budget) -> Proof:

@@ -41,30 +41,34 @@ def is_chain(network: Network) -> bool:
     return network.is_sequential and all(isinstance(node.operator, kinds) for node in network.nodes[1:])
 
 
+@np.errstate(all="ignore")  # an overflow shows in the ceilings
 def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
     lower, upper = rounding.box(region.lower, region.upper)
     free = np.flatnonzero(lower < upper) if (lower < upper).any() else np.zeros(1, int)
     fixed = lower.copy()
     fixed[free] = 0
-    with np.errstate(all="ignore"):  # an overflow shows in the ceilings
-        layers = _layers(network, rounding, np.equal.outer(free, np.arange(len(fixed))).astype(float), fixed)
+    layers = _layers(network, rounding, np.equal.outer(free, np.arange(len(fixed))).astype(float), fixed)
 
     condition, atoms = region.condition, len(region.condition.offset)
     on_inputs = np.zeros((atoms, network.inputs)) if condition.on_inputs is None else condition.on_inputs
     on_inputs = np.vstack([on_inputs, region.normals])
     on_outputs = np.vstack([condition.on_outputs, np.zeros((len(region.limits), network.outputs))])
     offset = np.concatenate([condition.offset, -region.limits])
-    slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-300
+    slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-160
     last = Layer(on_outputs, offset + on_inputs @ fixed, rounding.own * np.abs(on_outputs), slack, 1e150)
     clauses = tuple(np.concatenate([clause, np.arange(atoms, len(offset))]) for clause in condition.clauses)
     return Chain((*layers, last), free, lower, upper, on_inputs[:, free], atoms, clauses)
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:
-    """Merge each affine run, and the Relu after it, into one layer."""
+    """Merge each affine run, and the Relu after it, into one layer.
+
+    A leaky Relu is never the last, because it is the layer after it that covers the underflow of its product.
+    """
     nodes = network.nodes
     ends = [i for i, node in enumerate(nodes) if isinstance(node.operator, Relu)]
-    ends += [] if ends[-1:] == [len(nodes) - 1] else [len(nodes)]
+    last = nodes[-1].operator
+    ends += [] if isinstance(last, Relu) and not last.leak else [len(nodes)]
     layers, start = [], 0
     for end in ends:
         run = nodes[start + 1 : end]

@@ -126,8 +126,9 @@ def bound_network(s: State, bounds: Floats) -> bool:
             return False
         list_unstable(s, layer, bounds)
         for k in range(0, s.unstable_count[layer], LANES // 2):
-            count = min(LANES // 2, s.unstable_count[layer] - k)
-            tighten(s, layer, skip(s.unstable, s.start[layer] + k), count, bounds)
+            if not s.stop[0]:
+                count = min(LANES // 2, s.unstable_count[layer] - k)
+                tighten(s, layer, skip(s.unstable, s.start[layer] + k), count, bounds)
         list_unstable(s, layer, bounds)
         relax(s, layer, bounds)
     return bound_by_intervals(s, s.layers, bounds)

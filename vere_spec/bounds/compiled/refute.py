@@ -1,8 +1,8 @@
 """Refuting clauses on one relaxed box.
 
-A clause needs all its atoms to be at most zero, so any mixture of them with a positive lower bound refutes it. Each lane
-starts from one atom, and tunes its mixture and the lower slopes together by subgradient steps. A bound that falls short
-still cuts off the part of the box where it is positive.
+A clause needs all its atoms to be at most zero, so any mixture of them with a positive lower bound refutes it. Each
+lane starts from one atom, and tunes its mixture and the lower slopes together by subgradient steps. A bound that falls
+short still cuts off the part of the box where it is positive.
 """
 
 from __future__ import annotations
@@ -111,7 +111,7 @@ def slope_gradient(s: State, n: int, leak: float) -> Lanes:
 
 @kernel
 def tune(s: State, bound: Lanes) -> None:
-    """One Polyak step towards a bound of zero, after `walk_to_atoms` has followed the relaxation from the minimisers."""
+    """One Polyak step towards a bound of zero, once `walk_to_atoms` has run the relaxation from the minimisers."""
     first, zero = s.start[s.layers], splat(0.0)
     top, mixed = splat(-math.inf), zero
     for k in range(s.alive_count[s.layers]):
@@ -194,7 +194,7 @@ def refute(s: State, is_open: Integers) -> None:
             s.clause_box[2 * s.inputs * clause + s.inputs + i] = s.high[i]
             s.clause_blame[s.inputs * clause + i] = 0.0
         for at in range(s.clause_start[clause], s.clause_start[clause + 1]):
-            if is_open[clause]:
+            if is_open[clause] and not s.stop[0]:
                 s.lane_clause[count], s.lane_atom[count] = clause, s.clause_atoms[at]
                 count += 1
                 if count == LANES:

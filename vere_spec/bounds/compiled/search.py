@@ -109,7 +109,7 @@ def search(s: State, box: Floats, quota: int, weak: float) -> None:
         s.point[2 + i] = box[i]
     s.counts[0], s.counts[1], s.worst[0] = 0, 0, math.inf
     depth = 0
-    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota:
+    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota and not s.stop[0]:
         depth += 1 if visit(s, depth, weak) else -1
         s.counts[0] += 1
     for left in range(depth + 1):

@@ -24,7 +24,7 @@ class Result:
 
 
 def pack(chain: Chain) -> dict[str, int | np.ndarray]:
-    """The read-only fields of `State`, which threads share."""
+    """The fields of `State` that threads share."""
     sizes = [len(chain.free), *(len(layer.bias) for layer in chain.layers)]
     padded = [-(-size // LANES) * LANES for size in sizes]
     start = np.cumsum([0, *padded])
@@ -53,6 +53,7 @@ def pack(chain: Chain) -> dict[str, int | np.ndarray]:
         "clauses": len(chain.clauses),
         "clause_start": np.array([0, *itertools.accumulate(map(len, chain.clauses))]),
         "clause_atoms": np.concatenate(chain.clauses).astype(np.int64),
+        "stop": np.zeros(1, np.int64),
     }
 
 

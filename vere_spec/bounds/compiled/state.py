@@ -38,6 +38,7 @@ class State(NamedTuple):
     clauses: int
     clause_start: Integers  # [clauses + 1] into clause_atoms
     clause_atoms: Integers
+    stop: Integers  # [1] set by Python at any moment: skip all tightening, and return with the box still open
 
     # The depth-first stack.
     stack_bounds: Floats  # [MAX_DEPTH, 2, neurons] lower and upper bounds before activation; layer 0's are the box
