@@ -1,0 +1,66 @@
+"""The soundness campaign: random graphs and formulas, judged by onnxruntime, an exact MILP and the other engine.
+
+Usage: python benchmarks/soundness.py --cases 100000 --seed 0 [--jobs 2] [--graph NUMBER]
+Prints counts by kind of case and every fault, and exits with 1 if there was one. tests/campaign/ makes the cases.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from campaign.cases import Tally, Trial
+from threadpoolctl import threadpool_limits
+
+from vere_spec.bounds.compiled.native import load_search
+from vere_spec.budget import Budget
+
+
+def start_worker() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    load_search(Budget())
+
+
+def run_graph(seed: int, folder: Path, number: int) -> Tally:
+    try:
+        return Trial(seed, number, folder).run()
+    except Exception:
+        return Tally(faults=[f"seed {seed}, graph {number}: {traceback.format_exc()}"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", type=int, default=5000, help="stop after the graph that reaches this many")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--graph", type=int, help="run only this graph, as a fault names it")
+    options = parser.parse_args()
+    numbers = range(options.cases) if options.graph is None else [options.graph]
+    total, started = Tally(), time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        multiprocessing.get_context("spawn").Pool(options.jobs, start_worker) as pool,
+    ):
+        for tally in pool.imap(partial(run_graph, options.seed, Path(folder)), numbers):
+            total += tally
+            for fault in tally.faults:
+                print(fault, flush=True)
+            if total.counts["cases"] >= options.cases:
+                break
+    for kind, count in sorted(total.counts.items()):
+        print(f"{count:>9,}  {kind}")
+    print(f"{len(total.faults):>9,}  faults, in {time.monotonic() - started:.0f} s")
+    return int(bool(total.faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

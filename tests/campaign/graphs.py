@@ -1,0 +1,379 @@
+"""Random ONNX graphs over every supported operator, in each opset's own spelling."""
+
+import contextlib
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from vere_spec.network.model import Model
+from vere_spec.network.runtime import open_session
+from vere_spec.network.storage import Stored
+
+TYPES = (np.float16, np.float32, np.float64)
+
+
+class Refused(Exception):
+    """onnxruntime does not run this form, in this opset or type."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+
+class Graph:
+    """A graph under construction. Shapes come from onnxruntime, so none is worked out the way the importer does it."""
+
+    def __init__(self, rng, shape, dtype=np.float32, opset=17, decades=0):
+        """Each constant is scaled by up to `decades` powers of ten, either way."""
+        self.rng, self.dtype, self.opset, self.decades = rng, np.dtype(dtype), opset, decades
+        self.nodes, self.tensors, self.input = [], [], Tensor("x", tuple(shape))
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def integers(self, low, high, count):
+        """With both ends included."""
+        return self.rng.integers(low, high + 1, count).tolist()
+
+    def constant(self, values, dtype=None):
+        self.tensors.append(numpy_helper.from_array(np.array(values, dtype or self.dtype), f"c{len(self.tensors)}"))
+        return Tensor(self.tensors[-1].name, np.shape(values))
+
+    def index(self, values):
+        return self.constant(values, np.int64)
+
+    def values(self, *shape):
+        scale = 10.0 ** self.rng.uniform(-self.decades, self.decades, self.pick((), shape))
+        return self.rng.standard_normal(shape) * scale
+
+    def weights(self, *shape):
+        return self.constant(self.values(*shape))
+
+    def like(self, x):
+        """A shape that broadcasts to that of `x`."""
+        return self.pick((), x.shape, x.shape[-1:], tuple(self.pick(1, n) for n in x.shape))
+
+    def node(self, kind, *inputs, outputs=1, **attributes):
+        names = [f"t{len(self.nodes)}_{i}" for i in range(outputs)]
+        self.nodes.append(helper.make_node(kind, [x.name if x else "" for x in inputs], names, **attributes))
+        try:
+            session = open_session(self.proto(*names).SerializeToString(), optimise=False)
+            found = session.run(None, {"x": np.zeros(self.input.shape, self.dtype)})
+        except Exception as error:
+            raise Refused(error) from error
+        if not all(value.size for value in found):
+            raise Refused("an empty result")
+        results = [Tensor(name, value.shape) for name, value in zip(names, found, strict=True)]
+        return results if outputs > 1 else results[0]
+
+    def since(self, opset, kind, x, **settings):
+        """A node whose settings were attributes until `opset`, and are inputs from then on."""
+        if self.opset < opset:
+            return self.node(kind, x, **{name: value for name, value in settings.items() if value is not None})
+        stored = (
+            v if v is None else self.index(v) if isinstance(v, list) else self.constant(v) for v in settings.values()
+        )
+        return self.node(kind, x, *stored)
+
+    def reshape(self, x, *shape):
+        return x if x.shape == shape else self.node("Reshape", x, self.index(shape))
+
+    def proto(self, *outputs, typed=False):
+        element, opsets = helper.np_dtype_to_tensor_dtype(self.dtype), [helper.make_opsetid("", self.opset)]
+        version = helper.find_min_ir_version_for(opsets)
+        ports = [helper.make_tensor_value_info("x", element, self.input.shape)]
+        if version < 4:
+            ports += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in self.tensors]
+        ends = [
+            helper.make_tensor_value_info(y.name, element, y.shape) if typed else helper.make_empty_tensor_value_info(y)
+            for y in outputs
+        ]
+        graph = helper.make_graph(self.nodes, "random", ports, ends, self.tensors)
+        return helper.make_model(graph, ir_version=version, opset_imports=opsets)
+
+    def model(self, output):
+        return Model.of(Stored(Path("random.onnx"), self.proto(output, typed=True)))
+
+
+@functools.cache
+def opsets():
+    """From 8 to the newest that onnxruntime runs."""
+    for newest in range(onnx.defs.onnx_opset_version(), 8, -1):
+        graph = Graph(None, (1,), opset=newest)
+        with contextlib.suppress(Refused, ValueError):
+            graph.node("Relu", graph.input)
+            return range(8, newest + 1)
+    raise AssertionError("onnxruntime runs nothing")
+
+
+def dense(g, x, size=None):
+    """One row in and one row out, as Gemm or as MatMul and Add."""
+    x, size = g.reshape(x, 1, x.size), size or g.pick(2, 3, 5, 9)
+    if g.pick(True, False):
+        return g.node("Gemm", x, g.weights(size, x.size), g.weights(size), transB=1)
+    return g.node("Add", g.node("MatMul", x, g.weights(x.size, size)), g.weights(size))
+
+
+def gemm(g, x):
+    rows = g.pick(*(n for n in (1, 1, 2, 3) if x.size % n == 0))
+    inner, size, left, flip, flip_weight = x.size // rows, g.pick(1, 2, 4), *g.integers(0, 1, 3)
+    x = g.reshape(x, *((rows, inner) if left == flip else (inner, rows))[::-1])
+    weight = g.weights(*((inner, size) if left != flip_weight else (size, inner)))
+    result = (rows, size) if left else (size, rows)
+    bias = g.pick(*[g.weights(*g.like(Tensor("", result)))] * 3, *[None] * (g.opset >= 11))
+    flips = dict(zip(("transA", "transB")[:: 1 if left else -1], (flip, flip_weight), strict=True))
+    scales = {"alpha": g.pick(1.0, 0.3, -2.0), "beta": g.pick(1.0, 0.0, -0.7)}
+    return g.node("Gemm", *((x, weight) if left else (weight, x)), *[bias] * bool(bias), **flips, **scales)
+
+
+def matmul(g, x):
+    x, size = g.pick(x, g.reshape(x, x.size)), g.pick(1, 3)
+    if g.pick(True, False):
+        inner = x.shape[-1]
+        return g.node("MatMul", x, g.weights(*g.pick((inner, size), (inner,), (1, inner, size))))
+    inner = x.shape[-2:][0]
+    return g.node("MatMul", g.weights(*g.pick((size, inner), (inner,), (1, size, inner))), x)
+
+
+def image(g, x, rank=None):
+    """`x` if it is an image, or else one that is made from it."""
+    rank = rank or g.pick(3, 4)
+    if len(x.shape) == rank and x.shape[0] == 1 and min(x.shape[2:]) > 1:
+        return x
+    shape = (1, g.pick(1, 2), *g.integers(2, 6 if rank == 3 else 4, rank - 2))
+    return g.reshape(dense(g, x, math.prod(shape)), *shape)
+
+
+def window(g, x, dilated):
+    """A kernel and its attributes, with any kind of padding."""
+    rank = len(x.shape) - 2
+    kernel = [min(size, k) for size, k in zip(x.shape[2:], g.integers(1, 3, rank), strict=True)]
+    attributes = {"kernel_shape": kernel, "strides": g.integers(1, g.pick(1, 2, 3), rank)}
+    if (mode := g.pick("NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")) != "NOTSET":
+        return kernel, attributes | {"auto_pad": mode}
+    attributes["pads"] = [int(g.rng.integers(k)) for k in kernel * 2]
+    if dilated:
+        attributes["dilations"] = [
+            g.pick(1, 2) if 2 * k <= n + 1 else 1 for k, n in zip(kernel, x.shape[2:], strict=True)
+        ]
+    return kernel, attributes
+
+
+def conv(g, x):
+    x = image(g, x)
+    (kernel, attributes), groups = window(g, x, True), g.pick(1, x.shape[1])
+    filters, bias = groups * g.pick(1, 2), g.pick("input", "node", "none")
+    inputs = [g.weights(filters, x.shape[1] // groups, *kernel), *[g.weights(filters)] * (bias == "input")]
+    y = g.node("Conv", x, *inputs, group=groups, **attributes)
+    return g.node("Add", y, g.weights(filters, *[1] * len(kernel))) if bias == "node" else y
+
+
+def conv_transpose(g, x):
+    x = image(g, x)
+    (kernel, attributes), groups, each = window(g, x, True), g.pick(1, x.shape[1]), g.pick(1, 2)
+    if (form := g.pick("plain", "output_padding", "output_shape")) == "output_padding":
+        attributes[form] = [int(g.rng.integers(stride)) for stride in attributes["strides"]]
+    elif form == "output_shape":
+        sizes = zip(x.shape[2:], attributes["strides"], kernel, strict=True)
+        attributes[form] = [(size - 1) * stride + k - g.pick(0, 1) for size, stride, k in sizes]
+    inputs = [g.weights(x.shape[1], each, *kernel), *[g.weights(groups * each)] * g.pick(0, 1)]
+    return g.node("ConvTranspose", x, *inputs, group=groups, **attributes)
+
+
+def pool(kind, g, x):
+    x = image(g, x)
+    attributes = window(g, x, g.opset >= (10 if kind == "MaxPool" else 19))[1]
+    if g.opset >= 10:
+        attributes["ceil_mode"] = g.pick(0, 1)
+    if kind == "AveragePool":
+        attributes["count_include_pad"] = g.pick(0, 1)
+    return g.node(kind, x, **attributes)
+
+
+def batch_norm(g, x):
+    x = x if len(x.shape) > 1 else g.reshape(x, 1, x.size)
+    gamma, beta, mean = (g.weights(x.shape[1]) for _ in range(3))
+    variance = g.constant(np.abs(g.values(x.shape[1])) + 0.01)
+    return g.node("BatchNormalization", x, gamma, beta, mean, variance, **g.pick({}, {"epsilon": 1e-3}))
+
+
+def pad(g, x):
+    x, mode = image(g, x), g.pick("constant", "constant", "reflect", "edge", *["wrap"] * (g.opset >= 19))
+    rank, value = len(x.shape) - 2, g.pick(0.0, 0.0, 0.7)
+    pads = [0, 0, *g.integers(0, 1, rank), 0, 0, *g.integers(-(mode == "constant"), 1, rank)]
+    if g.opset < 11:
+        return g.node("Pad", x, pads=pads, mode=mode, value=value)
+    return g.node("Pad", x, g.index(pads), g.constant(value), mode=mode)
+
+
+def with_constant(kind, g, x):
+    values = g.values(*g.like(x))
+    constant = g.constant(values + np.sign(values) * 0.1 if kind == "Div" else values)
+    return g.node(kind, *((x, constant) if kind in ("Div", "PRelu") or g.pick(True, False) else (constant, x)))
+
+
+def branches(kind, g, x):
+    """A residual connection: `x` meets something computed from it."""
+    other = g.reshape(dense(g, g.pick(x, g.node("Relu", x)), x.size), *x.shape)
+    parts = [x, other][:: g.pick(1, -1)]
+    if kind not in ("Add", "Sub"):
+        parts += g.pick([], [x], [g.weights(*x.shape)])
+    return g.node(kind, *parts, **({"axis": axis(g, x)} if kind == "Concat" else {}))
+
+
+def axis(g, x):
+    return int(g.rng.integers(-len(x.shape) * (g.opset >= 11), len(x.shape)))
+
+
+def clip(g, x):
+    low, high = sorted(g.values(2).tolist())
+    low, high = g.pick((low, high), (0.0, 6.0), (low, None), (None, high))
+    return g.since(11, "Clip", x, min=low, max=high)
+
+
+def reduce(kind, g, x):
+    axes, keep = [axis(g, x)], g.pick(0, 1) if len(x.shape) > 1 else 1
+    if g.opset < (13 if kind == "ReduceSum" else 18):
+        return g.node(kind, x, axes=axes, keepdims=keep)
+    return g.node(kind, x, g.index(axes), keepdims=keep)
+
+
+def slice_(g, x):
+    along = int(np.argmax(x.shape))
+    if g.opset < 10:
+        return g.node("Slice", x, starts=[x.shape[along] // 2], ends=[99], axes=[along])
+    start, end, step = g.pick((x.shape[along] // 2, 99, 1), (0, 99, 2), (-1, -99, -1))
+    return g.node("Slice", x, *(g.index([value]) for value in (start, end, along, step)))
+
+
+def split(g, x):
+    x = dense(g, x, 4)
+    return g.pick(*g.node("Split", x, outputs=2, axis=1, **({"num_outputs": 2} if g.opset >= 18 else {})))
+
+
+def gather(g, x):
+    along = axis(g, x)
+    chosen = g.rng.integers(0, x.shape[along], g.pick((2,), (1, 2), *[()] * (len(x.shape) > 1)))
+    return g.node("Gather", x, g.index(chosen), axis=along)
+
+
+def cast(g, x):
+    """There and back. Going through a finer type keeps the outputs comparable at the model's own precision."""
+    through = g.pick(*(kind for kind in TYPES if g.decades or np.dtype(kind).itemsize >= g.dtype.itemsize))
+    for kind in (through, g.dtype):
+        x = g.node("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(kind)))
+    return x
+
+
+def computed_shape(g, x):
+    first = g.since(13, "Unsqueeze", g.node("Gather", g.node("Shape", x), g.index(0)), axes=[0])
+    rest = g.node("Div", g.since(13, "Unsqueeze", g.node("Size", x), axes=[0]), first)
+    return g.node("Reshape", x, g.node("Concat", first, rest, axis=0))
+
+
+def constant_node(g, x):
+    return g.node("Mul", x, g.node("Constant", value=numpy_helper.from_array(np.array(g.values(1), g.dtype))))
+
+
+def blocks(g, x):
+    x = g.node("DepthToSpace", g.reshape(dense(g, x, 8), 1, 4, 1, 2), blocksize=2)
+    return g.node("SpaceToDepth", g.node("Transpose", x, perm=[0, 1, 3, 2]), blocksize=2)
+
+
+def plain(kind, g, x):
+    return g.node(kind, x)
+
+
+def _each(form, *kinds, suffix=""):
+    return {kind + suffix: functools.partial(form, kind) for kind in kinds}
+
+
+CHAIN_STEPS = {
+    "dense": dense,
+    "BatchNormalization": batch_norm,
+    "Cast": cast,
+    "Clip": clip,
+    "Constant": constant_node,
+    "Flatten": lambda g, x: g.node("Flatten", x, axis=int(g.rng.integers(len(x.shape) + 1))),
+    "Gather": gather,
+    "HardSigmoid": lambda g, x: g.node("HardSigmoid", x, **g.pick({}, {"alpha": 1 / 6})),
+    "LeakyRelu": lambda g, x: g.node("LeakyRelu", x, **g.pick({}, {"alpha": 0.3})),
+    "PRelu, one slope": lambda g, x: g.node("PRelu", x, g.constant([0.25])),
+    "Shape": computed_shape,
+    "Slice": slice_,
+    "Split": split,
+    "Squeeze": lambda g, x: g.since(13, "Squeeze", g.since(13, "Unsqueeze", x, axes=[0, 2]), axes=[0]),
+    "Transpose": lambda g, x: g.node("Transpose", x, perm=g.rng.permutation(len(x.shape)).tolist()),
+    **_each(plain, "Dropout", "Identity", "Neg", "Relu"),
+    **_each(with_constant, "Add", "Div", "Max", "Min", "Mul", "Sub", suffix=", constant"),
+}
+"""These keep a network fit for the compiled engine."""
+
+STEPS = CHAIN_STEPS | {
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "DepthToSpace": blocks,
+    "Expand": lambda g, x: g.node("Expand", x, g.index([2, *x.shape])),
+    "Gemm": gemm,
+    "GlobalAveragePool": lambda g, x: g.node("GlobalAveragePool", image(g, x)),
+    "GlobalMaxPool": lambda g, x: g.node("GlobalMaxPool", image(g, x)),
+    "LeakyRelu, any slope": lambda g, x: g.node("LeakyRelu", x, alpha=g.pick(-0.5, 2.0)),
+    "MatMul": matmul,
+    "Pad": pad,
+    "PRelu": functools.partial(with_constant, "PRelu"),
+    "Tile": lambda g, x: g.node("Tile", x, g.index([1] * (len(x.shape) - 1) + [2])),
+    **_each(branches, "Add", "Concat", "Max", "Mean", "Min", "Sub", "Sum"),
+    **_each(plain, "Abs", "Sigmoid", "Tanh"),
+    **_each(pool, "AveragePool", "MaxPool"),
+    **_each(reduce, "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
+}
+
+FUSED = (
+    *(("Conv", second) for second in ("BatchNormalization", "Mul, constant", "Add, constant", "Clip", "Add")),
+    *(("Pad", second) for second in ("Conv", "MaxPool", "AveragePool")),
+    *(("MatMul", second) for second in ("BatchNormalization", "Div, constant")),
+    *(("Mul, constant", "MatMul"), ("Transpose", "Gemm"), ("Gemm", "Sum"), ("Relu", "Clip")),
+)
+"""Pairs that runtimes like to fuse."""
+
+
+def softmax(g, x):
+    return g.node("Softmax", g.reshape(x, 1, x.size), **g.pick({}, {"axis": 1}))
+
+
+def attempt(step, g, x):
+    """`x` itself where onnxruntime refuses the step or the result is unwieldy."""
+    before = len(g.nodes), len(g.tensors)
+    with contextlib.suppress(Refused):
+        y = step(g, x)
+        if 0 < len(y.shape) < 6 and y.size <= 64:
+            return y
+    del g.nodes[before[0] :], g.tensors[before[1] :]
+    return x
+
+
+def random_model(rng, chain):
+    """A small model, and whether its constants are badly scaled. A `chain` has only dense layers, one after another."""
+    dtype = TYPES[rng.choice(3, p=[0.15, 0.7, 0.15])]
+    decades = int(rng.choice([0, 0, 0, 1, 2] if dtype == np.float16 else [0, 0, 0, 0, 1, 3, 8, 15]))
+    shapes = [(1, 1), (1, 2), (2,), (1, 3), (1, 5)] + ([] if chain else [(1, 1, 4), (1, 1, 2, 3), (1, 2, 4, 4)])
+    g = Graph(rng, shapes[rng.integers(len(shapes))], dtype, int(rng.choice(opsets())), decades)
+    x, steps = g.input, CHAIN_STEPS if chain else STEPS
+    for _ in range(g.pick(1, 2, 3)):
+        first = g.pick(("dense",), ("dense", g.pick(*steps))) if chain else g.pick((g.pick(*steps),), g.pick(*FUSED))
+        for name in (*first, g.pick("Relu", "Relu", "LeakyRelu", g.pick(*steps))):
+            x = attempt(steps[name], g, x)
+    x = dense(g, x, g.pick(1, 2, 3)) if x.size > 6 or x == g.input or g.pick(True, True, False) else x
+    x = attempt(softmax, g, x) if not chain and rng.random() < 0.15 else x
+    return g.model(x), decades > 0
