@@ -294,3 +294,10 @@ def test_the_command():
     assert [change["layer"] for change in report["layers"]] == [1, 2, 3]
     assert report["cost"] == pytest.approx(distance("linf"))
     assert CliRunner().invoke(app, f"{command} --layer 9").exit_code == 2
+
+
+@pytest.mark.parametrize("layer", [1, -1])
+def test_a_threshold_beyond_the_last_activations_range_is_impossible(tmp_path, layer):
+    classifier(last="Sigmoid")
+    bad = save_condition(tmp_path / "q", 3, "(<= Y_0 1.5)")
+    assert patch("m.onnx", "p.npz", bad, output="out.onnx", layer=layer).status == "impossible"

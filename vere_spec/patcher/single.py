@@ -37,8 +37,11 @@ def search_budget(budget: Budget) -> Budget:
 
 
 def solve_layer(layer: Layer, demands: Demands, norm: Norm, budget: Budget) -> Bracket:
-    if not unmet(demands, layer.outputs(layer.unchanged)).any():
+    y = layer.outputs(layer.unchanged)
+    if not unmet(demands, y).any():
         return Bracket(layer.unchanged, 0.0)
+    if np.isneginf(demands.clause_slack(y)).any():  # beyond the range of the last activation
+        return Bracket(None, np.inf, True)
     if not layer.is_linear or demands.has_choices:
         return _Bisection(layer, demands, norm, budget).run()
     try:
