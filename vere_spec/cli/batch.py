@@ -38,6 +38,7 @@ def batch(
     instances: Annotated[Path, Argument(metavar="INSTANCES.csv", help="Rows of model,property[,seconds].")],
     output: Folder,
     repair: Annotated[bool, Option("--repair", help="Repair each row's model, into DIR/repaired.")] = False,
+    no_attack: options.NoAttack = False,
     **settings: Any,
 ) -> None:
     """Verify or repair every row of a VNN-COMP instances.csv.
@@ -49,6 +50,8 @@ def batch(
     for name, (_, default) in () if repair else (options.REPAIR | options.BEHAVIOUR).items():
         if settings.pop(name) != default:
             raise BadParameter(f"--{'no-proof' if name == 'proof' else name.replace('_', '-')} needs --repair")
+    if no_attack:
+        settings["attack"] = False
 
     from vere_spec.api.inputs import as_paths
     from vere_spec.reports.suite import batch_lines

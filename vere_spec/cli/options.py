@@ -22,6 +22,7 @@ Arithmetic = Annotated[Literal["float", "real"], Option(help="float also covers 
 Device = Annotated[Literal["cpu", "cuda"], Option(help="Where large networks are bounded.")]
 Seed = Annotated[int, _option("seed", "N", "The same seed gives the same result.")]
 Threads = Annotated[int | None, _option("threads", "N", "Cores to use. [default: all]")]
+NoAttack = Annotated[bool, Option("--no-attack", help="Switch the falsifier off, to test the prover.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 

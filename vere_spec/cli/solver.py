@@ -76,6 +76,7 @@ def _root(
 @app.command(context_settings={"ignore_unknown_options": True}, epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES))
 def supports(flag: Annotated[str, Argument(metavar="FLAG")]) -> None:
     """Print one capability, an item on each line."""
+    flag = flag.replace("-inputs-", "-input-")  # the standard spells it both ways
     if flag not in CAPABILITIES:
         raise typer.BadParameter(f"{flag!r} is not one of {', '.join(CAPABILITIES)}")
     items = CAPABILITIES[flag]

@@ -17,7 +17,7 @@ def verify(
     model: options.Model,
     properties: options.Properties,
     result: Annotated[Path | None, Option(metavar="FILE", help="Write the answer in the VNN-COMP format.")] = None,
-    no_attack: Annotated[bool, Option("--no-attack", help="Switch the falsifier off, to test the prover.")] = False,
+    no_attack: options.NoAttack = False,
     *,
     junit: Path | None,
     summary: Path | None,

@@ -44,6 +44,6 @@ def cases_of(outcome: Outcome) -> list[Case]:
 
 def _row_case(row: Row, repairs: bool) -> Case:
     found = (prop["counterexample"] for prop in (row.result or {}).get("properties", ()))
-    witness = next(filter(None, found), {})
+    witness = next(filter(None, found), vars(_NONE))
     metrics = row.metrics if repairs else ()
     return Case(row.onnx, row.vnnlib, row.verdict, row.seconds, row.message, metrics=metrics, **witness)
