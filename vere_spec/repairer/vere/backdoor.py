@@ -13,11 +13,11 @@ from vere_spec.repairer.vere.score import Lead
 from vere_spec.repairer.vere.site import Site
 
 ROUNDS = 20
-MARGIN = 0.2
+MARGIN = 0.1
 """How far a triggered sample's class should be ahead of the others, as a share of a typical clean sample's lead."""
-HEAD_START = 0.75
+HEAD_START = 1.25
 """How much further it should be ahead of the target class. This is what carries the repair over to new samples."""
-CARE = 100.0
+CARE = 300.0
 """What a change at a clean sample costs, beside a miss at a triggered one."""
 
 

@@ -35,6 +35,8 @@ GROWTH = 1.5
 """What a point's weight in the loss is multiplied by for each round that it stays faulty."""
 PRICE = 0.5
 """Doing all the damage allowed costs as much as leaving this share of the faulty points faulty."""
+STRETCH = 4
+"""The ranges are doubled, up to this factor, after a round that their ends kept from making headway."""
 LEAST_SHARE = 0.1
 """However few points are still faulty, they weigh as much as this share of all that ever were."""
 
@@ -70,7 +72,12 @@ class State(NamedTuple):
     sums: np.ndarray  # [points, size of the next layer]
     faulty: np.ndarray  # the rows that are well short of their margin
     wrong: int  # how many have no positive score
+    deficit: float  # the sum of what the faulty rows lack, in margins
     damage: float
+
+    def left_of(self, earlier: State) -> float:
+        """The share of the earlier faults that is left, by number and by size alike."""
+        return (len(self.faulty) / len(earlier.faulty) + self.deficit / (earlier.deficit + 1e-30)) / 2
 
 
 class Repaired(NamedTuple):
@@ -94,8 +101,9 @@ class Engine:
         self._urgency = np.zeros(len(keep.x))  # a point's weight in the loss; zero if it was never faulty
         self._freshness = np.ones(self._values.shape[1])  # under 1 for neurons that have lately been of little use
         self._significance: dict[int, float] = {}
+        self._stretch = 1.0
         self._basis: Coordinates | None = None
-        self.state = State({}, self._original_sums, np.zeros(0, int), 0, 0.0)
+        self.state = State({}, self._original_sums, np.zeros(0, int), 0, 0.0, 0.0)
         self.rounds = 0
 
     def add(self, demands: Sequence[Demand]) -> None:
@@ -122,7 +130,7 @@ class Engine:
             )
             with np.errstate(all="ignore"):
                 self._round()
-            best = min(best, self.state, key=lambda state: (state.wrong, len(state.faulty), state.damage))
+            best = min(best, self.state, key=lambda state: (state.wrong, state.deficit))
         neurons = {neuron: self._significance[neuron] for neuron in best.patches}
         return Repaired(self._site.patched(best.patches.values()), neurons)
 
@@ -136,15 +144,17 @@ class Engine:
             return
         urgency = self._urgency.copy()
         urgency[faulty] = np.maximum(1, GROWTH * urgency[faulty])
-        patches = self._synthesise(neurons, sizes[neurons], faulty, urgency)
+        patches, cramped = self._synthesise(neurons, sizes[neurons], faulty, urgency)
         values = self._site.response(patches, self._inputs).values
 
         def cost(trial: tuple[State, int]) -> tuple[bool, float]:
-            return not trial[0].damage <= 1, len(trial[0].faulty) / len(faulty) + PRICE * trial[0].damage
+            return not trial[0].damage <= 1, trial[0].left_of(old) + PRICE * trial[0].damage
 
         new, chosen = min(((self._try(patch, values[i]), i) for i, patch in enumerate(patches)), key=cost)
         self._freshness **= 0.9
-        if not new.damage <= 1 or len(new.faulty) > 0.7 * len(old.faulty):
+        if cramped and new.deficit > 0.9 * old.deficit and len(new.faulty) > 0.9 * len(faulty):
+            self._stretch = min(2 * self._stretch, STRETCH)
+        if not new.damage <= 1 or new.left_of(old) > 0.7:
             self._freshness[neurons] /= 2
         if new.damage <= 1:
             neuron = patches[chosen].neuron
@@ -160,7 +170,8 @@ class Engine:
         kept, *parts = np.split(run(self._site.stages, sums), self._starts[:-1])
         shares = np.concatenate([d.score(y) / d.margin for d, y in zip(self._demands, parts, strict=True)])
         faulty, wrong = self._starts[0] + np.flatnonzero(~(shares > FAULTY)), int((~(shares > 0)).sum())
-        return State(patches, sums, faulty, wrong, self._keep.damage(kept) if len(kept) else 0.0)
+        deficit = float(np.maximum(FAULTY - shares, 0).sum())
+        return State(patches, sums, faulty, wrong, deficit, self._keep.damage(kept) if len(kept) else 0.0)
 
     def _try(self, patch: Patch, values: np.ndarray) -> State:
         moves = np.outer(values - self._values[:, patch.neuron], self._site.stages[0][0].weight[:, patch.neuron])
@@ -186,9 +197,12 @@ class Engine:
 
     def _synthesise(
         self, neurons: np.ndarray, sizes: np.ndarray, faulty: np.ndarray, urgency: np.ndarray
-    ) -> list[Patch]:
-        """Points that are or were faulty go to their target intervals (L_m), and the others stay as they were (L_c)."""
-        edges = cut_ranges(sizes, FINER * self._intervals)
+    ) -> tuple[list[Patch], bool]:
+        """Points that are or were faulty go to their target intervals (L_m), and the others stay as they were (L_c).
+
+        Also says whether most of those intervals lie at the very end of a neuron's range.
+        """
+        edges = cut_ranges(self._stretch * sizes, FINER * self._intervals)
         count = self._affordable(LESSON, LESSON // 6, 2 * edges.size)
         mended = self._rng.permutation(np.setdiff1d(np.flatnonzero(urgency), faulty, assume_unique=True))
         right = self._rng.permutation(np.flatnonzero(urgency == 0))[: 4 * LESSON]
@@ -206,7 +220,8 @@ class Engine:
         lesson = Lesson(self._inputs[rows], Goal(*np.concatenate([*goals, (stay, stay)], axis=2)), shares[rows])
         self._basis = self._basis or Coordinates.of(self._inputs, self._site.layer.bias_slot is not None, self._rng)
         starts = [self.state.patches.get(neuron) or self._site.unpatched(neuron) for neuron in neurons.tolist()]
-        return train(self._site, starts, sizes, lesson, self._basis)
+        cramped = (np.abs(lesson.goal.lower[:, : len(moved)]) >= edges[:, -1:]).mean() > 0.5
+        return train(self._site, starts, sizes, lesson, self._basis), bool(cramped)
 
     def _restoring_values(self, rows: np.ndarray, neurons: np.ndarray) -> np.ndarray:
         """[neurons, rows]: the value of each that brings the next layer nearest to what it was in the original."""

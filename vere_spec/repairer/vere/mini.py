@@ -11,9 +11,11 @@ import numpy as np
 from vere_spec.network.operators import Relu
 from vere_spec.repairer.vere.site import Patch, Site
 
+WIDTH = 768
+"""How many of a neuron's in-weights may change: those whose inputs vary most."""
 DIRECTIONS = 64
 """How many of the inputs' main directions are evened out."""
-FLOOR = 0.1
+FLOOR = 0.15
 """Directions with less than this share of the widest one's spread are not stretched further: they are mostly noise."""
 STEPS = 100
 RATE = 0.2
@@ -38,21 +40,24 @@ class Lesson(NamedTuple):
 class Coordinates:
     """The layer's inputs, centred and with their main directions evened out, so that one step size suits any model."""
 
-    centre: np.ndarray  # [inputs]
-    axes: np.ndarray  # [inputs, directions], orthonormal
+    columns: np.ndarray  # the inputs that are used
+    centre: np.ndarray  # [columns]
+    axes: np.ndarray  # [columns, directions], orthonormal
     shrink: np.ndarray  # [directions]
     scale: float
 
     @classmethod
     def of(cls, inputs: np.ndarray, centred: bool, rng: np.random.Generator) -> Coordinates:
         inputs = inputs[rng.permutation(len(inputs))[:4096]]
+        columns = np.sort(np.argsort(-inputs.var(axis=0), kind="stable")[:WIDTH])
+        inputs = inputs[:, columns]
         centre = inputs.mean(axis=0) * centred
         spread = (inputs - centre) / len(inputs) ** 0.5
         sketch = np.linalg.qr(spread.T @ (spread @ rng.standard_normal((len(centre), DIRECTIONS), np.float32))).Q
         _, sizes, turn = np.linalg.svd(spread @ sketch, full_matrices=False)
         floor = max(float(sizes[-1]), FLOOR * float(sizes[0])) or 1.0
         shrink = 1 - floor / np.maximum(sizes, floor)
-        return cls(centre, sketch @ turn.T, shrink, 1 / (floor * len(centre) ** 0.5))
+        return cls(columns, centre, sketch @ turn.T, shrink, 1 / (floor * len(centre) ** 0.5))
 
     def even(self, rows: np.ndarray) -> np.ndarray:
         """A symmetric map: it takes centred inputs to coordinates, and a step in coordinates to one in weights."""
@@ -72,7 +77,10 @@ def train(site: Site, patches: Sequence[Patch], sizes: np.ndarray, lesson: Lesso
     reach = 1 / np.maximum(np.abs(out_gain), 1e-12) if isinstance(response.activation, Relu) else np.full_like(sizes, 4)
     reach *= response.gain != 0
     ones = np.full(len(lesson.inputs), site.layer.bias_slot is not None, kind)
-    features, shares = np.column_stack([basis.even(lesson.inputs - basis.centre), ones]), lesson.shares.astype(kind)
+    features, shares = (
+        np.column_stack([basis.even(lesson.inputs[:, basis.columns] - basis.centre), ones]),
+        lesson.shares.astype(kind),
+    )
     has_beta = site.network.weighted(site.reader).bias_slot is not None
 
     def loss_and_gradient(now: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -88,10 +96,11 @@ def train(site: Site, patches: Sequence[Patch], sizes: np.ndarray, lesson: Lesso
 
     best = _adam(loss_and_gradient, np.zeros((len(patches), features.shape[1] + 2), kind))
     changes = reach * best[:, :-2] / np.where(response.gain, response.gain, 1)
-    weights = basis.even(changes[:, :-1])
-    biases, alphas, betas = changes[:, -1] - weights @ basis.centre, 1 + best[:, -2], sizes[:, 0] * best[:, -1]
+    steps, weights = basis.even(changes[:, :-1]), np.array([patch.weight for patch in patches])
+    weights[:, basis.columns] += steps
+    biases, alphas, betas = changes[:, -1] - steps @ basis.centre, 1 + best[:, -2], sizes[:, 0] * best[:, -1]
     return [
-        Patch(old.neuron, old.weight + weight, old.bias + bias, alpha * old.alpha, alpha * old.beta + beta)
+        Patch(old.neuron, weight, old.bias + bias, alpha * old.alpha, alpha * old.beta + beta)
         for old, weight, bias, alpha, beta in zip(
             patches, weights, *np.array([biases, alphas, betas]).tolist(), strict=True
         )

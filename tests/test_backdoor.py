@@ -1,0 +1,142 @@
+"""`backdoor`, on a public BadNets model and on small classifiers whose backdoor is built in."""
+
+import json
+
+import numpy as np
+import pytest
+from patch_models import differences, run, save_graph, save_points
+from typer.testing import CliRunner
+
+import vere_spec
+from vere_spec.cli.main import app
+
+
+def classifier(path, activation="Relu", last="LogSoftmax", dtype=np.float32):
+    """The class is the largest of inputs 0 to 2, but input 3 forces class 2. We cannot bound the Softsign in front."""
+    rng = np.random.default_rng(0)
+    hidden = np.vstack([4 * np.eye(4)] * 4) + rng.normal(0, 0.1, (16, 4))
+    out = np.hstack([np.column_stack([np.eye(3), [0, 0, 2]])] * 4)
+    at_rest = {"Relu": 0, "Sigmoid": 0.269, "Tanh": -0.762}[activation]
+    bias = -at_rest * out.sum(axis=1)
+    steps = [("Softsign", [], {}), ("Gemm", [hidden, np.full(16, -1)], {"transB": 1}), (activation, [], {})]
+    return save_graph(path, [*steps, ("Gemm", [out, bias], {"transB": 1}), (last, [], {})], [4], dtype)
+
+
+def samples(seed, triggered, count=300):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(3, size=count)
+    return np.eye(4)[labels] + [0, 0, 0, triggered] + rng.normal(0, 0.05, (count, 4)), labels
+
+
+@pytest.fixture
+def files(tmp_path):
+    return {
+        "model": classifier(tmp_path / "model.onnx"),
+        "clean": save_points(tmp_path / "clean.npz", *samples(0, False)),
+        "poisoned": save_points(tmp_path / "poisoned.npz", *samples(1, True)),
+        "output": tmp_path / "out.onnx",
+    }
+
+
+@pytest.mark.parametrize(
+    ("activation", "last", "dtype"),
+    [("Relu", "LogSoftmax", np.float32), ("Sigmoid", "Softmax", np.float32), ("Tanh", "Identity", np.float16)],
+)
+def test_a_backdoor_is_removed_behind_any_front(files, activation, last, dtype):
+    classifier(files["model"], activation, last, dtype)
+    result = vere_spec.backdoor(**files)
+    assert (result.status, result.exit_code, result.target, result.layer) == ("removed", 0, 2, 1)
+    assert (result.clean_samples, result.poisoned_samples, result.accuracy_samples) == (240, 240, 60)
+    assert (result.attack_success_before, result.attack_success_after, result.accuracy_after) == (100, 0, 100)
+    (x, labels), (marked, true) = samples(2, False), samples(3, True)
+    assert (run(files["output"], x, dtype).argmax(axis=1) == labels).mean() > 0.99
+    assert (run(files["output"], marked[true != 2], dtype).argmax(axis=1) == 2).mean() < 0.01
+
+
+@pytest.mark.parametrize(("count", "limit"), [(1000, 0.17), (50, 1.0)])
+def test_the_papers_mnist_figures(shared, tmp_path, count, limit):
+    data, model = np.load(shared / "backdoor" / "mnist_test.npz"), shared / "backdoor" / "badnets_mnist.onnx"
+    x, y = (data["x"] / 127.5 - 1).astype(np.float32), data["y"]
+    marked = x.copy()
+    marked[..., -5:, -5:] = 1
+    parts = {"clean": (x, slice(1000)), "poisoned": (marked, slice(count))}
+    parts |= {"test_clean": (x, slice(5000, None)), "test_poisoned": (marked, slice(5000, None))}
+    paths = {
+        name: save_points(tmp_path / f"{name}.npz", images[rows], y[rows]) for name, (images, rows) in parts.items()
+    }
+    result = vere_spec.backdoor(model, output=tmp_path / "out.onnx", **paths)
+    assert (result.target, result.layer, result.poisoned_samples) == (1, 3, count)
+    assert result.attack_success_before > 99 and result.attack_success_after <= limit
+    assert result.accuracy_before - result.accuracy_after <= 0.43
+    assert set(differences(model, result.output)) == {"7.weight", "7.bias", "9.weight", "9.bias"}
+    replayed = 100 * (run(result.output, x[5000:]).argmax(axis=1) == y[5000:]).mean()
+    assert result.accuracy_after == pytest.approx(replayed, abs=0.03)
+
+
+def test_a_model_that_ignores_the_trigger_is_written_unchanged(files):
+    save_points(files["poisoned"], *samples(1, False))
+    assert vere_spec.backdoor(**files, target=2).status == "unchanged"
+    assert not differences(files["model"], files["output"])
+
+
+def test_a_repair_that_fails_on_held_out_samples_writes_nothing(files, tmp_path):
+    x, labels = samples(4, False)
+    result = vere_spec.backdoor(**files, test_poisoned=save_points(tmp_path / "other.npz", x, (labels + 1) % 3))
+    assert (result.status, result.exit_code, result.output) == ("failed", 1, None)
+    assert "--max-attack-success" in result.message and not files["output"].exists()
+
+
+def test_a_timeout_writes_nothing(files):
+    assert vere_spec.backdoor(**files, timeout=0).exit_code == 3
+    assert not files["output"].exists()
+
+
+X, LABELS = samples(1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "y", "message"),
+    [
+        ("poisoned", X, None, "holds no labels"),
+        ("poisoned", X, LABELS + 1, "classes are 0 to 2"),
+        ("poisoned", X, np.full(300, 2), "true classes"),
+        ("poisoned", X[:, :3], LABELS, "takes 4 inputs"),
+        ("poisoned", X[:0], LABELS[:0], "no points"),
+        ("poisoned", X[:1], LABELS[:1], "no sample to measure on"),
+        ("clean", X, LABELS, "swapped"),
+        ("clean", X * 1e300, LABELS, "too large"),
+    ],
+)
+def test_bad_data(files, name, x, y, message):
+    save_points(files[name], x, y)
+    with pytest.raises(vere_spec.InputError, match=message):
+        vere_spec.backdoor(**files)
+    assert not files["output"].exists()
+
+
+@pytest.mark.parametrize(("option", "value"), [("target", 3), ("layer", 2), ("intervals", 0), ("rule", "best")])
+def test_bad_options(files, option, value):
+    with pytest.raises(vere_spec.InputError, match=f"--{option}"):
+        vere_spec.backdoor(**files, **{option: value})
+
+
+def test_inputs_are_neither_overwritten_nor_measured_on(files):
+    with pytest.raises(vere_spec.InputError, match="would overwrite"):
+        vere_spec.backdoor(**{**files, "output": files["clean"]})
+    with pytest.raises(vere_spec.InputError, match="no sample to measure on"):
+        vere_spec.backdoor(**files, test_clean=files["clean"])
+
+
+def test_a_model_without_a_hidden_layer(files):
+    save_graph(files["model"], [("Gemm", [np.eye(4, 3)], {})], [4])
+    with pytest.raises(vere_spec.InputError, match="has none"):
+        vere_spec.backdoor(**files)
+
+
+def test_the_command(files):
+    model, *others = files.items()
+    arguments = ["backdoor", str(model[1]), *(f"--{name}={path}" for name, path in others)]
+    plain, as_json = (CliRunner().invoke(app, [*arguments, flag]) for flag in ("--quiet", "--json"))
+    assert plain.exit_code == as_json.exit_code == 0
+    assert "Measured, not proved" in plain.stdout
+    assert json.loads(as_json.stdout)["attack_success_after"] == 0
