@@ -7,7 +7,7 @@ from statistics import fmean
 
 from vere_spec.reports.text import Lines, headline, line, percent, table
 from vere_spec.suites.collision import entries, read_table, spec
-from vere_spec.suites.jobs import METRICS, BatchResult, Row
+from vere_spec.suites.jobs import METRICS, NOT_RUN, BatchResult, Row
 from vere_spec.suites.ledger import RESULTS
 
 SHOWN_ROWS = 50
@@ -43,6 +43,7 @@ def acasxu_lines(result: BatchResult) -> Lines:
 
 def _problems(rows: list[Row]) -> Lines:
     """Errors and unknowns come first, because they need the user."""
+    rows = [row for row in rows if row.message != NOT_RUN]
     for row in sorted(rows, key=lambda row: row.verdict == "violated")[:SHOWN_ROWS]:
         yield headline(row.verdict, f"{row.onnx}  {row.vnnlib}", 8)
         if row.message:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import tempfile
 import threading
@@ -58,7 +59,8 @@ def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress
             position = positions.pop(future)
             yield position, _receive(jobs[position], future, address)
     finally:
-        client.close()
+        with distributed.utils.silence_logging_cmgr(logging.CRITICAL):  # a lost scheduler would log a traceback
+            client.close()
 
 
 def _pack(path: Path, side_files: Sequence[Path]) -> Parcel:

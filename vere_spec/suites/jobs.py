@@ -9,6 +9,7 @@ from typing import Any
 from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
+NOT_RUN = "the batch stopped before this row"
 
 
 @dataclass(frozen=True)

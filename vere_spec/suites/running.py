@@ -20,7 +20,7 @@ from vere_spec.budget import Progress, available_cores
 from vere_spec.errors import InputError
 from vere_spec.files.reading import MEGABYTE, resolve
 from vere_spec.spec.vnnlib import read_property
-from vere_spec.suites.jobs import BatchResult, Job, Row
+from vere_spec.suites.jobs import NOT_RUN, BatchResult, Job, Row
 from vere_spec.suites.ledger import RESULTS, STATE, Ledger, open_ledger
 from vere_spec.suites.sources import Sources, check_outputs
 from vere_spec.suites.workers import Finished, run_locally
@@ -95,7 +95,7 @@ def run_jobs(
             if not any(position in rows for position in keys):
                 raise
             stopped = f"{error} Run the same command again to resume."
-    ordered = [rows.get(i) or Row.without_result(job, "unknown", "not run") for i, job in enumerate(jobs)]
+    ordered = [rows.get(i) or Row.without_result(job, "unknown", NOT_RUN) for i, job in enumerate(jobs)]
     return BatchResult.of(
         ordered, "repair" if repairs else "verify", folder, resumed, time.monotonic() - started, stopped
     )
