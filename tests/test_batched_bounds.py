@@ -146,3 +146,15 @@ def test_crown_agrees_with_auto_lirpa(name, tmp_path):
     low, high = module.compute_bounds(x=(lirpa.BoundedTensor(lower.float(), box),), method="CROWN")
     ours = np.ravel(output_bounds(network, lower[0].numpy(), upper[0].numpy(), "real"))
     assert ours == pytest.approx(torch.cat([low[0], high[0]]).tolist(), abs=1e-4)
+
+
+def test_condensing_drops_what_no_free_input_reaches(tmp_path):
+    g = Graph([1, 1, 12, 12])
+    g.dense(g("Flatten", g("Tanh", g("Conv", "x", g.random(2, 1, 3, 3), g.random(2)))), 200, 1)
+    network, free = g.load(tmp_path).network, np.arange(144) == 5 * 12 + 5
+    lower = np.random.default_rng(0).uniform(-1, 1, 144)
+    small = condense(swept(network, lower, lower + free), torch.tensor(free), 1, lambda effort: None).relaxed.circuit
+    assert [step.size for step in small.steps] == [1, 18, 18, 1]
+    assert small(torch.tensor(lower[free] + 0.5)).item() == pytest.approx(
+        network(lower[None] + free / 2).item(), abs=1e-5
+    )

@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,9 @@ from batched_networks import BUILDERS, Graph, chain, region
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from vere_spec.budget import Budget
-from vere_spec.verifier.branching import prove
+from vere_spec.network.model import Model
+from vere_spec.spec.vnnlib import read_property
+from vere_spec.verifier import branching
 from vere_spec.verifier.proof import Settings, Witness
 
 
@@ -16,7 +20,7 @@ def outcome(model, bad, arithmetic="float", confirm=True, budget=None):
         found = np.flatnonzero((bad.condition.margin(x, y) <= 0) & bad.contains(x))
         return Witness(x[found[0]], y[found[0]]) if confirm and len(found) else None
 
-    return prove(model.network, bad, referee, Settings(arithmetic), budget or Budget.of(20, 1))
+    return branching.prove(model.network, bad, referee, Settings(arithmetic), budget or Budget.of(20, 1))
 
 
 def exact_minimum(network, row, limit=20):
@@ -145,3 +149,35 @@ def test_budget_threads_and_determinism(tmp_path):
     proof = outcome(model, bad, budget=Budget.of(20, 1, lambda step, share: shares.append(share)))
     assert proof == outcome(model, bad) and proof.branches > 1
     assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(branching, "TURN", 1)  # so that the first searches give way to refinements
+    monkeypatch.setattr(branching, "GAIN", 0)  # and every circuit is condensed
+    g = Graph([1, 30], seed)
+    x = g("Relu", g.dense("x", 30, 6))
+    for _ in range(3):
+        x = g("Relu", g.dense(x, 6, 6))
+    g.dense(x, 6, 1)
+    model, steps = g.load(tmp_path), []
+    lowest = exact_minimum(model.network, np.ones(1))
+    budget = Budget.of(20, 1, lambda step, share: steps.append(step))
+    assert outcome(model, cube(model, [[1]], [1e-3 - lowest]), budget=budget).status == "proved"
+    assert "tightening the neurons' bounds" in steps
+    assert outcome(model, cube(model, [[1]], [-1e-4 - lowest]), "real").status == "violated"
+
+
+def test_shared_cases(shared):
+    """The prover alone, with a referee that only replays."""
+    with open(shared / "cases" / "expected.csv") as table:
+        rows = [row for row in csv.DictReader(table) if row["expected"] in ("holds", "violated")]
+    found = {}
+    for row in rows:
+        model, regions = (
+            Model.load(shared / "cases" / row["onnx"]),
+            read_property(shared / "cases" / row["vnnlib"]).regions,
+        )
+        statuses = {outcome(model, part, budget=Budget(threads=1)).status for part in regions}
+        found[row["vnnlib"]] = "holds" if statuses == {"proved"} else "violated" if "violated" in statuses else statuses
+    assert found == {row["vnnlib"]: row["expected"] for row in rows}

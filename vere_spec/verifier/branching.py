@@ -40,7 +40,7 @@ def prove(network: Network, region: Region, referee: Referee, settings: Settings
     work = Work(region, referee, budget, torch.float64 if network.working_type == np.float64 else torch.float32)
     try:
         with _torch_settings(budget.threads):
-            outcome = _prove(Goal.of(network, region, settings), work)
+            outcome = _prove(Goal.of(network, region, settings, work.crown), work)
     except Stop as stop:
         return Proof("violated" if stop.witness else "timeout", stop.witness, work.branches, work.share)
     return Proof(outcome, None, work.branches, 1.0 if outcome == "proved" else work.share)

@@ -118,9 +118,15 @@ class Ascent(NamedTuple):
 
 
 def ascend(
-    relaxed: Relaxed, objective: Objective, start: Duals, steps: int, meter: Meter, allowed: Tensor | None = None
+    relaxed: Relaxed,
+    objective: Objective,
+    start: Duals,
+    steps: int,
+    meter: Meter,
+    allowed: Tensor | None = None,
+    pace: Tensor | float = 1.0,
 ) -> Ascent:
-    """Take `steps` steps from `start`.
+    """Take `steps` steps from `start`, of a length that `pace` scales for each box.
 
     With weights, `allowed` is one for each that may be used. They sum to one, so that a positive bound on an empty
     objective shows that those constraints cannot all hold. The ascent ends as soon as that is shown in every box.
@@ -128,8 +134,8 @@ def ascend(
     trace = evaluate(relaxed, objective, start)
     bound, limits = trace.bound, _limits(relaxed)
     best = start.mapped(lambda tensor: tensor.expand(*bound.shape, -1).clone())
-    neurons = _Adam(best.neurons, _rates(relaxed, trace))
-    weights = None if best.weights is None else _Adam(best.weights, WEIGHT_RATE)
+    neurons = _Adam(best.neurons, _rates(relaxed, trace) * pace)
+    weights = None if best.weights is None else _Adam(best.weights, WEIGHT_RATE * pace)
     duals = Duals(neurons.value, weights.value if weights else None)
     until = relaxed.circuit.last if weights else max(objective.terms)
     signed = limits[0].isinf().any()
@@ -138,12 +144,12 @@ def ascend(
         if weights and (bound > 0).all():
             break
         values, gradient = walk(relaxed, trace, duals, until)
-        pace = FINAL_PACE ** (step / steps)
+        decay = FINAL_PACE ** (step / steps)
         reach = _short_of_zero(limits, neurons.value, gradient) if signed else limits
-        neurons.climb(gradient, pace).clamp_(*reach)
+        neurons.climb(gradient, decay).clamp_(*reach)
         if weights and allowed is not None:
             excess = values[until] - (values[until] * weights.value).sum(-1, keepdim=True)
-            weights.climb(excess * allowed, pace).clamp_(min=0).add_(allowed, alpha=1e-12)
+            weights.climb(excess * allowed, decay).clamp_(min=0).add_(allowed, alpha=1e-12)
             weights.value.div_(weights.value.sum(-1, keepdim=True))
         trace = evaluate(relaxed, objective, duals)
         better = (trace.bound > bound).nonzero(as_tuple=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Assembly, Overrides
-from vere_spec.bounds.batched.crown import Objective, crown, sweep, tighten
+from vere_spec.bounds.batched.crown import Bounder, Objective, crown, sweep, tighten
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic, Rounding
 
@@ -40,15 +40,15 @@ def lower_bounds(
 
 
 def output_bounds(
-    network: Network, lower: np.ndarray, upper: np.ndarray, arithmetic: Arithmetic = "float"
+    network: Network, lower: np.ndarray, upper: np.ndarray, arithmetic: Arithmetic = "float", bounder: Bounder = crown
 ) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on each output over one box: the better of CROWN's and the interval's. Infinite if it may overflow."""
     assembly = Assembly(network, Rounding.of(network, arithmetic), "cpu")
     circuit = assembly.whole()
-    relaxed, span, in_range = sweep(circuit, {0: _box(assembly, lower[None], upper[None])}, crown)
+    relaxed, span, in_range = sweep(circuit, {0: _box(assembly, lower[None], upper[None])}, bounder)
     if not in_range.all():
         return np.full(network.outputs, -np.inf), np.full(network.outputs, np.inf)
-    low, high = tighten(relaxed, circuit.last, span, torch.ones_like(span[0], dtype=torch.bool), crown)
+    low, high = tighten(relaxed, circuit.last, span, torch.ones_like(span[0], dtype=torch.bool), bounder)
     return low.numpy().ravel(), high.numpy().ravel()
 
 

@@ -11,6 +11,9 @@ from torch import Tensor
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.linear import Span
 
+ROOMY = 2**29
+"""Bytes that a stack may hold without thrift."""
+
 
 class Domains(NamedTuple):
     """Each is one clause over a part of the region."""
@@ -21,6 +24,8 @@ class Domains(NamedTuple):
     """[domains]: how much of the whole problem each stands for."""
     bound: Tensor
     """[domains]: the parent's estimate of how far the clause is from holding."""
+    pace: Tensor
+    """[domains]: the length of the ascent's steps, as a share of the usual one."""
     lower: Tensor
     """[domains, 1, size]: bounds on the input of every activation, laid end to end after the box if that is split."""
     upper: Tensor
@@ -60,26 +65,57 @@ def end_to_end(spans: Mapping[int, Span], steps: Sequence[int]) -> Span:
 
 
 class Stack:
-    """Depth first, so that memory grows with the depth of the search and not with its width."""
+    """Depth first, so that memory grows with the depth of the search and not with its width.
 
-    def __init__(self) -> None:
-        self.parts: list[Domains] = []
+    It stores only the bounds that `changing` flags, and their duals. The rest stay as they are in all `roots`.
+    """
+
+    def __init__(self, roots: Domains, changing: Tensor) -> None:
+        self._root, self._bounds = roots.take(slice(1)), changing.nonzero()[:, 0]
+        self._neurons = changing[len(changing) - roots.neurons.shape[-1] :].nonzero()[:, 0]
+        packed = self._packed(self._root)
+        self._each = sum(tensor.nbytes for tensor in packed)
+        shared = {name: getattr(packed, name).expand(roots.size, -1, -1) for name in ("lower", "upper", "neurons")}
+        self._parts = [roots._replace(**shared)]
+
+    def __len__(self) -> int:
+        return sum(part.size for part in self._parts)
+
+    @property
+    def clauses(self) -> Tensor:
+        return torch.cat([part.clause for part in self._parts]).unique()
+
+    def _packed(self, domains: Domains) -> Domains:
+        lower, upper = domains.lower[..., self._bounds], domains.upper[..., self._bounds]
+        return domains._replace(lower=lower, upper=upper, neurons=domains.neurons[..., self._neurons])
 
     def push(self, domains: Domains) -> None:
-        if domains.size:
-            self.parts.append(domains)
+        self._parts.append(self._packed(domains))
 
     def sort(self) -> None:
         """Bring the worst domains to the top, if memory allows. Depth first alone creeps along the bad set's edge."""
-        if self.parts and sum(tensor.nbytes for part in self.parts for tensor in part) < 2**27:
-            domains = Domains.joined(self.parts)
-            self.parts = [domains.take(domains.bound.argsort(descending=True, stable=True))]
+        if len(self) * self._each < ROOMY / 4:
+            domains = Domains.joined(self._parts)
+            self._parts = [domains.take(domains.bound.argsort(descending=True, stable=True))]
 
     def pop(self, count: int) -> Domains:
+        """At most `count` domains: fewer once the stack is large, since it grows by as many as are taken."""
+        count = max(1, count >> (2 * len(self) * self._each // ROOMY))
         taken: list[Domains] = []
-        while self.parts and count:
-            top = self.parts.pop()
-            self.push(top.take(slice(-count)))
+        while self._parts and count:
+            top = self._parts.pop()
+            if top.size > count:
+                rest = top.take(slice(-count))
+                self._parts.append(Domains(*map(Tensor.clone, rest)) if rest.size <= 2 * count else rest)
             taken.append(top.take(slice(-count, None)))
             count -= taken[-1].size
-        return Domains.joined(taken)
+        domains, root = Domains.joined(taken), self._root
+
+        def filled(base: Tensor, index: Tensor, part: Tensor) -> Tensor:
+            return base.repeat(domains.size, 1, 1).index_copy_(2, index, part)
+
+        return domains._replace(
+            lower=filled(root.lower, self._bounds, domains.lower),
+            upper=filled(root.upper, self._bounds, domains.upper),
+            neurons=filled(root.neurons, self._neurons, domains.neurons),
+        )

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -51,12 +54,13 @@ class Goal:
     clauses: Clauses
 
     @classmethod
-    def of(cls, network: Network, region: Region, settings: Settings) -> Goal:
+    def of(cls, network: Network, region: Region, settings: Settings, bounder: Bounder) -> Goal:
         rounding, condition = Rounding.of(network, settings.arithmetic), region.condition
         assembly = Assembly(network, rounding, settings.device)
         blocks, ties = {assembly.output: condition.on_outputs}, np.zeros_like(condition.offset)
         if assembly.has_softmax:
-            condition, ties = _on_logits(condition, _least_probabilities(network, region, settings), rounding)
+            least = cache(lambda: _least_probabilities(network, region, bounder))
+            condition, ties = _on_logits(condition, least, rounding)
             on_probabilities, on_logits = np.split(condition.on_outputs, 2, axis=1)
             blocks = {assembly.output: on_logits}
             if len(named := np.flatnonzero(on_probabilities.any(axis=0))):
@@ -80,12 +84,10 @@ class Goal:
         return cls(assembly.circuit(), (lower, upper), Clauses(table, table[:, 0], 1 / len(table)))
 
 
-def _least_probabilities(network: Network, region: Region, settings: Settings) -> np.ndarray:
-    """[outputs]: lower bounds on the exact Softmax of the computed logits. Real arithmetic needs none."""
-    if settings.arithmetic == "real" or not _comparisons(region.condition):
-        return np.zeros(network.outputs)
+def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:
+    """[outputs]: lower bounds on the exact Softmax of the computed logits. Halving covers our own rounding."""
     logits = network.head(network.nodes[-1].inputs[0])
-    lower, upper = output_bounds(logits, region.lower, region.upper, settings.arithmetic)
+    lower, upper = output_bounds(logits, region.lower, region.upper, "float", bounder)
     return np.exp(lower - np.logaddexp.reduce(upper)) / 2
 
 
@@ -98,14 +100,16 @@ def _comparisons(condition: Condition) -> dict[int, tuple[int, int]]:
     return {atom: (int(rows[atom].argmax()), int(rows[atom].argmin())) for atom in np.flatnonzero(plain).tolist()}
 
 
-def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> tuple[Condition, np.ndarray]:
+def _on_logits(
+    condition: Condition, least: Callable[[], np.ndarray], rounding: Rounding
+) -> tuple[Condition, np.ndarray]:
     """A condition on the probabilities followed by the logits, which holds wherever `condition` does, give or take
     an error on each atom.
 
     If the computed `p[i] <= p[j]`, and the exact value of either is at least `q`, then the logit `z[i]` is at most
     `z[j] - log(1 - 2 * error / q)`. Where no useful `q` is known, an extra clause covers the case of a tiny `p[i]`.
     """
-    size, pairs = len(least), _comparisons(condition)
+    size, pairs = condition.on_outputs.shape[1], _comparisons(condition)
     error = rounding.softmax(size) if rounding.unit else 0.0
     tiny = 2 * math.sqrt(error)
     rows, offsets = list(np.pad(condition.on_outputs, [(0, 0), (0, size)])), list(condition.offset)
@@ -118,14 +122,14 @@ def _on_logits(condition: Condition, least: np.ndarray, rounding: Rounding) -> t
         ties.append(tie)
         return len(rows) - 1
 
-    clauses = []
+    clauses, losers = [], Counter(i for i, _ in alone)
     for clause in condition.clauses:
-        together, replaced = {pairs[a] for a in clause if a in pairs}, clause.copy()
+        winners, replaced = Counter(j for _, j in {pairs[a] for a in clause if a in pairs}), clause.copy()
         for place, (i, j) in ((k, pairs[a]) for k, a in enumerate(clause) if a in pairs):
             # Either `j` beats every class here, or `i` is the top class wherever no other clause holds.
-            top = sum(b == j for _, b in together) == size - 1 or sum(a == i for a, _ in alone) == size - 1
-            known = max(least[i], least[j], 1 / size - 2 * error if top else 0)
-            share = 2 * error / max(known, tiny) if error else 0.0
+            top = winners[j] == size - 1 or losers[i] == size - 1
+            known = 1 / size - 2 * error if top or not error else max(least()[i], least()[j])
+            share = 2 * error / max(known, tiny) + rounding.own
             if share < 1:
                 replaced[place] = atom({size + i: 1, size + j: -1}, 0.0, -math.log1p(-share) * (1 + rounding.own))
                 if known < tiny:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Curve, dot
-from vere_spec.bounds.batched.ascent import Duals, ascend, certify, coefficients, joined
+from vere_spec.bounds.batched.ascent import Ascent, Duals, ascend, certify, coefficients, joined
 from vere_spec.bounds.batched.choice import choose_input, choose_neuron
 from vere_spec.bounds.batched.condense import Condensed
 from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, sweep, tighten
@@ -22,11 +22,19 @@ from vere_spec.verifier.batched.work import Work
 Obstacle = Literal["rounding", "undecided"]
 """`undecided`: we hold a point that is plainly bad, and the referee does not confirm it."""
 
-STEPS = 8
+STEPS = 12
 NEARLY_LINEAR = 0.01
 """A domain gets a linear program once its relaxations explain less than this share of its bound's shortfall."""
 FEW_NEURONS = 4
 """With no more unstable ReLUs than this, splitting them beats splitting inputs."""
+
+
+def _next_pace(domains: Domains, found: Ascent) -> Tensor:
+    """Shorten the steps where their jitter rivals the bound's shortfall. From very short ones, start again."""
+    best = found.bound[:, 0]
+    jitter = torch.maximum(best, domains.bound) - found.trace.bound[:, 0]
+    pace = (domains.pace * torch.where(jitter > best.abs() / 2, 0.3, 2.0)).clamp(max=1)
+    return torch.where(pace < 0.01, 1, pace)
 
 
 class Search:
@@ -41,17 +49,17 @@ class Search:
         self.hopeless = False
         """The obstacle is the network's own, and would not go with tighter bounds or without condensing."""
         self._depth, self._last_round = 0.0, math.inf
-        self._stack = Stack()
-        self._stack.push(self._roots())
+        roots, bending = self._roots(), joined(self.root, lambda part: part.gap).ravel() > 0
+        self._stack = Stack(roots, torch.cat([bending.new_ones(roots.lower.shape[-1] - len(bending)), bending]))
 
     @property
     def finished(self) -> bool:
-        return not self._stack.parts or self.rounds >= self._last_round
+        return not self._stack or self.rounds >= self._last_round
 
     @property
     def open_clauses(self) -> Clauses:
         """Only meaningful before the search is finished, and with no obstacle."""
-        return self.clauses.take(torch.cat([part.clause for part in self._stack.parts]).unique())
+        return self.clauses.take(self._stack.clauses)
 
     @property
     def decisive(self) -> bool:
@@ -85,7 +93,9 @@ class Search:
         )
         weights = (self.clauses.members == self.clauses.best[:, None])[:, None].to(start.dtype)
         clause, share = torch.arange(count, device=start.device), lower.new_full((count,), self.clauses.share)
-        return Domains(clause, share, start.new_full((count,), -math.inf), lower, upper, start, weights)
+        return Domains(
+            clause, share, start.new_full((count,), -math.inf), start.new_ones(count), lower, upper, start, weights
+        )
 
     def _on_constraints(self, domains: Domains, values: Tensor) -> Tensor:
         """[domains, 1, constraints] from [domains, 1, members]."""
@@ -100,12 +110,13 @@ class Search:
         domains, exact = self._relax(domains)
         rough, allowed = exact.searching(self.work.dtype), self._allowed(domains)
         start = Duals(domains.neurons, self._on_constraints(domains, domains.weights))
-        found = ascend(rough, Objective({}), start, STEPS, self.work.meter, allowed)
+        found = ascend(rough, Objective({}), start, STEPS, self.work.meter, allowed, domains.pace[:, None, None])
         bound = found.bound[:, 0]
+        assert found.best.weights is not None and found.last.weights is not None
 
         closed = (domains.lower > domains.upper).any(-1)[:, 0]
         if len(likely := (bound > 0).nonzero()[:, 0]):
-            duals = found.best.mapped(lambda tensor: tensor[likely])
+            duals = Duals(found.best.neurons[likely], (found.best.weights * allowed)[likely])
             closed[likely] |= certify(exact.boxes(likely), Objective({}), duals).bound[:, 0] > 0
         self.share += float(domains.share[closed].sum())
         if closed.all():
@@ -113,10 +124,14 @@ class Search:
         self._inspect(rough, found.trace, allowed[:, 0], ~closed)
         if self.obstacle:
             closed |= bound > -self._depth
-        assert found.last.weights is not None
         weights = found.last.weights.gather(2, self.clauses.members[domains.clause][:, None])
         order = bound.argsort(descending=True, stable=True)
-        domains = domains._replace(bound=bound, neurons=found.last.neurons.nan_to_num(0), weights=weights.nan_to_num(1))
+        domains = domains._replace(
+            bound=bound,
+            pace=_next_pace(domains, found),
+            neurons=found.last.neurons.nan_to_num(0),
+            weights=weights.nan_to_num(1),
+        )
         self._branch(domains, exact, rough, found.trace, order[~closed[order]])
 
     def _branch(self, domains: Domains, exact: Relaxed, rough: Relaxed, trace: Trace, order: Tensor) -> None:
