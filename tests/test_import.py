@@ -60,6 +60,16 @@ def test_random_graphs_import():
         assert random_model(np.random.default_rng(seed), chain=False)[0].network.outputs
 
 
+def test_a_graph_that_the_optimiser_fails_on_is_loaded_in_silence(capfd):
+    g = Graph(np.random.default_rng(0), (1, 3), np.float64)
+    assert_same(g.model(g.node("Clip", g.node("Relu", g.input), g.constant(0.1), g.constant(1))), g.rng, 1e-15)
+    assert capfd.readouterr() == ("", "")
+
+
+def dilated_pool(g, x):
+    return g.node("MaxPool", g.reshape(x, 1, 1, 4), kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER")
+
+
 @pytest.mark.parametrize(
     ("build", "named"),
     [
@@ -71,6 +81,7 @@ def test_random_graphs_import():
         (lambda g, x: g.node("Add", x, g.node("RandomNormal", shape=[2])), "RandomNormal"),
         (lambda g, x: g.node("Dropout", x, g.constant(0.5), g.constant(True, bool)), "Dropout in training mode"),
         (lambda g, x: g.node("Cast", g.node("Cast", x, to=7), to=1), "Cast to int64"),
+        (dilated_pool, "MaxPool with both dilation and SAME padding"),
         (lambda g, x: g.node("Neg", g.weights(2)), "does not depend on the input"),
     ],
 )

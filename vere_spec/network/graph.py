@@ -54,6 +54,9 @@ class Network:
         assert isinstance(operator, Weighted)
         return operator
 
+    def parameters(self, node: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.weighted(node).weight, self.weighted(node).bias
+
     @cached_property
     def is_sequential(self) -> bool:
         return all(node.inputs == (i,) for i, node in enumerate(self.nodes[1:]))

@@ -27,7 +27,10 @@ def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dt
         call = Call(index, node, [values[name] if name else None for name in node.input])
         if any(isinstance(value, Activation) and not value.size for value in call.arguments):
             raise call.unsupported("over an empty tensor")
-        values.update(zip(node.output, _lower(builder, call), strict=False))
+        try:
+            values.update(zip(node.output, _lower(builder, call), strict=False))
+        except (ValueError, TypeError, IndexError) as error:  # onnxruntime lets some invalid shapes and attributes pass
+            raise call.unsupported("in this form") from error
 
     output = values.get(model.graph.output[0].name)
     if not isinstance(output, Activation):
@@ -119,9 +122,9 @@ def _cast(builder: Builder, call: Call) -> Activation:
     x, target = call.activation(), helper.tensor_dtype_to_np_dtype(call.attribute("to"))
     if target not in FLOAT_TYPES:
         raise call.unsupported(f"to {target}")
-    if builder.types == {target}:
-        return x
     builder.types.add(target)
+    if all(kind.itemsize <= target.itemsize for kind in builder.types):
+        return x
     return builder.add(Scale(np.ones(x.size), np.zeros(x.size), roundings=1), x)
 
 

@@ -32,7 +32,8 @@ class _Window:
         return replace(self, before=small if extra_at_end else large, after=large if extra_at_end else small)
 
     def conv(self, weight: np.ndarray, bias: np.ndarray, groups: int) -> Conv:
-        shape, pads = (self.channels, *self.size.tolist()), (*self.before.tolist(), *self.after.tolist())
+        height, width = self.size.tolist()
+        shape, pads = (self.channels, height, width), (*self.before.tolist(), *self.after.tolist())
         strides, dilations = tuple(self.strides.tolist()), tuple(self.dilations.tolist())
         weight = weight.reshape(*weight.shape[:2], *self.kernel)
         return Conv(weight, bias, shape, strides, pads, dilations, groups, roundings=weight[0].size + 2)
@@ -115,6 +116,8 @@ def conv_transpose(builder: Builder, call: Call) -> Activation:
 def _pool_window(call: Call) -> tuple[_Window, _Window]:
     """The declared window, and the one that also covers the extra outputs of `ceil_mode`."""
     window = _window(call, tuple(call.attribute("kernel_shape", call.activation().shape[2:])))
+    if call.attribute("auto_pad", "").startswith("SAME") and (window.span > window.kernel).any():
+        raise call.unsupported("with both dilation and SAME padding, where onnxruntime departs from the standard")
     if not call.attribute("ceil_mode", 0):
         return window, window
     padded = window.size + window.before + window.after

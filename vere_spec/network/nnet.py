@@ -8,6 +8,7 @@ back unchanged.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
@@ -83,7 +84,13 @@ def render(model: onnx.ModelProto, network: Network | None, label: str) -> str:
     layers = dense_layers(network, label)
     sizes = [layers[0].weight.shape[1], *(len(layer.weight) for layer in layers)]
     widest = float(np.finfo(np.float32).max)
-    neutral = [[0], [-widest] * sizes[0], [widest] * sizes[0], [0] * (sizes[0] + 1), [1] * (sizes[0] + 1)]
+    neutral: list[list[float]] = [
+        [0],
+        [-widest] * sizes[0],
+        [widest] * sizes[0],
+        [0] * (sizes[0] + 1),
+        [1] * (sizes[0] + 1),
+    ]
     header = next((entry.value for entry in model.metadata_props if entry.key == _HEADER_KEY), None)
     lines = ["// Written by vere-spec. The weights work on normalised inputs and outputs."]
     lines += [_line([len(layers), sizes[0], sizes[-1], max(sizes)]), _line(sizes)]
@@ -109,5 +116,5 @@ def _is_single(values: np.ndarray) -> bool:
         return np.array_equal(values.astype(np.float32), values)
 
 
-def _line(values: list) -> str:
+def _line(values: Iterable[float]) -> str:
     return "".join(f"{value:.17g}," for value in values)

@@ -137,23 +137,19 @@ class Conv(Weighted):
         """[points, positions, inputs]: what the filters of an ungrouped convolution see at each position."""
         return _with_zero(x).take(self.windows.reshape(self.weight[0].size, -1).T, axis=1)
 
-    def _chunks(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Few enough points at a time for their windows to stay in cache. Points come last, so copies are contiguous."""
-        step = max(8, 2**19 // self.windows.size)
-        return [rows[i : i + step].T for i in range(0, max(1, len(rows)), step)]
-
     def forward(self, *x: np.ndarray) -> np.ndarray:
-        kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
-        for chunk in self._chunks(_with_zero(x[0])):
-            seen = np.ascontiguousarray(chunk).take(self.windows, axis=0).reshape(self.groups, kernels.shape[2], -1)
-            y = kernels @ seen + self.bias.reshape(self.groups, -1, 1)
-            results.append(y.reshape(math.prod(self.output_shape), chunk.shape[1]).T)
-        return np.concatenate(results)
+        kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
+        windows = self.windows.reshape(self.groups, kernels.shape[2], -1)
+        chunks = np.array_split(_with_zero(x[0]), 1 + len(x[0]) * windows.size // 2**20)
+        y = np.concatenate([kernels @ chunk.take(windows, axis=1) for chunk in chunks])
+        y += self.bias.reshape(self.groups, -1, 1)
+        return y.reshape(len(y), -1)
 
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
         kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
         (channels, height, width), (top, left, bottom, right) = self.input_shape, self.pads
-        for chunk in self._chunks(gradient):
+        step = max(8, 2**19 // self.windows.size)
+        for chunk in (gradient[i : i + step].T for i in range(0, len(gradient), step)):  # points last: contiguous sums
             spread = kernels.transpose(0, 2, 1) @ np.ascontiguousarray(chunk).reshape(*kernels.shape[:2], -1)
             spread = spread.reshape(*self.windows.shape, chunk.shape[1])
             padded = np.zeros((channels, top + height + bottom, left + width + right, chunk.shape[1]), spread.dtype)
@@ -252,7 +248,7 @@ def window_indices(
     """[channels, kernel height, kernel width, output height, output width] indices into `shape`; -1 in padding."""
     index = np.pad(np.arange(math.prod(shape)).reshape(shape), [(0, 0), pads[::2], pads[1::2]], constant_values=-1)
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    windows = sliding_window_view(index, spans, axis=(1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(index, spans, axis=(1, 2))
     windows = windows[:, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
     return np.ascontiguousarray(windows.transpose(0, 3, 4, 1, 2))
 

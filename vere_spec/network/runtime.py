@@ -19,7 +19,13 @@ def open_session(model: bytes, optimise: bool = True) -> onnxruntime.InferenceSe
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    try:
+        # onnxruntime's own fallback would print to stdout, and try the same again.
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=0)
+    except Exception:
+        if not optimise:
+            raise
+    return open_session(model, optimise=False)  # its optimiser fails on some valid graphs: a float64 Relu and Clip
 
 
 class Runtime:

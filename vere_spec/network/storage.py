@@ -52,14 +52,14 @@ def read_model(path: Path) -> Stored:
     if format_of(path) in _PICKLE_SUFFIXES:
         raise InputError(f"{path}: only ONNX and .nnet models are read; export this one to ONNX first")
     proto = _parse(read_bytes(path), path)
-    side_files, external, size = {}, set(), 0
+    side_files, external, size = [], set(), 0
     for tensor in _tensors(proto):
         if external_data_helper.uses_external_data(tensor):
-            side_files[_load_side_file(tensor, path)] = None
+            side_files.append(_load_side_file(tensor, path))
             external.add(tensor.name)
             check_size(path, size := size + len(tensor.raw_data), MAX_BYTES, " with its side files")
         _check_values(tensor, path)
-    return Stored(path, proto, tuple(side_files), frozenset(external))
+    return Stored(path, proto, tuple(dict.fromkeys(side_files)), frozenset(external))
 
 
 def _parse(data: bytes, path: Path) -> onnx.ModelProto:

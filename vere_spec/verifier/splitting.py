@@ -79,6 +79,7 @@ class Splitting:
         x[:, self._chain.free] = free
         return x
 
+    @np.errstate(invalid="ignore")  # a box may be too wide for the model's type
     def share(self, boxes: Boxes) -> float:
         """Their part of the region's volume."""
         return min(1.0, float(((boxes.upper - boxes.lower) / self._widths).prod(axis=1).sum()))
@@ -112,6 +113,7 @@ class Splitting:
         self.worst_points = self.inputs(np.array(worst).reshape(-1, 2 + len(self._widths))[:, 2:])
         return returned[returned.reasons != UNVISITED]
 
+    @np.errstate(invalid="ignore", over="ignore")
     def halves(self, boxes: Boxes) -> Boxes:
         """Each box cut across its widest input. One that is too small to cut is left out."""
         widths = (boxes.upper - boxes.lower) / self._widths

@@ -7,6 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
+from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.search import search
 from vere_spec.bounds.compiled.state import FIELD_TYPES, State
 
@@ -21,7 +22,7 @@ def _entry(state: Any, box: Any, quota: int, weak: float) -> None:
 def compile_search(machine: llvm.TargetMachine, symbol: str) -> bytes:
     state = types.NamedTuple([_TYPES[kind] for kind in FIELD_TYPES.values()], State)
     signature = types.void(types.CPointer(state), _FLOATS, types.int64, types.float64)
-    compiled = cfunc(signature, error_model="numpy", _nrt=False)(_entry)
+    compiled = cfunc(signature, **BARE)(_entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.
     for value in (*module.functions, *module.global_variables):

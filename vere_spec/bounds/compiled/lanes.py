@@ -16,6 +16,9 @@ from vere_spec.bounds.compiled.state import LANES
 Lanes = Any
 """In annotations: a value of the `LanesType` below."""
 
+BARE: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+"""numba's options for code that needs none of its runtime."""
+
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _INDEX = ir.IntType(32)
 
@@ -84,10 +87,12 @@ def _store(builder: Any, array: Any, index: Any, value: Any) -> Any:
     return cgutils.voidptr_t(None)
 
 
-@intrinsic
-def skip(context: Any, array: Any, count: Any) -> Any:
+def _skip(context: Any, array: Any, count: Any) -> Any:
     """`array[count:]` for a pointer."""
     return array(array, _INT), lambda context, builder, _, arguments: builder.gep(arguments[0], [arguments[1]])
+
+
+skip: Any = intrinsic(_skip)
 
 
 def _define(python_operator: Any, instruction: str) -> None:
@@ -106,4 +111,5 @@ _define(operator.truediv, "fdiv")
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function for use by other compiled functions. It can neither allocate nor raise."""
-    return njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+    unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return njit(function, **BARE, **unwrapped)

@@ -85,11 +85,9 @@ class Searcher:
             "counts": 2,
         }
         self._search = search
-        self.state = State(
-            **problem,
-            **{name: _aligned(size) for name, size in floats.items()},
-            **{name: np.zeros(size, np.int64) for name, size in integers.items()},
-        )
+        fields: dict = {name: _aligned(size) for name, size in floats.items()}
+        fields.update({name: np.zeros(size, np.int64) for name, size in integers.items()})
+        self.state = State(**problem, **fields)
         self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in self.state])
         self._box = np.zeros(2 * inputs)
         self._addresses = self._table.ctypes.data, self._box.ctypes.data

@@ -1,0 +1,216 @@
+"""A slice of the campaign, proof that it can fail, and hand-made cases in which only rounding breaks a property."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from campaign import milp
+from campaign.cases import Tally, Trial
+from campaign.formulas import Atom, Formula
+from campaign.graphs import TYPES, Graph, Refused, dense
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vere_spec.bounds.batched import circuit
+from vere_spec.bounds.batched.outputs import output_bounds
+from vere_spec.bounds.compiled import chain
+from vere_spec.bounds.compiled.native import load_search
+from vere_spec.bounds.compiled.searcher import Searcher
+from vere_spec.budget import Budget
+from vere_spec.network.operators import Relu
+from vere_spec.network.rounding import Rounding
+from vere_spec.spec.region import Condition, Region
+from vere_spec.verifier import branching, splitting
+from vere_spec.verifier.batched.goal import Clauses
+from vere_spec.verifier.proof import Settings, Witness
+
+ENGINES = {
+    "compiled": lambda network, region, judge, kind, budget: splitting.prove(network, region, judge, kind, budget),
+    "batched": lambda network, region, judge, kind, budget: branching.prove(
+        network, region, judge, Settings(kind), budget
+    ),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled_prover():
+    load_search(Budget())
+
+
+def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
+    total = Tally()
+    for number in range(16):
+        total += Trial(1, number, tmp_path).run()
+    assert total.faults == []
+    for engine in ENGINES:
+        assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
+    assert total.counts["oracle: MILP"] and total.counts["oracle: both engines"]
+
+
+def drop_the_rounding_of_sums(patch):
+    patch.setattr(Rounding, "relative", lambda self, roundings: self.own)
+
+
+def drop_the_compiled_weight_error(patch):
+    merge = chain._merge
+    patch.setattr(chain, "_merge", lambda *run: replace(layer := merge(*run), weight_error=0 * layer.weight_error))
+
+
+def flip_the_compiled_slope(patch):
+    layers = chain._layers
+    patch.setattr(chain, "_layers", lambda *network: [flipped(layer) for layer in layers(*network)])
+
+
+def flipped(layer):
+    return replace(layer, leak=-layer.leak) if layer.leak < 1 else layer
+
+
+def flip_the_batched_slope(patch):
+    rule = circuit._RULES[Relu]
+    patch.setitem(circuit._RULES, Relu, lambda into, operator, source: rule(into, flipped(operator), source))
+
+
+def skip_a_compiled_branch(patch):
+    run = Searcher.run
+    patch.setattr(Searcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
+
+
+def skip_a_batched_branch(patch):
+    screened = Clauses.screened
+    patch.setattr(Clauses, "screened", lambda *call: screened(*call).take(slice(-1)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "engine"),
+    [
+        (drop_the_rounding_of_sums, "batched"),
+        (drop_the_compiled_weight_error, "compiled"),
+        (flip_the_compiled_slope, "compiled"),
+        (flip_the_batched_slope, "batched"),
+        (skip_a_compiled_branch, "compiled"),
+        (skip_a_batched_branch, "batched"),
+    ],
+)
+def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    assert any(engine in fault for number in range(100) for fault in Trial(1, number, tmp_path).run().faults)
+
+
+def at_most(row, limit, lower, upper):
+    """The region in which `row @ y <= limit` is bad."""
+    condition = Condition(np.array([row], float), None, np.array([-limit], float), (np.array([0]),))
+    return Region(np.array(lower, float), np.array(upper, float), np.zeros((0, len(lower))), np.zeros(0), condition)
+
+
+def status(engine, model, region, arithmetic="float"):
+    def judge(x):
+        y = model.runtime.replay(x)
+        bad = np.flatnonzero(region.condition.margin(x, y.astype(float)) <= 0)
+        return Witness(x[bad[0]], y[bad[0]]) if len(bad) else None
+
+    return ENGINES[engine](model.network, region, judge, arithmetic, Budget.of(60, 1)).status
+
+
+@st.composite
+def tiny_networks(draw):
+    """A model, a box, and a row of coefficients on the outputs."""
+    rng, inputs = np.random.default_rng(draw(st.integers(0, 2**32))), draw(st.integers(1, 3))
+    g = Graph(rng, (1, inputs))
+    x = g.input
+    for width in draw(st.lists(st.integers(1, 6), max_size=3)):
+        x = g.node(draw(st.sampled_from(["Relu", "LeakyRelu"])), dense(g, x, width))
+    centre, radius = rng.uniform(-1, 1, inputs), draw(st.sampled_from([1e-3, 0.3, 1]))
+    return g.model(dense(g, x, 2)), (centre - radius, centre + radius), rng.standard_normal(2)
+
+
+@given(tiny_networks())
+def test_bounds_contain_sampled_outputs(example):
+    model, box, row = example
+    y = model.runtime.replay(np.random.default_rng(0).uniform(*box, (100, len(box[0])))).astype(float)
+    low, high = output_bounds(model.network, *box)
+    assert np.isfinite([low, high]).all() and (low <= y).all() and (y <= high).all()
+    search = splitting.Splitting(model.network, at_most(row, (y @ row).min(), *box), "float")
+    assert any(len(stuck) for stuck in search.waves(Budget(threads=1)))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@given(tiny_networks())
+def test_verdicts_agree_with_an_exact_milp(engine, example):
+    model, box, row = example
+    formula = Formula([box], [], [[Atom(row, np.zeros(len(box[0])), Fraction(0))]])
+    least = milp.least_margin(model.network, formula)[0]
+    gap = 2e-3 * max(1, abs(least))
+    assert status(engine, model, at_most(row, least - gap, *box)) == "proved"
+    assert status(engine, model, at_most(row, least + gap, *box)) == "violated"
+
+
+def scale_moved_past_a_product(g):
+    return g.node("MatMul", g.node("Mul", g.input, g.constant(1e-20)), g.constant([[1e25]]))
+
+
+def product_before_its_alpha(g):
+    return g.node("Gemm", g.input, g.constant([[1e25]]), alpha=1e-20)
+
+
+def leak_that_underflows(g):
+    return g.node("LeakyRelu", g.input, alpha=1e-3)
+
+
+def cancellation(g):
+    return g.node("Sub", g.node("Add", g.input, g.constant(1e9)), g.constant(1e9))
+
+
+def cast_to_half(g):
+    return g.node("Neg", g.node("Cast", g.node("Cast", g.input, to=10), to=1))
+
+
+def clip_beyond_a_coarser_type(g):
+    return g.node("Clip", g.node("Mul", cast_to_half(g), g.constant(1e6)), g.constant(-7e4))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("build", "dtype", "x", "sign", "limit"),
+    [
+        (scale_moved_past_a_product, np.float32, 1e20, -1, -1e30),
+        (product_before_its_alpha, np.float32, 1e20, -1, -1e30),
+        (leak_that_underflows, np.float16, -1e-5, -1, 0),
+        (cancellation, np.float32, 3, 1, 1),
+    ],
+)
+def test_what_holds_only_over_the_reals_is_not_proved_in_floats(engine, build, dtype, x, sign, limit):
+    g = Graph(None, (1, 1), dtype)
+    model, region = g.model(build(g)), at_most([sign], limit, [x], [x])
+    assert sign * float(model.runtime.replay(np.array([[x]]))[0, 0]) <= limit
+    assert ENGINES[engine](model.network, region, lambda _: None, "float", Budget.of(60, 1)).status != "proved"
+    assert ENGINES[engine](model.network, region, lambda _: None, "real", Budget.of(60, 1)).status == "proved"
+
+
+def test_a_clip_is_kept_beyond_the_range_of_a_coarser_type():
+    g = Graph(None, (1, 1))
+    assert g.model(clip_beyond_a_coarser_type(g)).network(np.ones((1, 1))) == -7e4
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("factor", "reach"), [(np.inf, 1), (1e30, 1e20), (1, 1e60)])
+@pytest.mark.filterwarnings("error")
+def test_a_possible_overflow_is_never_proved(engine, factor, reach):
+    g = Graph(None, (1, 1))
+    model = g.model(g.node("Relu", g.node("Mul", g.input, g.constant(factor))))
+    region = at_most([1], -1, [-reach], [reach])
+    assert ENGINES[engine](model.network, region, lambda _: None, "float", Budget.of(60, 1)).status == "overflow"
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("kind", ["Sigmoid", "Tanh", "Softmax"])
+def test_onnxruntime_stays_within_half_of_each_allowance(kind, dtype):
+    g = Graph(np.random.default_rng(0), (1, 500), dtype)
+    try:
+        model = g.model(g.node(kind, g.input))
+    except Refused:
+        pytest.skip("this onnxruntime lacks the kernel")
+    x = (g.rng.uniform(-20, 20, (400, 500)) * np.geomspace(1e-3, 10, 400)[:, None]).astype(dtype).astype(np.longdouble)
+    exact, rounding = model.network.nodes[-1].operator.forward(x), Rounding.of(model.network, "float")
+    allowed = rounding.softmax(500) if kind == "Softmax" else rounding.curve
+    assert np.abs(model.runtime.replay(x) - exact).max() <= allowed / 2
