@@ -180,6 +180,10 @@ BAD_FILES = {
         "not a tensor of",
     ),
     "invalid.onnx": (edited(lambda graph: graph.node.pop(0)), "onnxruntime cannot run"),
+    "nameless.onnx": (
+        edited(lambda graph: graph.node[1].CopyFrom(helper.make_node("Min", ["dense_1", ""], ["relu_1"]))),
+        "a Min node has an input with no name",
+    ),
     "swapped.vnnlib": (b"; bounds\n(declare-const X_0 Real)\n", "the model comes first"),
     "weights.pt": (b"\x80\x04N.", "export this one to ONNX"),
     "cut.nnet": (NNET[:-6].encode(), "ends before a bias of layer 2"),

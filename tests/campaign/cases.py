@@ -172,7 +172,7 @@ class Trial:
         if exact is not None and exact < -tolerance:
             why_unsafe = why_unsafe or "is violated by the MILP"
         for name, (verdict, witness) in verdicts.items():
-            if witness and not self.is_witness(formula, witness):
+            if witness and not self.is_witness(formula, prop, witness.x):
                 self.fault(f"{name}: the witness does not violate")
             if witness and exact is not None and exact > tolerance:
                 self.fault(f"{name}: violated, but the MILP proves it")
@@ -215,11 +215,12 @@ class Trial:
                 return "violated", proofs[-1].witness
         return "holds" if all(proof.status == "proved" for proof in proofs) else "unknown", None
 
-    def is_witness(self, formula, witness):
-        """It may stand for a real point of a box that holds no number of the model's type."""
-        x, y = witness.x.astype(float), self.model.runtime.replay(witness.x[None])[0].astype(float)
-        meant = [np.clip(x, *box) for box in formula.boxes]
-        return any((point.astype(witness.x.dtype) == witness.x).all() and formula.is_true(point, y) for point in meant)
+    def is_witness(self, formula, prop, x):
+        """`x` may stand for a real point that rounds to it. The product names that point, and it is judged here."""
+        y, meant = self.model.runtime.replay(x[None])[0].astype(float), [x.astype(float)]
+        for point in filter(None, (region.real_point(x, y) for region in prop.regions)):
+            meant.append(np.array([Fraction(point.input(i)) for i in range(len(x))]))
+        return any((point.astype(float).astype(x.dtype) == x).all() and formula.is_true(point, y) for point in meant)
 
     def stays_open(self, prop, arithmetic, bad):
         """Whether each violating input is in a box that the search has not proved, with no referee to end it early."""

@@ -12,6 +12,7 @@ import onnxruntime
 from vere_spec.errors import InputError
 
 FLOAT_TYPES = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
+_VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
 
 
 def open_session(model: bytes, optimise: bool = True) -> onnxruntime.InferenceSession:
@@ -33,6 +34,9 @@ class Runtime:
 
     def __init__(self, model: onnx.ModelProto, label: str, shape: tuple[int, ...] | None = None) -> None:
         port = _only_input(model.graph, label)
+        for node in model.graph.node:
+            if node.op_type in _VARIADIC and not all(node.input):  # onnxruntime would crash the process
+                raise InputError(f"{label}: a {node.op_type} node has an input with no name; the file is damaged")
         declared = tuple(max(0, dim.dim_value) for dim in port.type.tensor_type.shape.dim)
         self.input_name: str = port.name
         self.input_type = _element_type(port, label)
