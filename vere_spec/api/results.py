@@ -43,7 +43,7 @@ class PropertyResult:
 
     @classmethod
     def of(cls, prop: Property, decision: Decision, kept: bool = False) -> PropertyResult:
-        witness = decision.witness and Counterexample(decision.witness.x.tolist(), decision.witness.y.tolist())
+        witness = Counterexample(found.x.tolist(), found.y.tolist()) if (found := decision.witness) else None
         details = decision.reason, decision.timed_out, kept, decision.branches, decision.seconds
         return cls(prop.path, decision.verdict, witness, *details, prop.notices)
 

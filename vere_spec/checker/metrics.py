@@ -67,7 +67,7 @@ class Drift:
             return f"agreement outside the repaired regions is {max(kept):.2f}%, under --min-agreement {limit:g}"
         if self.deviation is not None and not self.deviation <= behaviour.deviation_limit:
             limit = behaviour.deviation_limit
-            return f"the outputs deviate by {self.deviation:.3g} outside the repaired regions, over --max-deviation {limit:g}"
+            return f"outputs deviate by {self.deviation:.3g} outside the regions, over --max-deviation {limit:g}"
         return ""
 
 
@@ -99,8 +99,8 @@ def measure_drift(
         inside = decide(inner_before, rule) == decide(inner_after, rule)
         agreements.append(Agreement(rule, *map(Share.of, (kept, kept[minority], kept[outside], inside))))
     outside &= np.isfinite(before).all(axis=1)
-    change, size = (np.linalg.norm(y[outside].astype(float)) for y in (after - before, before))
-    deviation = float(change / max(size, 1e-300)) if outside.any() else None
+    change, size = (float(np.linalg.norm(y[outside].astype(float))) for y in (after - before, before))
+    deviation = change / max(size, 1e-300) if outside.any() else None
     accuracies = _accuracies(before, after, labels, behaviour.rules)
     return Drift(behaviour.domain.description, tuple(agreements), deviation, int(outside.sum()), *accuracies)
 

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import os
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from vere_spec.bounds.compiled.state import WEAK
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.network.rounding import Arithmetic
 from vere_spec.repairer.task import Target, Task
 from vere_spec.spec.property import Property
 from vere_spec.verifier import splitting
-from vere_spec.verifier.decide import Decision, decide
-from vere_spec.verifier.falsifier import Falsifier
+from vere_spec.verifier.decide import SPLITTING_SUFFICES, Decision, decide
+from vere_spec.verifier.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.verifier.proof import Settings
 from vere_spec.verifier.splitting import Boxes, Splitting
 
-FIRST_SECONDS = 5.0
 WEAK_POINTS = 256
 """How many weak points end a search."""
-PATIENCE = float(os.environ.get("PAT", 5e10))
-"""The work after which a proof that finds no weak point is taken to have stalled. It grows with each stall."""
+PATIENCE = 5e10
+"""The work after which input splitting has stalled, if it has proved nothing. Progress buys up to five times that."""
+FIRST_SECONDS = 5.0
+"""The general prover's time for one property. It grows whenever it runs out."""
 
 
 class Examiner:
@@ -31,19 +32,21 @@ class Examiner:
     What was proved of an earlier proposal only guides the search. A verdict needs one pass over the whole region.
     """
 
-    def __init__(self, task: Task, arithmetic: Arithmetic) -> None:
-        self._task, self._arithmetic = task, arithmetic
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self._task, self._settings = task, settings
         self._left: dict[Target, Boxes] = {}
-        self._patience = dict.fromkeys(task.targets, PATIENCE)
+        self._stalls: Counter[Target] = Counter()
+        self._setbacks: Counter[Target] = Counter()
         self._seconds = FIRST_SECONDS
         self.boxes = 0
-        self.share = 0.0
-        """How much the last unfinished proof covered."""
+        self.state = "no proposal was made"
+        """How far the last proposal got."""
 
     def attack(self, network: Network) -> bool:
         """Whether the network withstood the falsifier."""
-        task, found = self._task, False
+        task, withstood = self._task, True
         for target in task.targets:
+            target.stubborn_boxes, target.needs_bound = target.stubborn_boxes[:0], False
             falsifier = Falsifier(network, target.region, task.rng, task.budget, -np.inf)
             x, margins = falsifier.attack((1 if target.violated else 0.25) / len(task.targets) ** 0.25)
             if target.violated:
@@ -51,83 +54,88 @@ class Examiner:
                 near, reached = falsifier.refine(recent[np.argsort(falsifier.margins(recent))[:32]], 8, 0.02)
                 x, margins = np.vstack([x, near]), np.concatenate([margins, reached])
             worst = np.argsort(margins)[:WEAK_POINTS]
-            found |= _note(target, x[worst[margins[worst] < target.margin / 2]])
-        return not found
+            if margins[worst[0]] < target.margin / 2:
+                self._note(target, x[worst[margins[worst] < target.margin / 2]])
+                withstood, self.state = False, "the falsifier still found weak points"
+        return withstood
 
-    def prove(self, network: Network) -> bool:
-        """Whether every region that input splitting can take is now proved, whole, for this network."""
-        targets = [target for target in self._task.targets if splitting.applies(network, target.region)]
+    def prove(self, repaired: Model, properties: Sequence[Property]) -> dict[Property, Decision] | None:
+        """The decisions, if all of them are `holds`. Otherwise the targets have learnt something."""
+        whole = repaired.network
+        network = whole.head(len(self._task.network.nodes) - 1)
+        targets = [target for target in self._task.targets if self._splits(network, target)]
         resumed = [target for target in targets if target in self._left]
-        if not all([self._search(network, target, self._left.pop(target), 0.5) for target in resumed]):  # noqa: C419
-            return False
-        for group in ([t for t in targets if t not in resumed], resumed):
-            if not all([self._search(network, t, None, 0.0 if t in resumed else 0.5) for t in group]):  # noqa: C419
-                return False
-        return True
+        passes = (
+            [(target, self._left.pop(target), target.margin / 2) for target in resumed],
+            [(target, None, target.margin / 2) for target in targets if target not in resumed],
+            [(target, None, 0.0) for target in resumed],
+        )
+        for searches in passes:
+            if sum(not self._search(network, *search) for search in searches):
+                return None
 
-    def decide(self, model: Model, prop: Property, settings: Settings) -> Decision:
-        """The general prover's verdict, within a time that grows each time it runs out."""
-        budget = self._task.budget
-        decision = decide(model, prop, settings, budget.capped(self._seconds))
-        self.boxes += decision.branches
-        for target in self._task.targets:
-            target.stubborn_boxes = target.stubborn_boxes[:0]
-            if target.region not in prop.regions or decision.verdict == "holds":
-                continue
-            if decision.witness:
-                x = decision.witness.x[None].astype(np.float64)
-                _note(target, x[target.region.contains(decision.witness.x[None])])
-            elif decision.timed_out:
-                target.stubborn_boxes = np.array([[target.region.lower, target.region.upper]])
-            else:
-                target.margin *= 4
-        self._seconds *= 1.5 if decision.timed_out else 1
-        return decision
+        proved = {target.region for target in targets} if len(network.nodes) == len(whole.nodes) else set()
+        decisions = {}
+        for prop in properties:
+            decisions[prop] = Decision("holds") if proved.issuperset(prop.regions) else self._decide(repaired, prop)
+            if decisions[prop].verdict != "holds":
+                return None
+        return decisions
 
-    def _search(self, network: Network, target: Target, start: Boxes | None, weak_share: float) -> bool:
-        budget, search = self._task.budget, Splitting(network, target.region, self._arithmetic, start)
-        target.stubborn_boxes = target.stubborn_boxes[:0]
-        failed, enough = search.open[:0], self._patience[target]
-        for stuck in search.waves(budget, weak_share * target.margin):
-            if len(stuck) and not len(failed):
-                enough = min(enough, 2 * search.work + PATIENCE / 5)
+    def _splits(self, network: Network, target: Target) -> bool:
+        hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target] < 2
+        return hopeful and splitting.applies(network, target.region)
+
+    def _search(self, network: Network, target: Target, start: Boxes | None, weak: float) -> bool:
+        """Whether input splitting proved the boxes `start`, or else the whole region."""
+        budget, search = self._task.budget, Splitting(network, target.region, self._settings.arithmetic, start)
+        failed, limit = search.open[:0], np.inf
+        for stuck in search.waves(budget, weak):
             failed += stuck
-            if budget.progress:
-                budget.report(f"Proving: {self.boxes + search.visited:,} boxes", 1 - search.share(search.open + failed))
-            if len(failed) >= WEAK_POINTS or search.work > enough * (
-                1 if len(failed) else 5 - 4 * search.share(search.open)
-            ):
+            share = 1 - search.share(search.open + failed)
+            limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
+            budget.report(f"Proving: {self.boxes + search.visited:,} boxes", share)
+            patience = PATIENCE * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
+            if len(failed) >= WEAK_POINTS or search.work > min(limit, patience):
                 break
         self.boxes += search.visited
-        if os.environ.get("V"):
-            print(
-                "  search",
-                self._task.targets.index(target),
-                start is None,
-                search.visited,
-                len(failed),
-                len(search.open),
-                failed.margins.min() if len(failed) else "",
-                target.margin,
-                search.share(search.open),
-            )
         if not len(failed) and not len(search.open):
             return True
 
-        self._left[target] = search.open + failed
-        self.share = 1 - search.share(self._left[target])
+        self._left[target] = left = search.open + failed
+        self.state = f"the last proof covered {1 - search.share(left):.1%} of a region"
         if len(failed):
             points = search.inputs(failed.points[np.argsort(failed.margins)[:WEAK_POINTS]])
             falsifier = Falsifier(network, target.region, self._task.rng, budget, -np.inf)
-            _note(target, np.vstack([points, falsifier.refine(points[:64], 8, 0.01)[0]]))
+            self._note(
+                target, np.vstack([points[target.region.contains(points)], falsifier.refine(points[:64], 8, 0.01)[0]])
+            )
             if (failed.margins[failed.reasons != WEAK] > target.margin / 2).any():
                 target.margin *= 2  # it is within the rounding error
         else:
             some = search.open[self._task.rng.permutation(len(search.open))[:WEAK_POINTS]]
             target.stubborn_boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
+            self._stalls[target] += 1
         return False
 
+    def _decide(self, model: Model, prop: Property) -> Decision:
+        decision = decide(model, prop, self._settings, self._task.budget.capped(self._seconds))
+        self.boxes += decision.branches
+        if decision.verdict == "holds":
+            return decision
+        self.state = decision.reason or f"{prop.path.name} was still violated"
+        self._seconds *= 1.5 if decision.timed_out else 1
+        for target in (target for target in self._task.targets if target.region in prop.regions):
+            if decision.witness and target.region.contains(decision.witness.x[None]):
+                self._note(target, decision.witness.x[None].astype(np.float64), weight=3)
+            elif decision.timed_out:
+                target.needs_bound = len(target.region.free) > SPLITTING_SUFFICES or self._seconds > 3 * FIRST_SECONDS
+            elif not decision.witness:
+                target.margin *= 4
+        return decision
 
-def _note(target: Target, points: np.ndarray) -> bool:
-    target.weak_points = np.concatenate([target.weak_points, points])
-    return len(points) > 0
+    def _note(self, target: Target, points: np.ndarray, weight: int = 1) -> None:
+        target.weak_points = np.concatenate([target.weak_points, points])
+        self._setbacks[target] += weight
+        if self._setbacks[target] >= (6 if len(target.region.free) > FEW_INPUTS else 60):
+            target.needs_bound, self._setbacks[target] = len(target.region.free) > SPLITTING_SUFFICES, 0

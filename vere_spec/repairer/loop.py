@@ -13,13 +13,12 @@ from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.repairer.examiner import Examiner
-from vere_spec.repairer.targets import make_target, without_last_activation
+from vere_spec.repairer.targets import make_target, ordering_network
 from vere_spec.repairer.task import Method, Neuron, Options, Task
 from vere_spec.spec.property import Property
-from vere_spec.verifier import splitting
 from vere_spec.verifier.collect import collect
 from vere_spec.verifier.decide import ALWAYS_VIOLATED, Decision, always_violated, attack, find_violations
-from vere_spec.verifier.falsifier import affordable
+from vere_spec.verifier.falsifier import affordable, confirm
 from vere_spec.verifier.proof import Settings
 
 MAX_ROUNDS = 200
@@ -82,9 +81,12 @@ def repair(
 
     samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
     budget.report("Collecting counterexamples")
-    found = {prop: collect(model, prop, samples, rng, budget, known) for prop, known in witnesses.items()}
+    found = {
+        prop: collect(model, prop, samples, rng, budget.capped(budget.seconds_left / 4), known)
+        for prop, known in witnesses.items()
+    }
     found = {prop: x if len(x) else witnesses[prop] for prop, x in found.items()}
-    network = without_last_activation(model.network, [region for prop in properties for region in prop.regions])
+    network = ordering_network(model.network, [region for prop in properties for region in prop.regions])
     targets = tuple(
         make_target(
             network, region, found.get(prop, np.zeros((0, prop.inputs))), len(prop.regions) ** -0.5, rng, budget
@@ -97,51 +99,42 @@ def repair(
 
 
 def _run(model: Model, properties: Sequence[Property], task: Task, settings: Settings) -> Outcome:
-    method, examiner, budget = _method(task), Examiner(task, settings.arithmetic), task.budget
-    rounds, state = 0, "no proposal was made"
+    method, examiner, budget, rounds = _method(task), Examiner(task, settings), task.budget, 0
     while rounds < MAX_ROUNDS and not budget.spent:
         budget.report(f"Round {rounds + 1}: changing weights")
-        proposal = method.propose()
-        if proposal is None:
+        with np.errstate(all="ignore"):
+            proposal = method.propose()
+        changed = {i: proposal.network.parameters(i) for i in task.network.layers} if proposal else {}
+        if proposal is None or not all(np.isfinite(part).all() for pair in changed.values() for part in pair):
             break
         rounds += 1
-        changed = {
-            i: (proposal.network.weighted(i).weight, proposal.network.weighted(i).bias) for i in task.network.layers
-        }
-        if not all(np.isfinite(part).all() for pair in changed.values() for part in pair):
-            break
         if task.options.proof and not examiner.attack(proposal.network):
-            state = "the falsifier still found weak points"
             continue
         repaired = model.with_network(model.network.with_parameters(changed))
-        if task.options.proof:
-            decisions = _prove(repaired, properties, task, examiner, settings)
-            state = f"the last proof covered {examiner.share:.1%} of a region"
-        else:
-            witnesses = {prop: attack(repaired, prop, settings, budget) for prop in properties}
-            decisions = {p: Decision("violated" if w else "unknown", w) for p, w in witnesses.items()}
+        if not isinstance(repaired.graph, Network):
+            break
+        decisions = (
+            examiner.prove(repaired, properties)
+            if task.options.proof
+            else _unproved(repaired, properties, task, settings)
+        )
         if decisions:
             return Outcome(repaired, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
     advice = "a longer --timeout" if budget.spent else "another --method or --layer"
     cause = "time ran out" if budget.spent else "no provable repair was found"
-    failure = f"{cause} after {rounds} rounds: {state}. Try {advice}, or --no-proof for a repair without a proof"
+    failure = f"{cause} after {rounds} rounds: {examiner.state}. Try {advice}, or --no-proof for an unproved repair."
     return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent)
 
 
-def _prove(
-    repaired: Model, properties: Sequence[Property], task: Task, examiner: Examiner, settings: Settings
-) -> dict[Property, Decision] | None:
-    """The decisions if all are `holds`. Otherwise the targets have learnt something."""
-    whole = repaired.network
-    network = whole.head(len(task.network.nodes) - 1)
-    if not examiner.prove(network):
-        return None
+def _unproved(
+    repaired: Model, properties: Sequence[Property], task: Task, settings: Settings
+) -> dict[Property, Decision]:
+    """`violated` where an attack, or a counterexample of the original, still succeeds; otherwise `unknown`."""
     decisions = {}
     for prop in properties:
-        if len(network.nodes) == len(whole.nodes) and all(splitting.applies(network, r) for r in prop.regions):
-            decisions[prop] = Decision("holds")
-            continue
-        decisions[prop] = examiner.decide(repaired, prop, settings)
-        if decisions[prop].verdict != "holds":
-            return None
+        witness = attack(repaired, prop, settings, Budget())
+        for target in (target for target in task.targets if target.region in prop.regions):
+            margins = target.region.condition.margin(target.points, repaired(target.points))
+            witness = witness or confirm(repaired, prop, target.region, target.points, margins)
+        decisions[prop] = Decision("violated" if witness else "unknown", witness)
     return decisions

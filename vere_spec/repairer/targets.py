@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 
 from vere_spec.budget import Budget
@@ -15,11 +13,11 @@ from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample
 from vere_spec.verifier.falsifier import Falsifier, affordable
 
-MARGIN_SHARE = float(os.environ.get("MS", 0.02))
+MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""
 
 
-def without_last_activation(network: Network, regions: list[Region]) -> Network:
+def ordering_network(network: Network, regions: list[Region]) -> Network:
     """Leave off an activation that keeps the outputs' order, if the conditions only ask for that order."""
     ordered = isinstance(network.nodes[-1].operator, Softmax | Sigmoid | Tanh)
     if ordered and all(_compares_outputs(region.condition) for region in regions):
@@ -56,8 +54,6 @@ def make_target(
     elif 2 * len(safe) > len(margins):
         margin = min(margin, 0.5 * np.quantile(safe, 0.1))
     noise = 32 * np.finfo(network.precision).eps * np.abs(evaluate(network, x) @ region.condition.on_outputs.T).max()
-    if os.environ.get("FM") and len(region.condition.clauses) in (2, 3):
-        margin = float(os.environ["FM"])
     weak = attacked[np.argsort(reached)[:32]]
     return Target(
         region, violated, float(max(margin, noise, 1e-30)), counterexamples, weak, np.zeros((0, 2, network.inputs))

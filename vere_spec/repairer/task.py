@@ -38,7 +38,9 @@ class Target:
     weak_points: np.ndarray
     """[points, inputs]: where earlier proposals fell short, the newest last."""
     stubborn_boxes: np.ndarray
-    """[boxes, 2, inputs]: where the prover stalled although no weak point was found. Their bound must rise."""
+    """[boxes, 2, inputs]: where input splitting has just stalled, although it found no weak point."""
+    needs_bound: bool = False
+    """Set for one round when points have failed to pin the region down: its bound itself must reach the margin."""
 
     @property
     def points(self) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +13,11 @@ from vere_spec.repairer.task import Task
 from vere_spec.spec.sampling import sample_regions
 from vere_spec.verifier.falsifier import affordable
 
-P = lambda k, v: float(os.environ.get(k, v))
-
 ANCHORS = 8192
+LOCAL_WEIGHT = 0.01
+"""With no decision: the weight of the change relative to the point's own outputs, beside 1 for the overall one."""
 INSIDE_WEIGHT = 0.01
 """The weight of the regions' safe points, beside 1 for the domain."""
-DEVIATION_WEIGHT = P("DEV", 0.01)
-"""The weight of the outputs' own change, where there is a decision to keep."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +33,19 @@ class Damage:
     """For each rule, the gap below which all gaps count alike."""
     size: float
     """The outputs' typical size."""
+    mean_square: float
 
     def __getitem__(self, chosen: np.ndarray) -> Damage:
         return replace(self, x=self.x[chosen], outputs=self.outputs[chosen], weights=self.weights[chosen])
 
     def _stiffness(self) -> np.ndarray:
-        weight = DEVIATION_WEIGHT if self.rules else 1.0
-        return weight / (self.size**2 + (self.outputs**2).mean(axis=1, keepdims=True))
+        """[anchors, 1]: each output's change counts relative to the outputs' size, there and over all."""
+        local = 1 / (self.size**2 + (self.outputs**2).mean(axis=1, keepdims=True))
+        return local if self.rules else LOCAL_WEIGHT * local + 1 / (self.mean_square * self.outputs.shape[1])
+
+    def only(self, rule: Rule) -> Damage:
+        """With next to no weight on the other rule."""
+        return replace(self, rule_weights=tuple(1.0 if other == rule else 0.02 for other in self.rules))
 
     def loss(self, y: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean loss when the outputs become `y`, and its gradient."""
@@ -68,20 +71,21 @@ class Damage:
         for rule, weight, scale in zip(self.rules, self.rule_weights, self.scales, strict=True):
             chosen = decide(self.outputs, rule)
             gaps = _gaps(self.outputs, chosen, rule) / scale
-            curvature = weight * _importance(gaps, np.array(False)) / (1 + gaps * gaps)
+            curvature = weight / (1 + gaps * gaps)
             probes += _from_gaps(np.sqrt(curvature) / scale * signs(), chosen, rule)
         return probes * np.sqrt(self.weights[:, None] / len(probes))
 
     def lost(self, y: np.ndarray) -> float:
         """The share of decisions that `y` changes, by the rule that fares best; with no rule, the relative change."""
         if not self.rules:
-            return float(np.sqrt(2 * self.loss(y)[0]))
-        return min(float(self.weights @ (decide(y, r) != decide(self.outputs, r))) / len(y) for r in self.rules)
+            return float(np.sqrt(self.weights @ ((y - self.outputs) ** 2).mean(axis=1) / len(y) / self.mean_square))
+        rules = (rule for rule, weight in zip(self.rules, self.rule_weights, strict=True) if weight == 1)
+        return min(float(self.weights @ (decide(y, r) != decide(self.outputs, r))) / len(y) for r in rules)
 
 
 def _importance(gaps: np.ndarray, widened: np.ndarray) -> np.ndarray:
     """A wide gap that grows wider costs next to nothing."""
-    return (1 + gaps) ** np.where(widened, -P("UP", 1), -P("DOWN", 0)).astype(gaps.dtype)
+    return np.where(widened, 1 / (1 + gaps), 1)
 
 
 def _gaps(y: np.ndarray, chosen: np.ndarray, rule: Rule) -> np.ndarray:
@@ -100,9 +104,9 @@ def _lead(y: np.ndarray, rule: Rule) -> np.ndarray:
     return ordered[:, 1] - ordered[:, 0]
 
 
-def sample_damage(task: Task, body: Network) -> Damage:
+def sample_damage(task: Task, body: Network, share: float) -> Damage:
     """Draw many points, and keep mostly those near a boundary, weighted so that the mean stays the domain's."""
-    rng, count = task.rng, affordable(body, int(P("DRAW", 8)) * ANCHORS, least=2048)
+    rng, count = task.rng, affordable(body, 8 * ANCHORS, least=2048)
     domain = task.behaviour.domain.for_repair(count, rng)
     inside = sample_regions([target.region for target in task.targets], count // 32, rng)
     x = np.concatenate([domain, inside]).astype(body.working_type)
@@ -119,7 +123,7 @@ def sample_damage(task: Task, body: Network) -> Damage:
     rules, size = task.behaviour.rules, float(np.sqrt(np.median((y * y).mean(axis=1)))) or 1.0
     leads = [_lead(y, rule) for rule in rules]
     scales = tuple(
-        max(float(np.quantile(lead[lead > 0], P("Q", 0.005))) if lead.any() else size, 1e-5 * size) for lead in leads
+        max(float(np.quantile(lead[lead > 0], share)) if lead.any() else size, 1e-5 * size) for lead in leads
     )
     chance = weights.copy()
     for lead, scale in zip(leads, scales, strict=True):
@@ -128,5 +132,14 @@ def sample_damage(task: Task, body: Network) -> Damage:
     chance = np.minimum(1, chance * ANCHORS / chance.sum()) if len(x) > ANCHORS else np.ones(len(x))
     kept = rng.permutation(np.flatnonzero(rng.random(len(x)) < chance))
     weights = weights[kept] / chance[kept]
-    rule_weights = tuple(P("W" + rule, 1.0) for rule in rules)
-    return Damage(x[kept], y[kept], (weights / weights.mean()).astype(y.dtype), rules, rule_weights, scales, size)
+    mean_square = float(weights @ (y[kept].astype(float) ** 2).mean(axis=1) / weights.sum()) or 1.0
+    return Damage(
+        x[kept],
+        y[kept],
+        (weights / weights.mean()).astype(y.dtype),
+        rules,
+        (1.0,) * len(rules),
+        scales,
+        size,
+        mean_square,
+    )

@@ -42,7 +42,7 @@ class Lift:
 
 
 def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lift]) -> Iterator[Lift]:
-    """Of the clauses not yet lifted, those nearest to true in the stubborn boxes, each by its best lift if it is cheap."""
+    """The best lift, if it is cheap, of each clause that is not yet lifted and is nearest to true in the boxes."""
     last, condition = network.nodes[-1], target.region.condition
     before = network.nodes[last.inputs[0]].operator
     plain = isinstance(last.operator, Dense) and isinstance(before, Relu) and not before.leak
@@ -59,7 +59,7 @@ def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lif
     margins[[lift.clause for lift in done if lift.target is target]] = np.nan
     for clause in np.flatnonzero(margins <= 2 * np.nanmin([np.inf, *margins]))[:16]:
         atoms = condition.clauses[clause]
-        lifts = [Lift(target, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a])]
+        lifts = [Lift(target, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a]).tolist()]
         costs = {lift: cost(lift.apply(network)) for lift in lifts[:32]}
         cheap = [lift for lift in costs if costs[lift][0] <= lost + ALLOWANCE]
         if cheap:

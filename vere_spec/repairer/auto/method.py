@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.damage import P, sample_damage
+from vere_spec.repairer.auto.damage import sample_damage
 from vere_spec.repairer.auto.demands import Demands, Points, split_off_activation
-from vere_spec.repairer.auto.freeing import every_neuron, significant_neurons
+from vere_spec.repairer.auto.freeing import dense_layers, every_neuron, significant_neurons
 from vere_spec.repairer.auto.lift import cheap_lifts
 from vere_spec.repairer.auto.metric import can_change
 from vere_spec.repairer.auto.settle import Settler
-from vere_spec.repairer.auto.shape import Shaper, with_body
-from vere_spec.repairer.task import Neuron, Proposal, Task
+from vere_spec.repairer.auto.shape import Shaper
+from vere_spec.repairer.task import Neuron, Proposal, Target, Task
+from vere_spec.verifier.falsifier import FEW_INPUTS
 
-LOST_DECISIONS = 0.003
-"""The share of decisions beyond which the output layer alone costs too much."""
-SHAPING_STEPS = (60, 150, 400)
+LOST_DECISIONS, DEVIATION = 0.003, 0.02
+"""Beyond these, the output layer alone costs too much."""
+CLEARANCE = 0.75
+"""Longer attempts are made only until the damage is under this share of what the user allows."""
+OUT_OF_REACH = 8
+"""After two attempts, damage this many times over that is not worth a third."""
+SHAPING_STEPS = 80, 200, 500, 500
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    body: Network
+    settler: Settler
+    """What adjusts it to new weak points."""
+    neurons: tuple[Neuron, ...] = ()
 
 
 class Auto:
@@ -29,55 +44,71 @@ class Auto:
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
         self._demands = Demands(task.targets, tail)
-        self._damage = sample_damage(task, self._original)
-        self._settler = self._new_settler(self._original)
-        self._body, self._attempts = self._original, 0
-        self._neurons: tuple[Neuron, ...] = ()
+        self._damage = sample_damage(task, self._original, 0.005)
+        self._best = _Candidate(self._original, self._settler(self._original))
+        self._bounded: list[Target] = []
+        self._attempts, self._distance = 0, 0.0
 
     def propose(self) -> Proposal | None:
-        for target in self._task.targets:
+        task, settler = self._task, self._best.settler
+        for target in task.targets:
             if len(target.stubborn_boxes) and self._layers[-1] == self._original.layers[-1]:
-                self._settler.lifts += cheap_lifts(self._body, target, self._damage, self._settler.lifts)
-        self._body = self._settler.solve()
-        while self._attempts < len(SHAPING_STEPS) and self._costs_too_much() and not self._task.budget.spent:
-            self._reshape()
-        if not self._settler.satisfied and self._attempts == len(SHAPING_STEPS):
+                settler.lifts += cheap_lifts(self._best.body, target, self._damage, settler.lifts)
+        self._best = replace(self._best, body=settler.solve())
+        if hopeless := [target for target in task.targets if target.needs_bound]:
+            self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *hopeless])), 0
+            self._best = self._reshaped()
+        while self._attempts < len(SHAPING_STEPS) and self._worth_reshaping() and not task.budget.spent:
+            self._best = min(self._reshaped(), self._best, key=self._lost)
+        if not self._best.settler.satisfied:
             return None
-        return Proposal(with_body(self._task.network, self._body), self._neurons)
+        body = self._best.body
+        return Proposal(task.network.with_parameters({i: body.parameters(i) for i in self._layers}), self._best.neurons)
 
-    def _new_settler(self, body: Network, found: Points | None = None) -> Settler:
+    def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._demands, self._damage)
         if found:
             settler.add(found)
         return settler
 
-    def _lost(self, body: Network, settler: Settler) -> float:
-        return self._damage.lost(body(self._damage.x)) if settler.satisfied else np.inf
+    def _lost(self, candidate: _Candidate) -> float:
+        lost = self._damage.lost(candidate.body(self._damage.x))
+        return lost if candidate.settler.satisfied and np.isfinite(lost) else np.inf
 
-    def _costs_too_much(self) -> bool:
-        """A first try at hidden neurons is made for a small loss. Later ones only to stay clear of the limits."""
+    def _worth_reshaping(self) -> bool:
         behaviour = self._task.behaviour
-        limit = 1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit
-        bearable = 0.6 * limit if self._attempts else min(0.6 * limit, LOST_DECISIONS if behaviour.rules else 0.02)
-        if P("V", 0):
-            print("lost", self._lost(self._body, self._settler), self._attempts)
-        return self._lost(self._body, self._settler) > bearable
+        limit = CLEARANCE * (1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit)
+        worth_a_try = LOST_DECISIONS if behaviour.rules else DEVIATION
+        lost = self._lost(self._best)
+        if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
+            return False
+        return lost > (limit if self._attempts else min(limit, worth_a_try))
 
-    def _reshape(self) -> None:
-        """The first attempt frees the most significant neurons, and later ones all. The better result stays."""
-        task, neurons = self._task, self._neurons
-        task.budget.report("Reshaping hidden neurons")
-        if self._attempts:
-            freed = every_neuron(self._original, self._layers)
-        else:
-            freed, neurons = significant_neurons(task, self._layers, self._damage.x)
-        shaper = Shaper(task, self._demands, self._damage, freed)
-        shaped = shaper.run(self._settler.base, SHAPING_STEPS[self._attempts])
+    def _reshaped(self) -> _Candidate:
+        """Attempts grow bolder: the most significant neurons, then all of them, then one decision rule at a time."""
+        task, best, attempt = self._task, self._best, self._attempts
         self._attempts += 1
-        settler = self._new_settler(shaped, shaper.found)
-        settler.lifts = self._settler.lifts
-        body = settler.solve()
-        if P("V", 0):
-            print("shaped", self._damage.lost(shaped(self._damage.x)), self._lost(body, settler))
-        if self._lost(body, settler) <= self._lost(self._body, self._settler):
-            self._body, self._settler, self._neurons = body, settler, neurons
+        if not attempt and not self._bounded:
+            self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
+        damage = sample_damage(task, self._original, float(np.clip(self._lost(best), 0.005, 0.3)))
+        outputs = best.body(damage.x)
+        if not attempt:
+            self._distance = float(np.nan_to_num(2 * damage.loss(outputs)[0], nan=1.0, posinf=1.0)) ** 0.5
+        if attempt >= 2 and damage.rules:
+            ranked = sorted(damage.rules, key=lambda rule: damage.only(rule).lost(outputs))
+            damage = damage.only(ranked[attempt % len(ranked)])
+
+        neurons: tuple[Neuron, ...] = ()
+        if self._bounded:
+            from vere_spec.repairer.auto.certify import Certifier
+
+            certifier = Certifier(task, best.settler.base, self._layers, self._bounded, damage)
+            settler = self._settler(certifier.run(2 * SHAPING_STEPS[attempt]))
+        else:
+            freed = every_neuron(self._original, self._layers)
+            if not attempt:
+                freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
+            shaper = Shaper(task, best.settler.base, freed, self._demands, damage)
+            settler = self._settler(shaper.run(SHAPING_STEPS[attempt], self._distance), shaper.found)
+        settler.lifts = best.settler.lifts
+        return _Candidate(settler.solve(), settler, neurons)

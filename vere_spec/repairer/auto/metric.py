@@ -13,14 +13,24 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Conv, Dense
-from vere_spec.repairer.auto.damage import Damage, P
+from vere_spec.repairer.auto.damage import Damage
 
-DAMPING = P("DAMP", 1e-4)
+HIDDEN_DAMPING = 0.5, 5e-3
+"""What is added to the neurons' and the inputs' factor, relative to their unweighted diagonals.
+
+A hidden neuron that is off has no gradient, yet a large step would switch it on; hence so much."""
+LAST_DAMPING = 1e-4, 1e-4
 FULL_FACTOR_LIMIT = 1100
 """A wider factor is approximated by its diagonal."""
 
 Freed = Mapping[int, np.ndarray]
 """For each node that may change, which of its neurons or filters."""
+Step = list[np.ndarray]
+"""One whitened [neurons, inputs + 1] matrix for each freed layer."""
+
+
+def length(step: Step) -> float:
+    return sum(float(np.vdot(part, part)) for part in step) ** 0.5 + 1e-30
 
 
 def can_change(network: Network, node: int) -> bool:
@@ -31,7 +41,7 @@ def can_change(network: Network, node: int) -> bool:
 def _whitener(rows: np.ndarray, damping: np.ndarray) -> np.ndarray:
     """`W` such that `W @ W.T` inverts the damped `rows.T @ rows`. A vector stands for a diagonal matrix."""
     diagonal = np.einsum("ij,ij->j", rows, rows).astype(np.float64)
-    damping = damping + 1e-5 * diagonal + P("FLOOR", 0.01) * damping.mean() + 1e-30
+    damping = damping + 1e-5 * diagonal + 0.01 * damping.mean() + 1e-30
     if rows.shape[1] > FULL_FACTOR_LIMIT:
         return (1 / np.sqrt(diagonal + damping)).astype(rows.dtype)
     precise = rows.astype(np.float64)
@@ -59,14 +69,13 @@ class Jacobian:
                 total += rows @ rows.T
         return total
 
-    def times(self, step: list[np.ndarray]) -> np.ndarray:
+    def times(self, step: Step) -> np.ndarray:
         """[rows]"""
         parts = zip(self.factors, step, strict=True)
-        return sum(
-            ((_flat(left) @ part) * _flat(right)).reshape(len(left), -1).sum(axis=1) for (left, right), part in parts
-        )
+        products = (((_flat(left) @ part) * _flat(right)).reshape(len(left), -1) for (left, right), part in parts)
+        return np.sum([product.sum(axis=1) for product in products], axis=0)
 
-    def combine(self, multipliers: np.ndarray) -> list[np.ndarray]:
+    def combine(self, multipliers: np.ndarray) -> Step:
         """The sum of the rows with these weights."""
         return [
             _flat(left * multipliers.astype(left.dtype)[:, None, None]).T @ _flat(right) for left, right in self.factors
@@ -78,30 +87,32 @@ def _flat(array: np.ndarray) -> np.ndarray:
 
 
 class Metric:
-    """A step is one [neurons, inputs + 1] matrix for each freed layer."""
-
     def __init__(self, network: Network, freed: Freed, damage: Damage, rng: np.random.Generator) -> None:
         self.freed = freed
         self._whiteners = []
         values = network.trace(damage.x)
-        probes = damage.probes(rng)
-        gradients = network.gradients(values, probes, until=min(freed))
-        for (node, neurons), (left, right) in zip(freed.items(), self._factors(network, values, probes), strict=True):
+        gradients = network.gradients(values, damage.probes(rng), until=min(freed))
+        for (node, neurons), (left, right) in zip(
+            freed.items(), self._factors(network, values, gradients), strict=True
+        ):
             hidden = node != network.layers[-1]
-            after = gradients[node + 1] if hidden else gradients[node]
-            reach = (after.reshape(len(after), len(network.weighted(node).bias), -1)[:, neurons] ** 2).sum(axis=(0, 2))
-            sensitivity = np.sqrt((left * left).sum(axis=2, keepdims=True))
-            sensitivity = sensitivity + 0.1 * sensitivity.mean() + 1e-30
-            inputs = _flat(right * (sensitivity / np.linalg.norm(sensitivity)))
+            of_neurons, of_inputs = HIDDEN_DAMPING if hidden else LAST_DAMPING
+            activation = node + hidden if gradients[node + hidden].shape == gradients[node].shape else node
+            outer = gradients[activation].reshape(len(left), len(network.weighted(node).bias), -1)[:, neurons]
+            sensitivity = np.linalg.norm(left, axis=2, keepdims=True)
+            sensitivity += 0.1 * sensitivity.mean() + 1e-20
+            weighted = _flat(right * (sensitivity / np.linalg.norm(sensitivity.astype(float)).astype(left.dtype)))
             self._whiteners.append(
                 (
-                    _whitener(_flat(left), (P("GD", 0.01) if hidden else 1e-4) * reach),
-                    _whitener(inputs, (P("AD", 1e-3) if hidden else P("ADL", 1e-4)) * (_flat(right) ** 2).mean(axis=0)),
+                    _whitener(_flat(left), of_neurons * (outer * outer).sum(axis=(0, 2))),
+                    _whitener(weighted, of_inputs * (_flat(right) ** 2).mean(axis=0)),
                 )
             )
 
-    def _factors(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-        gradients, factors = network.gradients(values, at_end, until=min(self.freed)), []
+    def _factors(
+        self, network: Network, values: list[np.ndarray], gradients: list[np.ndarray]
+    ) -> list[tuple[np.ndarray, ...]]:
+        factors: list[tuple[np.ndarray, ...]] = []
         for node, neurons in self.freed.items():
             layer = network.nodes[node].operator
             assert isinstance(layer, Dense | Conv)
@@ -113,15 +124,17 @@ class Metric:
 
     def jacobian(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Jacobian:
         """One row for each point of a trace: the derivative of `at_end[point] @ output`."""
-        pairs = zip(self._factors(network, values, at_end), self._whiteners, strict=True)
+        factors = self._factors(network, values, network.gradients(values, at_end, until=min(self.freed)))
+        pairs = zip(factors, self._whiteners, strict=True)
         return Jacobian([(_whiten(left, g), _whiten(right, a)) for (left, right), (g, a) in pairs])
 
-    def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> list[np.ndarray]:
+    def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Step:
         """The sum of the rows that `jacobian` would give."""
-        pairs = zip(self._factors(network, values, at_end), self._whiteners, strict=True)
+        factors = self._factors(network, values, network.gradients(values, at_end, until=min(self.freed)))
+        pairs = zip(factors, self._whiteners, strict=True)
         return [_times(_times(_flat(left).T @ _flat(right), a).T, g).T for (left, right), (g, a) in pairs]
 
-    def moved(self, network: Network, step: list[np.ndarray]) -> Network:
+    def moved(self, network: Network, step: Step) -> Network:
         parameters = {}
         for (node, neurons), (g, a), part in zip(self.freed.items(), self._whiteners, step, strict=True):
             layer, change = network.weighted(node), _times(_times(part, a.T).T, g.T).T

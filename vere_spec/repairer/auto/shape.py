@@ -9,103 +9,98 @@ from __future__ import annotations
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.damage import Damage, P
+from vere_spec.repairer.auto.cut import Cut
+from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.demands import Demands, Points, lowest
-from vere_spec.repairer.auto.metric import Freed, Metric, least_distance
+from vere_spec.repairer.auto.metric import Freed, Metric, Step, least_distance, length
 from vere_spec.repairer.task import Task
 from vere_spec.spec.sampling import sample
 from vere_spec.verifier.falsifier import Falsifier, affordable
 
-BATCH = int(P("BATCH", 1024))
-ROWS = int(P("ROWS", 96))
-MOMENTUM = P("MOM", 0.7)
-RAMP = P("RAMP", 0.3)
+BATCH = 1024
+ROWS = 96
+MOMENTUM = 0.7
+MAX_RATE = 0.3
+STRIDE = 0.01
+"""The longest step of descent, as a share of the whole distance."""
+RAMP = 0.3
 """The share of the steps over which the demands rise from what the network has to what it needs."""
-
-
-def _dot(first: list[np.ndarray], second: list[np.ndarray]) -> float:
-    return sum(float(np.vdot(a, b)) for a, b in zip(first, second, strict=True))
-
-
-def with_body(network: Network, body: Network) -> Network:
-    return network.with_parameters({i: (body.weighted(i).weight, body.weighted(i).bias) for i in body.layers})
+METRIC_PERIOD, WATCH_PERIOD = 25, 3
 
 
 class Shaper:
-    def __init__(self, task: Task, demands: Demands, damage: Damage, freed: Freed) -> None:
-        self._task, self._demands, self._damage, self._freed = task, demands, damage, freed
-        self.found = Points.of([np.zeros((0, task.network.inputs))], task.network.working_type)
-        """Points that were weak at some step."""
+    def __init__(self, task: Task, body: Network, freed: Freed, demands: Demands, damage: Damage) -> None:
+        self._task, self._demands = task, demands
+        self._cut = Cut(body, freed)
+        self._whole = task.network.with_parameters({node: body.parameters(node) for node in body.layers})
+        self._damage = self._cut.damage(damage)
+        self._known = Points.of([target.points for target in task.targets], body.working_type)
+        self._active = self._watched = self.found = self._known[np.arange(0)]
+        """`found` gathers the points that were weak at some step."""
+        self._features = self._cut.features(self._watched.x)
 
-    def run(self, body: Network, steps: int) -> Network:
-        task, rng, count = self._task, self._task.rng, len(self._damage.x)
-        known = Points.of([target.points for target in task.targets], body.working_type)
-        rate, momentum, active = 0.3 / len(self._freed), None, self.found
+    def run(self, steps: int, distance: float) -> Network:
+        """`distance` is about how far the weights have to go, in the metric."""
+        task, top = self._task, self._cut.top
         for step in range(steps):
             if task.budget.spent:
                 break
-            if step % int(P("REMET", 25)) == 0:
-                few = rng.permutation(count)[: affordable(body, 4096, least=512)]
-                metric, momentum = Metric(body, self._freed, self._damage[few], rng), None
-            if step % int(P("REF", 3)) == 0:
-                watched = self._watch(body, known, active)
-            batch = self._damage[rng.permutation(count)[: affordable(body, BATCH, least=128)]]
-            values = body.trace(batch.x)
-            loss, at_end = batch.loss(values[-1])
-            gradient = metric.gradient(body, values, at_end)
-            cooling = min(1.0, 0.05 + P("COOL", 2.5) * (1 - step / steps))
-            descent = [-rate * cooling * part for part in gradient]
-            if momentum:
-                descent = [a + MOMENTUM * b for a, b in zip(descent, momentum, strict=True)]
-            move, active = self._project(body, metric, watched, descent, 1 / max(1.0, RAMP * steps - step))
-            body, momentum = metric.moved(body, move), move if step >= RAMP * steps else None
-            curvature = 2 * (batch.loss(body(batch.x))[0] - loss - _dot(gradient, move)) / (_dot(move, move) + 1e-30)
-            rate = min(1.3 * rate, P("RATE", 1.0) / max(curvature, 0.1))
-            if P("V", 0):
-                print(
-                    step,
-                    f"{loss:.5f} {rate:.4f}",
-                    len(active),
-                    len(watched),
-                    self._demands.reached(watched, body(watched.x)).min(),
-                    batch.lost(values[-1]),
-                )
-        return body
+            task.budget.report("Reshaping hidden neurons", step / steps)
+            if step % METRIC_PERIOD == 0:
+                metric = Metric(top, self._cut.freed, self._batch(top, 4 * BATCH), task.rng)
+                move: Step = [np.zeros((), np.float32)] * len(self._cut.freed)
+            batch = self._batch(top, BATCH)
+            values = top.trace(batch.x)
+            gradient = metric.gradient(top, values, batch.loss(values[-1])[1])
+            radius = STRIDE * distance * min(1.0, 0.03 + 1.5 * (1 - step / steps))
+            rate = min(MAX_RATE, radius / length(gradient))
+            move = [MOMENTUM * last - rate * part for last, part in zip(move, gradient, strict=True)]
 
-    def _project(
-        self, body: Network, metric: Metric, watched: Points, descent: list[np.ndarray], share: float
-    ) -> tuple[list[np.ndarray], Points]:
-        """The step nearest to `descent` that makes up `share` of each shortfall, and the points that bind it."""
-        clauses, rows = lowest(self._demands.reached(watched, body(watched.x)), 2 * ROWS, np.inf)
-        values = body.trace(watched.x[rows])
-        direction, shortfall = self._demands.linearise(watched[rows], clauses, values[-1])
-        jacobian = metric.jacobian(body, values, direction)
-        needed = np.minimum(shortfall, share * shortfall) - jacobian.times(descent)
-        multipliers = least_distance(jacobian.gram(), needed, P("SOFT", 1e-2))
-        move = [a + b for a, b in zip(descent, jacobian.combine(multipliers), strict=True)]
-        return move, watched[np.unique(rows[multipliers > 0])]
+            if step % WATCH_PERIOD == 0:
+                self._watch(top)
+            move = self._project(top, metric, move, 1 / max(1.0, RAMP * steps - step))
+            move = [min(1.0, 4 * radius / length(move)) * part for part in move]
+            if not np.isfinite(length(move)):
+                break
+            top = metric.moved(top, move)
+        return self._cut.joined(top)
 
-    def _watch(self, body: Network, known: Points, active: Points) -> Points:
-        """The points that bound the last step, and the weakest that sampling and a short attack find now."""
-        task, rng = self._task, self._task.rng
-        count = affordable(body, 1024)
+    def _batch(self, top: Network, wanted: int) -> Damage:
+        return self._damage[self._task.rng.permutation(len(self._damage.x))[: affordable(top, wanted, wanted // 8)]]
+
+    def _project(self, top: Network, metric: Metric, move: Step, share: float) -> Step:
+        """The step nearest to `move` that makes up `share` of each watched point's shortfall."""
+        clauses, rows = lowest(self._demands.reached(self._watched, top(self._features)), 2 * ROWS, np.inf)
+        if not len(rows):
+            return move
+        values = top.trace(self._features[rows])
+        direction, shortfall = self._demands.linearise(self._watched[rows], clauses, values[-1])
+        jacobian = metric.jacobian(top, values, direction)
+        needed = np.minimum(shortfall, share * shortfall) - jacobian.times(move)
+        multipliers = least_distance(jacobian.gram(), needed, 1e-2)
+        self._active = self._watched[np.unique(rows[multipliers > 0])]
+        return [a + b for a, b in zip(move, jacobian.combine(multipliers), strict=True)]
+
+    def _watch(self, top: Network) -> None:
+        """Watch the points that bound the last step, and the weakest that sampling and a short attack find now."""
+        task, rng, body = self._task, self._task.rng, self._cut.joined(top)
+        count = affordable(body, 16 * BATCH, 16 * 64) // 16
         shares = np.array([4.0 if target.violated else 1.0 for target in task.targets])
         counts = rng.multinomial(count, shares / shares.sum())
-        fresh = [sample(t.region, n, rng, faces=True) for t, n in zip(task.targets, counts, strict=True)]
-        old = known + self.found
+        fresh = [sample(target.region, n, rng, faces=True) for target, n in zip(task.targets, counts, strict=True)]
+        old = self._known + self.found
         pool = old[rng.permutation(len(old))[:count]] + Points.of(fresh, body.working_type)
         reached = self._demands.reached(pool, body(pool.x)).min(axis=0)
-        order = np.argsort(reached)
-        short = rng.permutation(order[ROWS // 3 : max(2 * ROWS // 3, int((reached < 1).sum()))])
-        weakest = pool[np.concatenate([order[: ROWS // 3], short[: ROWS // 3]])]
+        order, third = np.argsort(reached), ROWS // 3
+        short = rng.permutation(order[third : max(2 * third, int((reached < 1).sum()))])
+        starts = pool[np.concatenate([order[:third], short[:third]])] + self._active
 
-        starts, network = weakest + active, with_body(task.network, body)
-        attacked = [starts.x[:0]] * len(task.targets)
+        attacked, network = [starts.x[:0]] * len(task.targets), self._cut.joined(top, self._whole)
         for owner in np.argsort(-np.bincount(starts.owners))[:3]:
-            x = rng.permutation(starts.x[starts.owners == owner])[: ROWS // 2]
+            x = rng.permutation(starts.x[starts.owners == owner])[: min(ROWS // 2, count // 8)]
             if len(x):
                 falsifier = Falsifier(network, task.targets[owner].region, rng, task.budget, -np.inf)
-                attacked[owner] = falsifier.refine(x.astype(float), int(P("AST", 5)), 0.03)[0]
+                attacked[owner] = falsifier.refine(x.astype(float), 5, 0.03)[0]
         found = Points.of(attacked, body.working_type)
-        self.found += found
-        return found + starts
+        self.found, self._watched = self.found + found, found + starts
+        self._features = self._cut.features(self._watched.x)
