@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Any
 from vere_spec.errors import InputError
 
 if TYPE_CHECKING:
-    from vere_spec.api.backdoors import backdoor
-    from vere_spec.api.comparison import check
-    from vere_spec.api.demonstration import demo
+    from vere_spec.api import backdoors, comparison, demonstration, repairing, verification
     from vere_spec.api.patching import patch
-    from vere_spec.api.repairing import repair
-    from vere_spec.api.verification import falsify, verify
+    from vere_spec.api.verification import falsify
     from vere_spec.api.watermarks import watermark
     from vere_spec.reports.gates import write_reports
-    from vere_spec.suites.collision import acasxu
-    from vere_spec.suites.instances import batch
+    from vere_spec.reports.recording import reporting
+    from vere_spec.suites import collision, instances
+
+    acasxu = reporting(collision.acasxu)
+    backdoor = reporting(backdoors.backdoor)
+    batch = reporting(instances.batch)
+    check = reporting(comparison.check)
+    demo = reporting(demonstration.demo)
+    repair = reporting(repairing.repair)
+    verify = reporting(verification.verify)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,9 +52,11 @@ _MODULES = {
     "watermark": "api.watermarks",
     "write_reports": "reports.gates",
 }
+_REPORTING = ("acasxu", "backdoor", "batch", "check", "demo", "repair", "verify")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'vere_spec' has no attribute {name!r}")
-    return getattr(import_module(f"vere_spec.{_MODULES[name]}"), name)
+    function = getattr(import_module(f"vere_spec.{_MODULES[name]}"), name)
+    return import_module("vere_spec.reports.recording").reporting(function) if name in _REPORTING else function

@@ -24,6 +24,8 @@ class Budget:
     """A reading of `time.monotonic`."""
     threads: int = field(default_factory=available_cores)
     progress: Progress | None = None
+    _stage: list[str] = field(default_factory=lambda: [""], compare=False, repr=False)
+    """Shared with the budgets that are made from this one."""
 
     @classmethod
     def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
@@ -41,6 +43,9 @@ class Budget:
     def capped(self, seconds: float) -> Budget:
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
-    def report(self, step: str, share: float | None = None) -> None:
+    def report(self, step: str, share: float | None = None, stage: str | None = None) -> None:
+        """A `stage`, such as a round, stands before this step and the later ones, until another is named."""
+        if stage is not None:
+            self._stage[0] = stage
         if self.progress:
-            self.progress(step, share)
+            self.progress(f"{self._stage[0]}: {step[:1].lower()}{step[1:]}" if self._stage[0] else step, share)

@@ -86,7 +86,7 @@ def measured(
     budget: Budget,
 ) -> RepairResult:
     """`result` with its metrics. They draw on a random stream of their own, so their points are fresh."""
-    budget.report("Measuring")
+    budget.report("Measuring", stage="")
     rng, count = np.random.default_rng([seed, 2024]), samples or affordable(old.function, 2000, least=200)
     drift = measure_drift(old, new, repaired, behaviour, rng)
     safety = measure_safety(old, new, everything, counterexamples, count, rng, budget, witnesses)
@@ -98,11 +98,11 @@ def measured(
         agreement=drift.best.overall.percent if drift.best else None,
         safety=safety,
         drift=drift,
-        changes=_changes(old, new),
+        changes=weight_changes(old, new),
     )
 
 
-def _changes(old: Model, new: Model) -> tuple[Change, ...]:
+def weight_changes(old: Model, new: Model) -> tuple[Change, ...]:
     """Empty if the two do not have the same layers."""
     before, after = old.graph, new.graph
     if not (isinstance(before, Network) and isinstance(after, Network) and before.layers == after.layers):

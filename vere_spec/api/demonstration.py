@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from vere_spec.api.inputs import PathLike
 from vere_spec.api.repairing import repair
@@ -23,8 +24,16 @@ def demo(folder: PathLike | None = None, *, progress: Progress | None = None) ->
     """
     place = Path(tempfile.mkdtemp(prefix="vere-spec-demo-") if folder is None else folder)
     for name in (MODEL, PROPERTY, DOMAIN):
-        content = (resources.files("vere_spec.specs") / "demo" / name).read_bytes()
+        content = demo_file(name)
         if (place / name).exists() and (place / name).read_bytes() != content:
             raise InputError(f"{place / name}: exists and is not the demo's file; choose another folder")
         write_atomically(place / name, content)
-    return repair(place / MODEL, place / PROPERTY, domain=place / DOMAIN, decision="argmax", progress=progress)
+    return repair(place / MODEL, place / PROPERTY, progress=progress, **demo_options(place))
+
+
+def demo_options(folder: Path) -> dict[str, Any]:
+    return {"domain": folder / DOMAIN, "decision": "argmax"}
+
+
+def demo_file(name: str) -> bytes:
+    return (resources.files("vere_spec.specs") / "demo" / name).read_bytes()

@@ -106,7 +106,7 @@ Status = Literal["repaired", "unchanged", "unproved", "failed", "timeout", "pass
 
 @dataclass(frozen=True)
 class RepairResult:
-    """The result of `repair` and of `check`. The four headline figures are percentages; None where there is no sample."""
+    """The result of `repair` and of `check`. The headline figures are percentages, or None without a sample."""
 
     verdict: Verdict
     """Of the repaired model; of the original if a repair wrote none."""

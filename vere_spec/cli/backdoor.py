@@ -31,6 +31,7 @@ def backdoor(
     max_accuracy_loss: Annotated[float, Option(metavar="POINTS", help="Fail if more accuracy is lost.")] = 5.0,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Take the best so far after this long.")] = None,
     seed: options.Seed = 0,
+    report: options.Report = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
@@ -38,29 +39,9 @@ def backdoor(
 
     \b
     Example:
-      vere-spec backdoor model.onnx --clean clean.npz --poisoned triggered.npz -o fixed.onnx
+      vere-spec backdoor model.onnx --clean a.npz --poisoned b.npz -o fixed.onnx
     """
+    settings = dict(locals())
     from vere_spec.reports.backdoors import backdoor_lines
 
-    run(
-        lambda progress: vere_spec.backdoor(
-            model,
-            clean,
-            poisoned,
-            output,
-            target=target,
-            test_clean=test_clean,
-            test_poisoned=test_poisoned,
-            layer=layer,
-            intervals=intervals,
-            rule=rule,
-            max_attack_success=max_attack_success,
-            max_accuracy_loss=max_accuracy_loss,
-            timeout=timeout,
-            seed=seed,
-            progress=progress,
-        ),
-        backdoor_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.backdoor, backdoor_lines, **settings)

@@ -1,7 +1,5 @@
 """The commands `batch` and `acasxu`."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +7,8 @@ from typer import Argument, BadParameter, Option, Typer
 
 import vere_spec
 from vere_spec.cli import options
-from vere_spec.cli.gates import run_gate
-from vere_spec.errors import InputError
+from vere_spec.cli.console import run
+from vere_spec.cli.program import Command
 
 Folder = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Gets results.csv. Use it again to resume.")]
 Networks = Annotated[Path | None, Option(metavar="DIR", help="The folder with the networks. [default: download]")]
@@ -27,10 +25,21 @@ BATCH: options.Group = {
     "timeout": (RowTimeout, None),
     "threads": (RowThreads, None),
     **options.GATES,
+    **options.PAGE,
     **options.PRINTING,
 }
 
-acasxu = Typer(no_args_is_help=True, help="Verify or repair the 45 ACAS Xu collision-avoidance networks.")
+acasxu = Typer(no_args_is_help=True)
+
+
+@acasxu.callback()
+def _acasxu() -> None:
+    """Verify or repair the 45 ACAS Xu collision-avoidance networks.
+
+    \b
+    Example:
+      vere-spec acasxu repair -o repairs --report repairs.html
+    """
 
 
 @options.taking(options.REPAIR, options.BEHAVIOUR, BATCH)
@@ -53,19 +62,12 @@ def batch(
     if no_attack:
         settings["attack"] = False
 
-    from vere_spec.api.inputs import as_paths
     from vere_spec.reports.suite import batch_lines
-    from vere_spec.suites.instances import listed_files
 
-    def inputs() -> list[Path]:
-        with suppress(InputError):  # the batch says what is wrong with its table
-            return [*listed_files(instances), *as_paths(*map(settings.get, ("keep", "domain", "data")))]
-        return [instances]
-
-    _run(vere_spec.batch, instances, output, batch_lines, inputs, repair=repair, **settings)
+    run(vere_spec.batch, batch_lines, instances, output, repair=repair, **settings)
 
 
-@acasxu.command("verify")
+@acasxu.command("verify", cls=Command)
 @options.taking(BATCH)
 def acasxu_verify(output: Folder, networks: Networks = None, only: Only = None, **settings: Any) -> None:
     """Verify the competition's 186 instances.
@@ -77,10 +79,10 @@ def acasxu_verify(output: Folder, networks: Networks = None, only: Only = None, 
     _run_acasxu("verify", output, networks, only=only, **settings)
 
 
-@acasxu.command("repair")
+@acasxu.command("repair", cls=Command)
 @options.taking(options.REPAIR, options.LIMITS, BATCH)
 def acasxu_repair(output: Folder, networks: Networks = None, only: Only = None, **settings: Any) -> None:
-    """Repair the 35 faulty networks, each for all the properties that apply to it.
+    """Repair the 35 faulty networks for all their properties.
 
     \b
     Example:
@@ -91,34 +93,5 @@ def acasxu_repair(output: Folder, networks: Networks = None, only: Only = None, 
 
 def _run_acasxu(command: str, output: Path, networks: Path | None, **settings: Any) -> None:
     from vere_spec.reports.suite import acasxu_lines
-    from vere_spec.suites.collision import SPECS
 
-    def inputs() -> list[Path]:
-        given = [*networks.glob("ACASXU_*"), *networks.glob("onnx/ACASXU_*")] if networks else []
-        return [*SPECS.iterdir(), *given]
-
-    _run(vere_spec.acasxu, command, output, acasxu_lines, inputs, networks=networks, **settings)
-
-
-def _run(
-    function: Callable[..., Any],
-    subject: object,
-    output: Path,
-    render: Callable[[Any], Iterable[Any]],
-    inputs: Callable[[], list[Path]],
-    *,
-    as_json: bool,
-    quiet: bool,
-    **settings: Any,
-) -> None:
-    from vere_spec.suites.ledger import RESULTS, STATE
-
-    reports = {name: settings.pop(name) for name in options.GATES}
-    run_gate(
-        lambda progress: function(subject, output, progress=progress, **settings),
-        render,
-        reports,
-        lambda: [*inputs(), output / RESULTS, output / STATE],
-        as_json,
-        quiet,
-    )
+    run(vere_spec.acasxu, acasxu_lines, command, output, networks=networks, **settings)

@@ -2,102 +2,87 @@
 
 from __future__ import annotations
 
-import json
+import os
+import shlex
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+import textwrap
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import typer
 
-from vere_spec.budget import Progress
 from vere_spec.errors import InputError
 
-Result = TypeVar("Result")
-
-LINE_INTERVAL = 2.0
-"""The seconds between two progress lines in a pipe."""
+REPORTS = ("result", "junit", "summary", "report")
 
 
-def run(
-    call: Callable[[Progress | None], Result], render: Callable[[Result], Iterable[Any]], as_json: bool, quiet: bool
-) -> NoReturn:
-    """`call` gets the progress callback and returns a result with an `exit_code`; `render` turns that into lines."""
+def run(function: Callable[..., Any], render: Callable[[Any], Iterable[Any]], *args: Any, **settings: Any) -> NoReturn:
+    """Call a public function, whose result has an `exit_code`; `render` turns that result into lines.
+
+    `settings` are its keyword arguments, with `as_json`, `quiet` and any of `REPORTS`. A report that fails to be
+    written turns the exit code to 2, but the result is printed all the same.
+    """
+    from vere_spec.cli.meter import metered
     from vere_spec.reports.as_json import to_json
+    from vere_spec.reports.recording import call_with_reports
+    from vere_spec.reports.text import line
 
+    as_json, quiet = settings.pop("as_json"), settings.pop("quiet")
+    reports = {name: path for name in REPORTS if (path := settings.pop(name, None))}
+    limit = None if "jobs" in settings else settings.get("timeout")  # a suite's is for each row
+    failures: list[str] = []
     try:
-        with _progress(quiet) as progress:
-            result = call(progress)
+        with nullcontext() if quiet else metered(limit) as settings["progress"]:
+            if reports:
+                command = shlex.join(["vere-spec", *sys.argv[1:]])
+                result = call_with_reports(function, args, settings, reports, command, say, failures.append)
+            else:
+                result = function(*args, **settings)
         if as_json:
-            print(to_json(result))
+            write(to_json(result, failures) + "\n")
         else:
-            show(render(result))
-    except InputError as error:
-        _fail(str(error), 2, as_json)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130, as_json)
-    except Exception as error:
-        traceback.print_exc()
-        _fail(f"this is a fault in vere-spec, not in your files: {error!r}", 4, as_json)
-    raise typer.Exit(result.exit_code)  # type: ignore[attr-defined]
+            page = [line(f"The report is in {reports['report']}", "dim")] if "report" in reports else []
+            show([*render(result), *page * (not failures)])
+    finally:
+        for failure in failures:
+            say(f"error: {failure}")
+    raise typer.Exit(2 if failures else result.exit_code)
 
 
 def show(lines: Iterable[Any]) -> None:
     from rich.console import Console
 
     console = Console(soft_wrap=True, highlight=False)
-    for text in lines:
-        console.print(text)
+    with console.capture() as captured:
+        for text in lines:
+            if sys.stdout.isatty():
+                text.plain = _wrapped(text.plain, console.width)
+            console.print(text)
+    write(captured.get())
 
 
-def _fail(message: str, code: int, as_json: bool) -> NoReturn:
+def say(message: str) -> None:
+    """On stderr, over any progress line."""
     from vere_spec.reports.text import printable
 
-    print(f"error: {printable(message)}", file=sys.stderr)
-    if as_json:
-        print(json.dumps({"error": message, "exit_code": code}))
-    raise typer.Exit(code)
+    text = printable(message)
+    if sys.stderr.isatty():
+        text = "\r\x1b[K" + _wrapped(text, os.get_terminal_size(sys.stderr.fileno()).columns or 80)
+    print(text, file=sys.stderr, flush=True)
 
 
-@contextmanager
-def _progress(quiet: bool) -> Iterator[Progress | None]:
-    if quiet:
-        yield None
-    elif sys.stderr.isatty():
-        yield from _bar()
-    else:
-        yield _Lines()
+def _wrapped(text: str, width: int) -> str:
+    """Between words only, so that a path can be copied."""
+    indent = " " * (len(text) - len(text.lstrip()) or 2)
+    return textwrap.fill(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
-def _bar() -> Iterator[Progress]:
-    from rich import progress as bars
-    from rich.console import Console
-
-    from vere_spec.reports.text import printable
-
-    text = bars.TextColumn("{task.description}", markup=False)
-    columns = bars.SpinnerColumn(), text, bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as display:
-        task = display.tasks[display.add_task("Starting", total=None)]
-
-        def update(step: str, share: float | None) -> None:
-            task.total = None if share is None else 1.0
-            display.update(task.id, description=printable(step), completed=min(share or 0.0, 0.9999))
-
-        yield update
-
-
-class _Lines:
-    """Quick work prints nothing, but a compile is always announced."""
-
-    def __init__(self) -> None:
-        self._next = time.monotonic() + LINE_INTERVAL
-
-    def __call__(self, step: str, share: float | None) -> None:
-        from vere_spec.reports.text import printable
-
-        if time.monotonic() >= self._next or step.startswith("Compiling"):
-            print(printable(step) + ("" if share is None else f" ({share:.0%})"), file=sys.stderr, flush=True)
-            self._next = time.monotonic() + LINE_INTERVAL
+def write(text: str) -> None:
+    """A reader that has left, such as `head`, does not change the exit code."""
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"the result cannot be printed: {error.strerror}.") from None

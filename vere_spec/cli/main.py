@@ -6,18 +6,15 @@ import typer
 
 import vere_spec
 from vere_spec.cli import backdoor, batch, patch, repair, verify
+from vere_spec.cli.program import Command, make_app, start
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(repair.demo)
-app.command()(verify.verify)
-app.command()(verify.falsify)
-app.command()(repair.repair)
-app.command()(repair.check)
-app.command()(batch.batch)
+app = make_app()
+for command in (repair.demo, verify.verify, verify.falsify, repair.repair, repair.check, batch.batch):
+    app.command(cls=Command)(command)
 app.add_typer(batch.acasxu, name="acasxu")
 app.command(cls=patch.PatchCommand)(patch.patch)
-app.command()(patch.watermark)
-app.command()(backdoor.backdoor)
+app.command(cls=Command)(patch.watermark)
+app.command(cls=Command)(backdoor.backdoor)
 
 
 def _print_version(asked: bool) -> None:
@@ -26,7 +23,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["--help", "-h"]})
+@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -37,10 +34,11 @@ def _root(
     3 unknown, 4 a fault in vere-spec.
 
     \b
-    Example:
-      vere-spec repair model.onnx prop.vnnlib
+    Examples:
+      vere-spec demo
+      vere-spec repair model.onnx prop.vnnlib --report report.html
     """
 
 
 def main() -> None:
-    app(prog_name="vere-spec")
+    start(app, "vere-spec")

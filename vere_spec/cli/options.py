@@ -51,6 +51,7 @@ MaxDeviation = Annotated[
 
 Junit = Annotated[Path | None, _option("junit", "FILE", "Write JUnit XML, in which only holds passes.")]
 Summary = Annotated[Path | None, _option("summary", "FILE.md", "Write a Markdown summary for a CI job's page.")]
+Report = Annotated[Path | None, _option("report", "FILE.html", "Write a page with the verdict, figures and pictures.")]
 
 Group = dict[str, tuple[Any, Any]]
 """Options by the name of the keyword argument that they become, each with its annotation and its default."""
@@ -79,6 +80,7 @@ PROVER: Group = {
     "threads": (Threads, None),
 }
 GATES: Group = {"junit": (Junit, None), "summary": (Summary, None)}
+PAGE: Group = {"report": (Report, None)}
 PRINTING: Group = {"as_json": (Json, False), "quiet": (Quiet, False)}
 
 

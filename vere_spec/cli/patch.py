@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
-from typer.core import TyperCommand
 
 import vere_spec
 from vere_spec.cli import options
 from vere_spec.cli.console import run
+from vere_spec.cli.program import Command
 
 Timeout = Annotated[
     float | None,
@@ -54,36 +54,13 @@ def patch(
     Example:
       vere-spec patch model.onnx mistakes.npz -o patched.onnx --norm l1
     """
+    settings = locals() | {"split": split or ()}
     from vere_spec.reports.patching import patch_lines
 
-    run(
-        lambda progress: vere_spec.patch(
-            model,
-            points,
-            prop,
-            output=output,
-            norm=norm,
-            margin=margin,
-            layer=layer,
-            split=split or (),
-            strategy=strategy,
-            step=step,
-            reach=reach,
-            keep_points=keep_points,
-            biases=biases,
-            decision=decision,
-            tolerance=tolerance,
-            timeout=timeout,
-            seed=seed,
-            progress=progress,
-        ),
-        patch_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.patch, patch_lines, **settings)
 
 
-class PatchCommand(TyperCommand):
+class PatchCommand(Command):
     """Lets `--split 2 4` stand for `--split 2 --split 4`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -111,20 +88,7 @@ def watermark(
     Example:
       vere-spec watermark model.onnx marks.npz --together 10 --data test.npz
     """
+    settings = dict(locals())
     from vere_spec.reports.patching import watermark_lines
 
-    run(
-        lambda progress: vere_spec.watermark(
-            model,
-            *marks,
-            norm=norm,
-            together=together,
-            data=data,
-            decision=decision,
-            timeout=timeout,
-            progress=progress,
-        ),
-        watermark_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.watermark, watermark_lines, settings.pop("model"), *settings.pop("marks"), **settings)

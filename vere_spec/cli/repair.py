@@ -10,16 +10,14 @@ from vere_spec.cli import options
 from vere_spec.cli.console import run
 
 
-@options.taking(options.REPAIR, options.BEHAVIOUR, options.PROVER, options.PRINTING)
+@options.taking(options.REPAIR, options.BEHAVIOUR, options.PROVER, options.PAGE, options.PRINTING)
 def repair(
     model: options.Model,
     properties: options.Properties,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="OUT.onnx", help="[default: MODEL.repaired.onnx]")
+        Path | None,
+        Option("--output", "-o", metavar="OUT.onnx", help="[default: MODEL.repaired.onnx]"),
     ] = None,
-    *,
-    as_json: bool,
-    quiet: bool,
     **settings: Any,
 ) -> None:
     """Change the weights until the properties are proved.
@@ -30,23 +28,15 @@ def repair(
     """
     from vere_spec.reports.terminal import repair_lines
 
-    run(
-        lambda progress: vere_spec.repair(model, properties, output=output, progress=progress, **settings),
-        repair_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.repair, repair_lines, model, properties, output=output, **settings)
 
 
-@options.taking(options.BEHAVIOUR, options.PROVER, options.PRINTING)
+@options.taking(options.BEHAVIOUR, options.PROVER, options.PAGE, options.PRINTING)
 def check(
     original: Annotated[Path, Argument(metavar="ORIGINAL", help="The model before the repair.")],
     repaired: Annotated[Path, Argument(metavar="REPAIRED", help="The model after it, from any tool.")],
     properties: options.Properties,
     counterexamples: Annotated[Path | None, Option(metavar="FILE", help="The repair's own, for the RSR.")] = None,
-    *,
-    as_json: bool,
-    quiet: bool,
     **settings: Any,
 ) -> None:
     """Prove a repaired model, and measure what it changed.
@@ -57,29 +47,22 @@ def check(
     """
     from vere_spec.reports.terminal import repair_lines
 
-    run(
-        lambda progress: vere_spec.check(
-            original, repaired, properties, counterexamples=counterexamples, progress=progress, **settings
-        ),
-        repair_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.check, repair_lines, original, repaired, properties, counterexamples=counterexamples, **settings)
 
 
+@options.taking(options.PAGE, options.PRINTING)
 def demo(
     folder: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Where its files go. [default: a temporary folder]")
     ] = None,
-    as_json: options.Json = False,
-    quiet: options.Quiet = False,
+    **settings: Any,
 ) -> None:
     """Repair and prove a small collision-avoidance network.
 
     \b
     Example:
-      vere-spec demo -o playground
+      vere-spec demo -o playground --report demo.html
     """
     from vere_spec.reports.terminal import demo_lines
 
-    run(lambda progress: vere_spec.demo(folder, progress=progress), demo_lines, as_json, quiet)
+    run(vere_spec.demo, demo_lines, folder, **settings)

@@ -9,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 import vere_spec
-from vere_spec.cli.console import run
+from vere_spec.cli.program import Command, make_app, start
 from vere_spec.errors import InputError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = make_app()
 
 LOWEST_OPSET = 7
 """onnxruntime promises nothing for older ones."""
@@ -65,17 +65,29 @@ def _flag(name: str, value: str) -> Any:
     return Option(f"--{name}", callback=say, help=f"Print the solver's {name}.")
 
 
-@app.callback(context_settings={"help_option_names": ["--help", "-h"]})
+@app.callback()
 def _root(
     name: Annotated[bool, _flag("name", "vere-spec")] = False,
     version: Annotated[bool, _flag("version", vere_spec.__version__)] = False,
 ) -> None:
-    """Answer VNN-LIB 2.0 queries. Every answer exits with 0, bad input with 2, and a fault in vere-spec with 4."""
+    """Answer VNN-LIB 2.0 queries. Every answer exits with 0, bad input with 2, and a fault in vere-spec with 4.
+
+    \b
+    Example:
+      vere-spec-solver verify query.vnnlib --network acas=model.onnx
+    """
 
 
-@app.command(context_settings={"ignore_unknown_options": True}, epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES))
-def supports(flag: Annotated[str, Argument(metavar="FLAG")]) -> None:
-    """Print one capability, an item on each line."""
+@app.command(
+    cls=Command, context_settings={"ignore_unknown_options": True}, epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES)
+)
+def supports(flag: Annotated[str, Argument(metavar="FLAG", help="One of those below.")]) -> None:
+    """Print one capability, an item on each line.
+
+    \b
+    Example:
+      vere-spec-solver supports --onnx-operators
+    """
     flag = flag.replace("-inputs-", "-input-")  # the standard spells it both ways
     if flag not in CAPABILITIES:
         raise typer.BadParameter(f"{flag!r} is not one of {', '.join(CAPABILITIES)}")
@@ -83,7 +95,7 @@ def supports(flag: Annotated[str, Argument(metavar="FLAG")]) -> None:
     print(*(items() if callable(items) else items), sep="\n")
 
 
-@app.command()
+@app.command(cls=Command)
 def verify(
     query: Annotated[Path, Argument(metavar="QUERY", help="A VNN-LIB 2.0 file.")],
     network: Annotated[list[str], Option(metavar="NAME=MODEL", help="The ONNX file for the declared network.")],
@@ -96,13 +108,8 @@ def verify(
 
     \b
     Example:
-      vere-spec-solver verify query.vnnlib --network acas=model.onnx --timeout 60
+      vere-spec-solver verify query.vnnlib --network acas=model.onnx
     """
-    run(lambda _: _answer(query, network, timeout, folder), lambda _: (), as_json=False, quiet=True)
-
-
-def _answer(query: Path, networks: list[str], timeout: int | None, folder: Path | None) -> typer.Exit:
-    """Returns the exit code's holder that `run` expects."""
     from vere_spec.api.queries import solve
     from vere_spec.files.writing import check_output
     from vere_spec.reports.competition import answer, assignment, write_tensors
@@ -110,8 +117,8 @@ def _answer(query: Path, networks: list[str], timeout: int | None, folder: Path 
     from vere_spec.spec.vnnlib import read_property
     from vere_spec.suites.sources import model_files
 
-    name, _, model = networks[0].partition("=")
-    if len(networks) > 1 or not model:
+    name, _, model = network[0].partition("=")
+    if len(network) > 1 or not model:
         raise InputError("give --network NAME=MODEL once: several networks in one query are not supported")
     if folder and (declared := read_property(query).network):
         for tensor in (declared.input, declared.output):
@@ -126,11 +133,10 @@ def _answer(query: Path, networks: list[str], timeout: int | None, folder: Path 
         print(*map(printable, assignment(result.counterexample, declared)), sep="\n")
     for remark in filter(None, (result.properties[0].reason, *result.properties[0].notices)):
         print(printable(remark), file=sys.stderr)
-    return typer.Exit(0)
 
 
 def main() -> None:
-    app(prog_name="vere-spec-solver")
+    start(app, "vere-spec-solver")
 
 
 if __name__ == "__main__":

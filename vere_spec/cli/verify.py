@@ -9,20 +9,14 @@ import vere_spec
 from vere_spec.budget import DEFAULT_TIMEOUT
 from vere_spec.cli import options
 from vere_spec.cli.console import run
-from vere_spec.cli.gates import run_gate
 
 
-@options.taking(options.PROVER, options.GATES, options.PRINTING)
+@options.taking(options.PROVER, options.GATES, options.PAGE, options.PRINTING)
 def verify(
     model: options.Model,
     properties: options.Properties,
     result: Annotated[Path | None, Option(metavar="FILE", help="Write the answer in the VNN-COMP format.")] = None,
     no_attack: options.NoAttack = False,
-    *,
-    junit: Path | None,
-    summary: Path | None,
-    as_json: bool,
-    quiet: bool,
     **settings: Any,
 ) -> None:
     """Prove each property, or find a counterexample.
@@ -33,19 +27,7 @@ def verify(
     """
     from vere_spec.reports.terminal import verify_lines
 
-    def inputs() -> list[Path]:
-        from vere_spec.suites.sources import model_files
-
-        return [*model_files(model), *properties]
-
-    run_gate(
-        lambda progress: vere_spec.verify(model, properties, attack=not no_attack, progress=progress, **settings),
-        verify_lines,
-        {"result": result, "junit": junit, "summary": summary},
-        inputs,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.verify, verify_lines, model, properties, attack=not no_attack, result=result, **settings)
 
 
 def falsify(
@@ -66,21 +48,7 @@ def falsify(
     Example:
       vere-spec falsify model.onnx prop.vnnlib -o bad.npz -n 5000
     """
+    settings = dict(locals())
     from vere_spec.reports.terminal import falsify_lines
 
-    run(
-        lambda progress: vere_spec.falsify(
-            model,
-            prop,
-            output,
-            count=count,
-            timeout=timeout,
-            device=device,
-            seed=seed,
-            threads=threads,
-            progress=progress,
-        ),
-        falsify_lines,
-        as_json,
-        quiet,
-    )
+    run(vere_spec.falsify, falsify_lines, **settings)

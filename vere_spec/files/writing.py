@@ -12,7 +12,8 @@ from vere_spec.errors import InputError
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal into a message that names the file."""
     try:
         yield
     except OSError as error:
@@ -36,7 +37,7 @@ def _is_stream(path: Path) -> bool:
 def write_atomically(path: Path, data: bytes | str) -> None:
     """Replace `path`, or the file it links to, in one step. A pipe or a device is written to, never replaced."""
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    with _writing(path):
+    with writing(path):
         if _is_stream(path):
             path.write_bytes(content)
             return
@@ -54,7 +55,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
     """Refuse, before any work is done, an output that cannot be written or would replace an input."""
-    with _writing(path):
+    with writing(path):
         target = Path(os.path.realpath(path))
         if target.is_dir():
             raise InputError(f"{path}: is a folder. Give the name of the file to write.")

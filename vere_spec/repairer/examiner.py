@@ -94,7 +94,7 @@ class Examiner:
             failed += stuck
             share = 1 - search.share(search.open + failed)
             limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
-            budget.report(f"Proving: {self.boxes + search.visited:,} boxes", share)
+            budget.report(f"Proving, {self.boxes + search.visited:,} boxes", share)
             patience = PATIENCE * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
             if len(failed) >= WEAK_POINTS or search.work > min(limit, patience):
                 break

@@ -101,7 +101,7 @@ def repair(
 def _run(model: Model, properties: Sequence[Property], task: Task, settings: Settings) -> Outcome:
     method, examiner, budget, rounds = _method(task), Examiner(task, settings), task.budget, 0
     while rounds < MAX_ROUNDS and not budget.spent:
-        budget.report(f"Round {rounds + 1}: changing weights")
+        budget.report("Changing weights", stage=f"Round {rounds + 1}")
         with np.errstate(all="ignore"):
             proposal = method.propose()
         changed = {i: proposal.network.parameters(i) for i in task.network.layers} if proposal else {}

@@ -28,8 +28,8 @@ def tally(counts: Mapping[str, int]) -> str:
 
 def batch_lines(result: BatchResult) -> Lines:
     yield from _problems([row for row in result.rows if row.verdict != "holds"])
-    if summaries := _summaries(result.rows):
-        yield from table([("", *METRIC_TITLES, "seconds"), *summaries], range(1, 7), header=True)
+    if figures := summaries(result.rows):
+        yield from table([("", *METRIC_TITLES, "seconds"), *figures], range(1, 7), header=True)
     yield from _ending(result)
 
 
@@ -63,7 +63,7 @@ def _ending(result: BatchResult) -> Lines:
     yield line(f"Results are in {result.folder / RESULTS}", "dim")
 
 
-def _summaries(rows: Sequence[Row]) -> list[tuple[str, ...]]:
+def summaries(rows: Sequence[Row]) -> list[tuple[str, ...]]:
     """Over the models that were changed and written."""
     rows = [row for row in rows if row.repaired and row.status != "unchanged"]
     if not rows:
@@ -87,7 +87,7 @@ def _repair_table(rows: Sequence[Row]) -> Lines:
         proof = {"repaired": "yes", "unproved": "no"}.get(proof, proof)
         cells.append((names[row.onnx], numbers, proof, *map(percent, row.metrics), f"{row.seconds:.2f}"))
     proved = f"{sum(row.verdict == 'holds' for row in rows)} of {len(rows)}"
-    cells += [(name, "", proved * (name != "worst"), *figures) for name, *figures in _summaries(rows)]
+    cells += [(name, "", proved * (name != "worst"), *figures) for name, *figures in summaries(rows)]
     published = read_table("published.csv")
     cells.append(("",) * len(cells[0]))
     for tool in published:

@@ -17,9 +17,13 @@ def verify_lines(result: VerifyResult) -> Lines:
         yield from _property_lines(prop, result.arithmetic, f", {prop.seconds:.2f} s")
 
 
-def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> Lines:
+def evidence(verdict: str, arithmetic: str) -> str:
     proved = "proved over the reals" if arithmetic == "real" else "proved, rounding included"
-    how = {"holds": proved, "violated": "confirmed in onnxruntime", "unknown": "not proved"}[prop.verdict]
+    return {"holds": proved, "violated": "confirmed in onnxruntime", "unknown": "not proved"}[verdict]
+
+
+def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> Lines:
+    how = evidence(prop.verdict, arithmetic)
     yield headline(prop.verdict, f"{prop.path.name} ({'kept; ' * prop.kept}{how}{suffix})", 8)
     if prop.counterexample:
         for name, values in (("X", prop.counterexample.x), ("Y", prop.counterexample.y)):
@@ -67,7 +71,7 @@ def repair_lines(result: RepairResult) -> Lines:
 
 def demo_lines(result: RepairResult) -> Lines:
     yield line("A small network advises an aircraft to stay on course (Y_0), turn left (Y_1) or")
-    yield line("turn right (Y_2). It must never stay on course towards a close, head-on intruder.")
+    yield line("turn right (Y_2). It must never stay on course for a close, head-on intruder.")
     yield line()
     for prop in result.before:
         yield from _property_lines(prop, result.arithmetic)

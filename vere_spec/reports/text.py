@@ -8,7 +8,7 @@ from rich.text import Text
 
 Lines = Iterator[Text]
 
-_GOOD = ("holds", "repaired", "patched", "unchanged", "passed")
+_GOOD = ("holds", "repaired", "patched", "unchanged", "passed", "removed")
 _OPEN = ("unknown", "unproved", "timeout")
 
 
@@ -23,8 +23,11 @@ def line(value: object = "", style: str = "") -> Text:
 
 def headline(word: str, rest: object, width: int = 0) -> Text:
     """A verdict or status in its colour, then what it is about."""
-    colour = "green" if word in _GOOD else "yellow" if word in _OPEN else "red"
-    return Text.assemble((word.ljust(width), f"bold {colour}"), "  ", printable(rest))
+    return Text.assemble((word.ljust(width), f"bold {colour(word)}"), "  ", printable(rest))
+
+
+def colour(word: str) -> str:
+    return "green" if word in _GOOD else "yellow" if word in _OPEN else "red"
 
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = (), header: bool = False) -> Lines:

@@ -22,6 +22,7 @@ ADDRESS = (
     "90419aadcf06cf543ce5c1706cae1059dc9fa6cf/benchmarks/acasxu"
 )
 SPECS = Path(str(files("vere_spec.specs"))) / "acasxu"
+DOMAIN = SPECS / "domain.vnnlib"
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def acasxu(
     if command not in ("verify", "repair"):
         raise InputError(f"the command is {command!r}; choose verify or repair")
     if command == "repair":
-        options = {"decision": "argmin", "domain": None if options.get("data") else SPECS / "domain.vnnlib"} | options
+        options = with_repair_defaults(options)
     shared, options = split_options(command, options)
     options["timeout"] = float(DEFAULT_TIMEOUT if timeout is None else timeout)
     chosen = _choose(only, faulty=command == "repair")
@@ -87,6 +88,20 @@ def acasxu(
     repaired = Path(output, REPAIRED) if command == "repair" else None
     work = [job for entry in chosen for job in _jobs(entry, source, shared, options, repaired)]
     return run_jobs(work, Path(output), jobs, scheduler, progress)
+
+
+def with_repair_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    return {"decision": "argmin", "domain": None if options.get("data") else DOMAIN} | options
+
+
+def network_files(networks: PathLike | None) -> list[Path]:
+    """Those that are in the folder, or without one, those that have been downloaded."""
+    folder = _downloads() if networks is None else Path(networks)
+    return [path for pattern in ("ACASXU_*", "onnx/ACASXU_*") for path in sorted(folder.glob(pattern))]
+
+
+def _downloads() -> Path:
+    return cache_folder() / "acasxu"
 
 
 def _jobs(
@@ -123,7 +138,7 @@ def _locate(chosen: list[Entry], folder: Path) -> Path:
 def _download(chosen: list[Entry], progress: Progress | None) -> Path:
     import pooch
 
-    folder, address = cache_folder() / "acasxu", (os.environ.get("VERE_SPEC_ACASXU_URL") or ADDRESS).rstrip("/")
+    folder, address = _downloads(), (os.environ.get("VERE_SPEC_ACASXU_URL") or ADDRESS).rstrip("/")
     logger = pooch.get_logger()
     disabled, logger.disabled = logger.disabled, True
     try:

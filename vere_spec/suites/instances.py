@@ -13,7 +13,6 @@ from vere_spec.files.tables import Instance, read_instances
 from vere_spec.network.storage import format_of
 from vere_spec.suites.jobs import BatchResult, Job
 from vere_spec.suites.running import REPAIRED, repeats, run_jobs, split_options
-from vere_spec.suites.sources import model_files
 
 
 def batch(
@@ -41,13 +40,6 @@ def batch(
         written = folder / REPAIRED / _repaired_name(row, repeat) if repair else None
         work.append(Job(row.onnx, row.vnnlib, files, options | {"timeout": limit}, written))
     return run_jobs(work, folder, jobs, scheduler, progress, table)
-
-
-def listed_files(table: Path) -> list[Path]:
-    """The table, and every file that its rows read."""
-    rows = read_instances(table)
-    models = (path for name in {row.onnx for row in rows} for path in model_files(table.parent / name))
-    return [table, *models, *{table.parent / row.vnnlib for row in rows}]
 
 
 def _repaired_name(row: Instance, repeat: int) -> str:

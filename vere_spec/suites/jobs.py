@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
+from vere_spec.checker.metrics import Share
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
 NOT_RUN = "the batch stopped before this row"
@@ -49,12 +50,21 @@ class Row:
         return (self.result or {}).get("status", self.verdict)
 
     @property
+    def agreement(self) -> dict[str, Any]:
+        """Of the decision that the repair kept best; empty if there is none."""
+        agreements = ((self.result or {}).get("drift") or {}).get("agreements", ())
+        return max(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default={})
+
+    @property
+    def shares(self) -> list[Share]:
+        """The figures that `METRICS` names."""
+        safety = (self.result or {}).get("safety") or {}
+        found = *map(safety.get, METRICS[:3]), *map(self.agreement.get, ("overall", "minority"))
+        return [Share(**share) if share else Share(None, 0) for share in found]
+
+    @property
     def metrics(self) -> list[float | None]:
-        """The percentages that `METRICS` names."""
-        result = self.result or {}
-        agreements = (result.get("drift") or {}).get("agreements", ())
-        best = max(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default=None)
-        return [*map(result.get, METRICS[:-1]), best and best["minority"]["percent"]]
+        return [share.percent for share in self.shares]
 
 
 @dataclass(frozen=True)

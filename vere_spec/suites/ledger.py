@@ -19,7 +19,7 @@ from typing import IO, Any
 from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import text_cell
-from vere_spec.files.writing import write_atomically
+from vere_spec.files.writing import write_atomically, writing
 from vere_spec.suites.jobs import METRICS, Row
 from vere_spec.suites.sources import model_files
 
@@ -28,17 +28,9 @@ HEADER = {"format": "vere-spec batch", "version": 1}
 SYNC_SECONDS = 1.0
 
 
-@contextmanager
-def _saving(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror or error}.") from None
-
-
 def _append(file: IO[bytes], content: bytes) -> None:
     """A whole line or, on a full disk, none of it."""
-    with _saving(Path(file.name)):
+    with writing(Path(file.name)):
         end = file.seek(0, os.SEEK_END)
         try:
             while content:
@@ -50,7 +42,7 @@ def _append(file: IO[bytes], content: bytes) -> None:
 
 @contextmanager
 def open_ledger(folder: Path, repairs: bool) -> Iterator[Ledger]:
-    with _saving(folder / STATE):
+    with writing(folder / STATE):
         folder.mkdir(parents=True, exist_ok=True)
         state = (folder / STATE).open("a+b", buffering=0)
     with state:
@@ -77,7 +69,7 @@ class Ledger:
                 f"{folder / STATE}: not a batch state of version {HEADER['version']}. Delete it, or choose another -o."
             )
         whole = content.rfind(b"\n") + 1
-        with _saving(folder / STATE):
+        with writing(folder / STATE):
             state.truncate(whole)  # a kill may have cut the last line short
         if not whole:
             _append(state, header)
@@ -100,7 +92,7 @@ class Ledger:
             files = model_files(self._folder / row.repaired) if row.repaired else ()
             written = {Path(row.repaired).with_name(file.name).as_posix(): sha256(file) for file in files}
             _append(self._state, _line({"key": key, "written": written, "row": vars(row)}))
-        with _saving(self._folder / RESULTS), (self._folder / RESULTS).open("ab", buffering=0) as results:
+        with writing(self._folder / RESULTS), (self._folder / RESULTS).open("ab", buffering=0) as results:
             _append(results, _csv([self._cells(row)]))
             if time.monotonic() > self._synced + SYNC_SECONDS:
                 os.fsync(self._state.fileno())

@@ -29,15 +29,19 @@ REPAIRED = "repaired"
 """The folder, inside the batch's, for the models that it writes."""
 
 
+def row_defaults(command: str) -> dict[str, Any]:
+    """The keyword arguments of `verify` or `repair` that a batch hands on to each row."""
+    parameters = inspect.signature(getattr(vere_spec, command)).parameters.values()
+    own = "output", "timeout", "progress", "report"
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in own}
+
+
 def split_options(command: str, given: dict[str, Any]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
     """The keyword arguments of `command`, with its defaults: those that are files, and the rest.
 
     A row has one thread unless `threads` says otherwise, so that no result depends on the number of workers.
     """
-    parameters = inspect.signature(getattr(vere_spec, command)).parameters.values()
-    options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-    for name in ("output", "timeout", "progress"):
-        options.pop(name, None)
+    options = row_defaults(command)
     if stray := sorted(given.keys() - options.keys()):
         raise InputError(f"{stray[0]!r} is not an option of a batch that runs {command}")
     options |= given
@@ -79,6 +83,7 @@ def run_jobs(
         ledger.write_results(rows.values())
         order = _longest_first(jobs, [position for position in keys if position not in rows])
         finished = _dispatch([jobs[position] for position in order], sources, workers, scheduler, progress)
+        _count(progress, len(rows), len(jobs))
         try:
             with closing(finished):
                 for turn, row in finished:
@@ -88,8 +93,7 @@ def run_jobs(
                     rows[position] = row
                     lasting = row.verdict not in ("error", "fault") and sources.unchanged(job)
                     ledger.record(keys[position] if lasting else None, row)
-                    if progress:
-                        progress(f"{len(rows):,} of {len(jobs):,} rows", len(rows) / len(jobs))
+                    _count(progress, len(rows), len(jobs))
             ledger.write_results(rows[position] for position in sorted(rows))
         except InputError as error:
             if not any(position in rows for position in keys):
@@ -99,6 +103,11 @@ def run_jobs(
     return BatchResult.of(
         ordered, "repair" if repairs else "verify", folder, resumed, time.monotonic() - started, stopped
     )
+
+
+def _count(progress: Progress | None, done: int, rows: int) -> None:
+    if progress:
+        progress(f"{done:,} of {rows:,} rows", done / rows)
 
 
 def _recall(jobs: Sequence[Job], sources: Sources, ledger: Ledger) -> tuple[dict[int, str], dict[int, Row]]:

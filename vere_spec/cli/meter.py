@@ -1,0 +1,99 @@
+"""Progress on stderr: one line that is redrawn in a terminal, and a line now and then in a pipe."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from vere_spec.budget import Progress
+from vere_spec.reports.text import printable
+
+REDRAW_SECONDS = 0.2
+LINE_SECONDS = 5.0
+PIPE_WIDTH = 80
+BAR = 10
+
+
+class Meter:
+    """A `Progress`. It counts down the time `limit`; without one, it estimates the time left from the share done."""
+
+    def __init__(self, limit: float | None, redraws: bool) -> None:
+        self._limit, self._redraws = math.inf if limit is None else limit, redraws
+        self._started, self._deadline = time.monotonic(), math.inf
+        self._state: tuple[str, float | None] = "Reading the files", None
+        self._first_share = self._started, 0.0
+        self._drawn = 0
+
+    def __call__(self, step: str, share: float | None) -> None:
+        now, last = time.monotonic(), self._state[1]
+        if share is not None and (last is None or share < last):
+            self._first_share = now, share
+        self._state = step, share
+        if step.startswith("Compiling"):  # the time limit starts after it, and even a pipe is told at once
+            self.draw()
+        elif self._deadline == math.inf:
+            self._deadline = now + self._limit
+
+    def text(self, width: int) -> str:
+        step, share = self._state
+        parts = []
+        if share is not None:
+            share = min(max(share, 0), 1) if math.isfinite(share) else 0
+            parts += [f"[{'#' * int(BAR * share):.<{BAR}}]"] * self._redraws + [f"{math.floor(1000 * share) / 10:.1f}%"]
+        ending = "  " + " ".join([*parts, self._time(share)])
+        step, room = printable(step), max(4, width - len(ending))
+        return ((step if len(step) <= room else step[: room - 3] + "...") + ending)[:width]
+
+    def _time(self, share: float | None) -> str:
+        now, (since, first) = time.monotonic(), self._first_share
+        if now < self._deadline < math.inf:
+            return f"(at most {_clock(self._deadline - now)} left)"
+        if share is not None and share > first:
+            return f"(about {_clock((now - since) * (1 - share) / (share - first))} left)"
+        return f"({_clock(now - self._started)} so far)"
+
+    def draw(self) -> None:
+        with suppress(OSError):
+            if self._redraws:
+                text = self.text((os.get_terminal_size(sys.stderr.fileno()).columns or PIPE_WIDTH) - 1)
+                print("\r" + text.ljust(self._drawn), end="", file=sys.stderr, flush=True)
+                self._drawn = len(text)
+            else:
+                print(self.text(PIPE_WIDTH), file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        """Also the ^C that a terminal may have echoed."""
+        if self._drawn:
+            with suppress(OSError):
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._drawn = 0
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(math.ceil(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+@contextmanager
+def metered(limit: float | None) -> Iterator[Progress]:
+    """Quick work prints nothing."""
+    redraws = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    meter, done = Meter(limit, redraws), threading.Event()
+
+    def tick() -> None:
+        while not done.wait(REDRAW_SECONDS if redraws else LINE_SECONDS):
+            meter.draw()
+
+    thread = threading.Thread(target=tick, daemon=True)
+    thread.start()
+    try:
+        yield meter
+    finally:
+        done.set()
+        thread.join()
+        meter.clear()

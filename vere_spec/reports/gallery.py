@@ -1,0 +1,198 @@
+"""Which pictures a report has, and their captions. One that cannot be drawn leaves a note and costs nothing else."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vere_spec.api.inputs import load, make_behaviour
+from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.checker.domain import Boxes, Domain
+from vere_spec.files.data import read_data
+from vere_spec.network.model import Model
+from vere_spec.patcher.wishes import class_labels
+from vere_spec.repairer.vere.score import Lead
+from vere_spec.reports import drawing
+from vere_spec.reports.as_json import plain
+from vere_spec.reports.calls import Call
+from vere_spec.reports.labels import Labels, labels_of
+from vere_spec.reports.slices import Slice, cut, worst_point
+from vere_spec.spec.property import Property
+from vere_spec.spec.sampling import sample_regions
+from vere_spec.suites.jobs import BatchResult, Row
+from vere_spec.verifier.falsifier import FEW_INPUTS, affordable
+
+MAX_PICTURED = 4
+"""How many of a call's properties, or of a suite's rows, get pictures."""
+SAMPLES = 20_000
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    title: str
+    caption: str
+    wide: bool = False
+
+
+@dataclass
+class Section:
+    title: str
+    pictures: list[Picture] = field(default_factory=list)
+    failure: str = ""
+
+
+def sections(call: Call, result: Any) -> list[Section]:
+    if isinstance(result, BatchResult):
+        rows = sorted(filter(_has_pictures, result.rows), key=lambda row: (bool(row.repaired), row.metrics[3] or 0))
+        return [
+            _section(f"{row.onnx}, {row.vnnlib}", partial(_row_pictures, call, row, result.folder))
+            for row in rows[:MAX_PICTURED]
+        ]
+    model, output = call.paths("model", "original")[0], getattr(result, "output", None)
+    if call.name == "backdoor":
+        return [_section("", partial(_backdoor_pictures, call, model, output))]
+    facts = plain(result)
+    violated = [Path(found["path"]) for found in _violations(facts)]
+    return [
+        _section(path.name, partial(_pictures, call, facts, model, output, path))
+        for path in list(dict.fromkeys(violated or call.paths("properties")))[:MAX_PICTURED]
+    ]
+
+
+def _section(title: str, pictures: Callable[[], Iterator[Picture]]) -> Section:
+    section = Section(title)
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            section.pictures.extend(pictures())
+    except Exception as error:
+        section.failure = f"A picture could not be drawn: {error}"
+    return section
+
+
+def _violations(facts: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that remain come before the original's."""
+    return [found for found in (*facts["properties"], *facts.get("before", ())) if found["counterexample"]]
+
+
+def _has_pictures(row: Row) -> bool:
+    return bool(row.result and _violations(row.result))
+
+
+def _row_pictures(call: Call, row: Row, folder: Path) -> Iterator[Picture]:
+    assert row.result
+    model, properties = call.row_inputs(row)
+    name = Path(_violations(row.result)[0]["path"]).name.removesuffix(".gz")
+    named = (path for path in (*properties, *call.paths("keep")) if path.name.removesuffix(".gz") == name)
+    output = folder / row.repaired if row.repaired else None
+    return _pictures(call, row.result, model, output, next(named, properties[0]))
+
+
+def _pictures(call: Call, facts: dict[str, Any], model: Path, output: Path | None, path: Path) -> Iterator[Picture]:
+    """`facts` is the result as `--json` has it."""
+    old, (prop,) = load(model, [path])
+    models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
+    titles = ("before", "after") if output else ("the model as given",)
+    labels, seed, data = labels_of(model), call.arguments["seed"], call.arguments.get("data")
+    rng, box = np.random.default_rng(seed), call.arguments.get("domain") or (None if data else labels.domain)
+    domain = make_behaviour(old, [prop], box, data, None, 0, None, seed, shown=0).domain
+    rule = _rule(call.arguments.get("decision") or labels.rule, facts)
+
+    subject = models[-1] if _witness(models[-1], prop, facts["properties"]) else old
+    witness = _witness(subject, prop, _violations(facts))
+    centre = worst_point(subject, prop, witness, rng)
+    plane = cut(models, prop, centre, subject, domain.regions if box and isinstance(domain, Boxes) else ())
+    yield _slice_picture(plane, titles, labels, rule, "repaired" if subject is not old else "original" * bool(output))
+
+    x = sample_regions(prop.regions, affordable(old.function, SAMPLES // min(4, len(prop.regions)), least=200), rng)
+    yield _margin_picture([prop.margin(x, model(x)) for model in models], titles, "points of the region", "violating")
+    if output:
+        yield _change_picture(old, models[1], domain, labels, rule, rng)
+
+
+def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) -> list[float] | None:
+    """A counterexample among the `results` that is one of this model and this property."""
+    for x in (np.array(found["counterexample"]["x"]) for found in results if found["counterexample"]):
+        if prop.is_witness(x.astype(model.runtime.input_type), model.runtime.replay(x[None])):
+            return x.tolist()
+    return None
+
+
+def _rule(stated: Any, facts: dict[str, Any]) -> Rule | None:
+    """Where the user states no decision, that of the headline agreement."""
+    if stated:
+        return None if stated == "none" else stated
+    agreements = (facts.get("drift") or {}).get("agreements", ())
+    return next((each["rule"] for each in agreements if each["overall"]["percent"] == facts["agreement"]), None)
+
+
+def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, rule: Rule | None, whose: str) -> Picture:
+    centre, model = plane.centre, f"the {whose} model" if whose else "the model"
+    point = "the worst counterexample" if centre.violates else "the point nearest to violating"
+    caption = f"Through {point} that was found for {model}, where the margin is {centre.margin:.3g}."
+    fixed = [(labels.input(i), value) for i, value in enumerate(centre.x) if i not in plane.axes]
+    if len(fixed) > 8:
+        caption += f" The other {len(fixed):,} inputs keep that point's values."
+    elif fixed:
+        values = (f"{each.name} {float(each.physical(value)):.6g} {each.unit}".strip() for each, value in fixed)
+        caption += f" Held fixed: {', '.join(values)}."
+    if rule and len(plane.axes) == 2:
+        caption += f" The decision is the {'lowest' if rule == 'argmin' else 'highest'} output."
+    png = drawing.render(lambda figure: drawing.draw_slice(figure, plane, titles, labels, rule), drawing.WIDE)
+    return Picture(png, "A slice", caption, wide=True)
+
+
+def _margin_picture(margins: list[np.ndarray], titles: Sequence[str], points: str, bad: str) -> Picture:
+    counts = " and ".join(f"{int((each <= 0).sum()):,} {title}" for each, title in zip(margins, titles, strict=True))
+    caption = f"At {len(margins[0]):,} {points}. At or under zero, and so {bad}: {counts}."
+    png = drawing.render(lambda figure: drawing.draw_margins(figure, margins, titles, bad), drawing.HALF)
+    return Picture(png, "The margin", caption)
+
+
+def _change_picture(
+    old: Model, new: Model, domain: Domain, labels: Labels, rule: Rule | None, rng: np.random.Generator
+) -> Picture:
+    count = affordable(old.function, SAMPLES, least=200)
+    x = domain.held_out(count, rng)[0][:count]
+    before, after, where = old(x), new(x), f"points, drawn from {domain.description}"
+    mappable = 2 <= x.shape[1] <= FEW_INPUTS
+    if rule and not mappable:
+        return _transition_picture(decide(before, rule), decide(after, rule), labels, where)
+    if rule:
+        change = decide(before, rule) != decide(after, rule)
+        title, caption = "Changed decisions", f"{int(change.sum()):,} of {len(x):,} {where}."
+    else:
+        change = np.abs(after - before).max(axis=1)
+        title, caption = "Changed outputs", f"At {len(x):,} {where}."
+    if mappable:
+        draw = partial(drawing.draw_changed_points, x=x, change=change, labels=labels)
+    else:
+        draw = partial(drawing.draw_output_changes, change=change)
+    return Picture(drawing.render(draw, drawing.HALF), title, caption)
+
+
+def _transition_picture(before: np.ndarray, after: np.ndarray, labels: Labels, points: str) -> Picture:
+    png = drawing.render(lambda figure: drawing.draw_transitions(figure, before, after, labels), drawing.HALF)
+    return Picture(png, "Changed decisions", f"{int((before != after).sum()):,} of {len(before):,} {points}.")
+
+
+def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator[Picture]:
+    """The margin is the true class's lead over the best of the others."""
+    runtimes = [Model.load(path).runtime for path in (model, output) if path]
+    titles = ("before", "after") if output else ("the model as given",)
+    for name, kind in (("poisoned", "triggered"), ("clean", "clean")):
+        data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs)
+        assert data.y is not None
+        chosen = np.random.default_rng(call.arguments["seed"]).permutation(len(data.x))[: SAMPLES // 10]
+        truth = class_labels(model, data.y, runtimes[0].outputs)[chosen]
+        outputs = [runtime(data.x[chosen]).astype(float) for runtime in runtimes]
+        points = f"{kind} samples" + ("" if call.paths(f"test_{name}") else ", including some that the repair saw")
+        yield _margin_picture([Lead(truth)(y) for y in outputs], titles, points, "misclassified")
+        if output:
+            yield _transition_picture(outputs[0].argmax(axis=1), outputs[1].argmax(axis=1), Labels(), points)

@@ -1,0 +1,76 @@
+"""What a model's inputs and outputs are called, for the models that are known by their bytes."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vere_spec.api.demonstration import MODEL, demo_file
+from vere_spec.checker.behaviour import Rule
+from vere_spec.files.reading import read_bytes
+from vere_spec.suites.collision import DOMAIN, entries
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """The model's input is `(value - mean) / span`."""
+
+    name: str
+    unit: str = ""
+    mean: float = 0.0
+    span: float = 1.0
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.unit})" if self.unit else self.name
+
+    def physical(self, x: np.ndarray) -> np.ndarray:
+        return self.mean + self.span * np.asarray(x, float)
+
+
+@dataclass(frozen=True)
+class Labels:
+    inputs: tuple[Quantity, ...] = ()
+    decisions: tuple[str, ...] = ()
+    rule: Rule | None = None
+    domain: Path | None = None
+
+    def input(self, index: int) -> Quantity:
+        return self.inputs[index] if self.inputs else Quantity(f"X_{index}")
+
+    def decision(self, index: int) -> str:
+        return self.decisions[index] if self.decisions else f"Y_{index}"
+
+
+ACAS_XU = Labels(
+    (
+        Quantity("distance to the intruder", "ft", 19791.091, 60261.0),
+        Quantity("bearing of the intruder", "rad", 0.0, 6.28318530718),
+        Quantity("relative heading of the intruder", "rad", 0.0, 6.28318530718),
+        Quantity("own speed", "ft/s", 650.0, 1100.0),
+        Quantity("speed of the intruder", "ft/s", 600.0, 1200.0),
+    ),
+    ("clear of conflict", "weak left", "weak right", "strong left", "strong right"),
+    "argmin",
+    DOMAIN,
+)
+DEMO = Labels(
+    (
+        Quantity("distance ahead", "km"),
+        Quantity("distance to the left", "km"),
+        Quantity("relative speed ahead", "km/min"),
+        Quantity("relative speed to the left", "km/min"),
+    ),
+    ("stay on course", "turn left", "turn right"),
+    "argmax",
+)
+
+
+def labels_of(model: Path) -> Labels:
+    content = read_bytes(model)
+    if hashlib.sha256(content).hexdigest() in {entry.sha256 for entry in entries()}:
+        return ACAS_XU
+    return DEMO if content == demo_file(MODEL) else Labels()

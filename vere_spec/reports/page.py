@@ -1,0 +1,151 @@
+"""A call and its outcome as one self-contained HTML page."""
+
+from __future__ import annotations
+
+import base64
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+import vere_spec
+from vere_spec.api.comparison import weight_changes
+from vere_spec.api.results import RepairResult, VerifyResult
+from vere_spec.errors import InputError
+from vere_spec.files.writing import write_atomically
+from vere_spec.network.model import Model
+from vere_spec.reports import suite, terminal
+from vere_spec.reports.backdoors import UNPROVED, backdoor_rows
+from vere_spec.reports.calls import Call, Files, digests
+from vere_spec.reports.recording import NO_PICTURES
+from vere_spec.reports.text import colour, percent, printable
+from vere_spec.suites.jobs import BatchResult
+from vere_spec.suites.sources import check_outputs
+
+LIBRARIES = ("onnxruntime", "onnx", "numpy", "scipy", "numba", "torch")
+
+_SUMMARIES = {
+    "holds": "Every property is proved.",
+    "violated": "The model violates a property.",
+    "unknown": "No violation was found, but not every property is proved.",
+    "repaired": "The repaired model was loaded again, and every property is proved of it.",
+    "unchanged": "The model is written with its weights as they were.",
+    "unproved": "A model was written, but it is not proved.",
+    "failed": "No model was written.",
+    "timeout": "The run ended undecided. No model was written.",
+    "passed": "Every property is proved of the repaired model, and it keeps the limits on behaviour.",
+    "missed": "The repaired model does not pass the check.",
+}
+
+
+def write_page(path: Path, call: Call, outcome: Any, read: dict[Path, str]) -> None:
+    """`outcome` is a result or an exception. `read` has the inputs' digests from before the work."""
+    failed = isinstance(outcome, Exception)
+    if call.name == "demo" and not failed:
+        call = call.as_repair_in(outcome.model.parent)
+    inputs, outputs = _used(call, outcome), {} if failed else call.outputs(outcome)
+    check_outputs([path], [*inputs, *outputs])
+    now = digests(inputs | outputs)
+    changed = [file for file in inputs if file in read and read[file] != now.get(file)]
+    template, facts = _facts(call, outcome)
+    page = (
+        _environment()
+        .get_template(f"{template}.html")
+        .render(
+            **facts,
+            **({"sections": [], "no_pictures": ""} if failed else _pictures(call, outcome, bool(changed))),
+            call=call,
+            result=outcome,
+            files=[*_listing("read", inputs, now | read), *_listing("written", outputs, now)],
+            changed=changed,
+            versions=", ".join(_versions()),
+        )
+    )
+    write_atomically(path, page)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("vere_spec.reports", "templates"),
+        autoescape=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "base64": lambda content: Markup(base64.b64encode(content).decode()),
+        "colour": colour,
+        "evidence": terminal.evidence,
+        "percent": percent,
+        "thousands": "{:,}".format,
+        "file_name": lambda path: Path(path).name,
+    }
+    return environment
+
+
+def _used(call: Call, outcome: Any) -> Files:
+    """The ACAS Xu suite may have run only some of the networks in its folder."""
+    inputs = call.inputs()
+    if call.name != "acasxu" or isinstance(outcome, Exception):
+        return inputs
+    names = {row.onnx for row in outcome.rows}
+    return {path: role for path, role in inputs.items() if role != "model" or path.name.removesuffix(".gz") in names}
+
+
+def _listing(direction: str, files: Files, known: dict[Path, str]) -> list[tuple[str, Path, str | None]]:
+    return [(f"{role}, {direction}", path, known.get(path)) for path, role in files.items()]
+
+
+def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
+    """The template, and what it needs beyond the call and the result."""
+    if isinstance(outcome, Exception):
+        cause = str(outcome) if isinstance(outcome, InputError) else f"This is a fault in vere-spec: {outcome!r}"
+        return "page", _verdict("error", "The run gave no result.", cause)
+    if isinstance(outcome, BatchResult):
+        word = "stopped" if outcome.stopped else outcome.verdict
+        word = next((worse for worse in ("fault", "error") if worse in outcome.counts), word)
+        summary = f"{len(outcome.rows):,} row{'s' * (len(outcome.rows) != 1)}: {suite.tally(outcome.counts)}."
+        figures: dict[str, Any] = {"titles": suite.METRIC_TITLES, "summaries": suite.summaries(outcome.rows)}
+        return "suite", _verdict(word, summary, outcome.stopped) | figures
+    if isinstance(outcome, VerifyResult):
+        return "properties", _verdict(outcome.verdict, _SUMMARIES[outcome.verdict], "")
+    if isinstance(outcome, RepairResult):
+        verdict = _verdict(outcome.status, _SUMMARIES[outcome.status], outcome.message)
+        if outcome.status in ("unchanged", "unproved"):  # green is for a proof alone
+            verdict["tone"] = colour(outcome.verdict)
+        return "properties", verdict | {"metrics": list(terminal.metric_rows(outcome))}
+    summary = UNPROVED if outcome.output else _SUMMARIES["failed"]
+    changes = weight_changes(*map(Model.load, (*call.paths("model"), outcome.output))) if outcome.output else ()
+    figures = {"metrics": backdoor_rows(outcome), "changes": changes}
+    return "backdoor", _verdict(outcome.status, summary, outcome.message) | figures
+
+
+def _verdict(word: str, summary: str, message: str) -> dict[str, Any]:
+    return {"word": word, "tone": colour(word), "summary": summary, "message": message}
+
+
+def _pictures(call: Call, result: Any, changed: bool) -> dict[str, Any]:
+    reason = "The report has no pictures, because an input changed." if changed else NO_PICTURES
+    if not changed and find_spec("matplotlib"):
+        try:
+            from vere_spec.reports.gallery import sections
+
+            return {"sections": sections(call, result), "no_pictures": ""}
+        except Exception as error:
+            reason = f"The pictures could not be drawn: {error}"
+    return {"sections": [], "no_pictures": reason}
+
+
+def _versions() -> Iterator[str]:
+    yield f"vere-spec {vere_spec.__version__}"
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            yield f"{name} {metadata.version(name)}"
+    yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
