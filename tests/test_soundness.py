@@ -41,7 +41,7 @@ def compiled_prover():
 def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
     total = Tally()
     for number in range(16):
-        total += Trial(1, number, tmp_path).run()
+        total += Trial(1, number, tmp_path, patience=2).run()
     assert total.faults == []
     for engine in ENGINES:
         assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
