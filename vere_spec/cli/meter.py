@@ -46,7 +46,7 @@ class Meter:
             share = min(max(share, 0), 1) if math.isfinite(share) else 0
             parts += [f"[{'#' * int(BAR * share):.<{BAR}}]"] * self._redraws + [f"{math.floor(1000 * share) / 10:.1f}%"]
         ending = "  " + " ".join([*parts, self._time(share)])
-        step, room = printable(step), max(4, width - len(ending))
+        step, room = printable(step[:1].upper() + step[1:]), max(4, width - len(ending))
         return ((step if len(step) <= room else step[: room - 3] + "...") + ending)[:width]
 
     def _time(self, share: float | None) -> str:

@@ -130,6 +130,7 @@ def _interrupt(*_: object) -> None:
     """Only the first: another would break into the cleaning up."""
     if not _interrupted.is_set():
         _interrupted.set()
+        sys.unraisablehook = lambda _: None  # inside a callback from C it is lost, and `_watch` takes over
         raise KeyboardInterrupt
 
 

@@ -21,12 +21,13 @@ from vere_spec.reports.slices import Slice
 
 Draw = Callable[[Figure], None]
 
-WIDE, HALF = (9.0, 3.9), (4.5, 3.3)
+WIDE, HALF = (9.0, 3.9), (4.5, 3.6)
 INK, RED, BLUE, ORANGE = "#1f2430", "#c62828", "#1f62a8", "#d97706"
-SHADES = ("#eceff3", "#a6cbea", "#fbdc9a", "#6c9fd2", "#e5ad4f", "#a9d8b4", "#c9b6e4", "#7fc4bf", "#d5c3a5", "#9aa3ad")
+SHADES = ("#eceff3", "#a6cbea", "#fbdc9a", "#6c9fd2", "#e5ad4f", "#a9d8b4", "#c9b6e4", "#7fc4bf", "#d5c3a5", "#f0c9dd")
 """For decisions. The last stands for all that are left when the others are used up."""
 SHOWN_CLASSES = 10
 
+_MARK: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "white", "mec": INK, "mew": 1.6, "ls": ""}
 _LINES = ORANGE, BLUE
 _STYLE = {
     "font.size": 9,
@@ -57,7 +58,7 @@ def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels
     ticks = [quantity.physical(values) for quantity, values in zip(quantities, cut.ticks, strict=True)]
     centre = [quantity.physical(cut.centre.x[axis]) for quantity, axis in zip(quantities, cut.axes, strict=True)]
     name = "worst counterexample" if cut.centre.violates else "nearest to violating"
-    marked: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "white", "mec": INK, "mew": 1.6, "ls": "", "label": name}
+    marked: dict[str, Any] = _MARK | {"label": name}
     handles = []
     if len(ticks) == 2 and rule:
         handles = _fill_decisions(panels, ticks, cut, labels, rule)
@@ -74,12 +75,12 @@ def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels
             panel.plot(centre[0], np.interp(centre[0], ticks[0], cut.margins[number]), **marked)
     panels[0].set_ylabel(quantities[1].title if len(ticks) == 2 else "margin")
     handles += [
-        Line2D([], [], color=INK, ls="--", lw=1.2, label="the property's region"),
+        Line2D([], [], color=INK, ls="--", lw=1.2, label="region"),
         Patch(fc=(RED, 0.3), ec=RED, hatch="////", label="violations"),
         Line2D([], [], **marked),
     ]
-    columns = len(handles) if len(handles) <= 6 else 4 + len(handles) // 10
-    figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1.4, handlelength=1.6)
+    columns = 3 if len(panels) == 1 else len(handles) if len(handles) <= 6 else 5
+    figure.legend(handles=handles, loc="outside lower center", ncols=columns, columnspacing=1, handlelength=1.4)
 
 
 def _fill_decisions(panels: Sequence[Axes], ticks: list[np.ndarray], cut: Slice, labels: Labels, rule: Rule) -> list:
@@ -101,7 +102,7 @@ def _fill_values(figure: Figure, panels: Sequence[Axes], ticks: list[np.ndarray]
     values = np.ma.masked_invalid(np.stack(cut.outputs)[..., 0] if single else np.stack(cut.margins))
     levels = ticker.MaxNLocator(12).tick_values(values.min(), values.max())
     for panel, grid in zip(panels, values, strict=True):
-        bands = panel.contourf(*ticks, grid, levels, cmap="Blues", alpha=0.7)
+        bands = panel.contourf(*ticks, grid, levels, cmap="Blues", alpha=0.55)
     figure.colorbar(bands, ax=list(panels), label="the output, Y_0" if single else "margin", pad=0.02)
 
 
@@ -121,20 +122,24 @@ def _curve(panel: Axes, x: np.ndarray, margins: np.ndarray, inside: np.ndarray, 
         panel.axvline(edge, color=INK, ls="--", lw=1.2)
 
 
-def draw_margins(figure: Figure, margins: Sequence[np.ndarray], titles: Sequence[str], bad: str) -> None:
-    """`bad` says what a margin under zero means."""
+def draw_margins(
+    figure: Figure, margins: Sequence[np.ndarray], titles: Sequence[str], bad: str, worst: float | None
+) -> None:
+    """`bad` says what a margin under zero means. `worst` is that of the slice's point."""
     panel, finite = figure.subplots(), [values[np.isfinite(values)] for values in margins]
-    edges = np.histogram_bin_edges(np.concatenate([*finite, [0.0]]), 48)
+    edges = np.histogram_bin_edges(np.concatenate([*finite, [0.0, worst or 0.0]]), 48)
     edges = np.append(edges, 2 * edges[-1] - edges[-2])
     edges -= edges[edges >= 0][0]  # no bar mixes the two sides of zero
     for values, title, colour in zip(finite, titles, _LINES[-len(titles) :], strict=True):
         panel.hist(values, edges.tolist(), histtype="stepfilled", log=True, fc=(colour, 0.3), ec=colour, label=title)
-    left = min(edges[0], -0.05 * np.ptp(edges))
+    left = edges[0] - 0.03 * np.ptp(edges)
     panel.axvspan(left, 0, color=(RED, 0.1), lw=0, label=bad, zorder=0)
     panel.axvline(0, color=RED, lw=1)
+    if worst is not None:
+        panel.plot(worst, 1, label="worst found", **_MARK)
     panel.set(xlabel="margin", ylabel="points", xlim=(left, None), ylim=(0.7, None))
     panel.locator_params("x", nbins=6)
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=4, columnspacing=1, handlelength=1.4)
 
 
 def draw_changed_points(figure: Figure, x: np.ndarray, change: np.ndarray, labels: Labels) -> None:
@@ -164,7 +169,8 @@ def draw_changed_points(figure: Figure, x: np.ndarray, change: np.ndarray, label
 
 def draw_output_changes(figure: Figure, change: np.ndarray) -> None:
     panel = figure.subplots()
-    panel.hist(change[np.isfinite(change)], 48, log=True, color=BLUE)
+    finite = change[np.isfinite(change)].astype(float)
+    panel.hist(finite, 48, range=(0, finite.max(initial=0) or 1), log=True, color=BLUE)
     panel.set(xlabel="largest change of an output", ylabel="points")
 
 

@@ -76,6 +76,10 @@ def _section(title: str, pictures: Callable[[], Iterator[Picture]]) -> Section:
     return section
 
 
+def _titles(output: Path | None) -> tuple[str, ...]:
+    return ("before", "after") if output else ("",)
+
+
 def _violations(facts: dict[str, Any]) -> list[dict[str, Any]]:
     """Those that remain come before the original's."""
     return [found for found in (*facts["properties"], *facts.get("before", ())) if found["counterexample"]]
@@ -98,7 +102,7 @@ def _pictures(call: Call, facts: dict[str, Any], model: Path, output: Path | Non
     """`facts` is the result as `--json` has it."""
     old, (prop,) = load(model, [path])
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
-    titles = ("before", "after") if output else ("the model as given",)
+    titles = _titles(output)
     labels, seed, data = labels_of(model), call.arguments["seed"], call.arguments.get("data")
     rng, box = np.random.default_rng(seed), call.arguments.get("domain") or (None if data else labels.domain)
     domain = make_behaviour(old, [prop], box, data, None, 0, None, seed, shown=0).domain
@@ -111,7 +115,8 @@ def _pictures(call: Call, facts: dict[str, Any], model: Path, output: Path | Non
     yield _slice_picture(plane, titles, labels, rule, "repaired" if subject is not old else "original" * bool(output))
 
     x = sample_regions(prop.regions, affordable(old.function, SAMPLES // min(4, len(prop.regions)), least=200), rng)
-    yield _margin_picture([prop.margin(x, model(x)) for model in models], titles, "points of the region", "violating")
+    margins = [prop.margin(x, model(x)) for model in models]
+    yield _margin_picture(margins, titles, "random points of the region", "violating", centre.margin)
     if output:
         yield _change_picture(old, models[1], domain, labels, rule, rng)
 
@@ -143,15 +148,17 @@ def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, rule: Ru
         values = (f"{each.name} {float(each.physical(value)):.6g} {each.unit}".strip() for each, value in fixed)
         caption += f" Held fixed: {', '.join(values)}."
     if rule and len(plane.axes) == 2:
-        caption += f" The decision is the {'lowest' if rule == 'argmin' else 'highest'} output."
-    png = drawing.render(lambda figure: drawing.draw_slice(figure, plane, titles, labels, rule), drawing.WIDE)
-    return Picture(png, "A slice", caption, wide=True)
+        caption += f" Colours show which is the {'lowest' if rule == 'argmin' else 'highest'} output."
+    draw, wide = partial(drawing.draw_slice, cut=plane, titles=titles, labels=labels, rule=rule), len(titles) > 1
+    return Picture(drawing.render(draw, drawing.WIDE if wide else drawing.HALF), "A slice", caption, wide)
 
 
-def _margin_picture(margins: list[np.ndarray], titles: Sequence[str], points: str, bad: str) -> Picture:
+def _margin_picture(
+    margins: list[np.ndarray], titles: Sequence[str], points: str, bad: str, worst: float | None = None
+) -> Picture:
     counts = " and ".join(f"{int((each <= 0).sum()):,} {title}" for each, title in zip(margins, titles, strict=True))
-    caption = f"At {len(margins[0]):,} {points}. At or under zero, and so {bad}: {counts}."
-    png = drawing.render(lambda figure: drawing.draw_margins(figure, margins, titles, bad), drawing.HALF)
+    caption = f"At {len(margins[0]):,} {points}. At or under zero, and so {bad}: {counts.strip()}."
+    png = drawing.render(lambda figure: drawing.draw_margins(figure, margins, titles, bad, worst), drawing.HALF)
     return Picture(png, "The margin", caption)
 
 
@@ -185,7 +192,7 @@ def _transition_picture(before: np.ndarray, after: np.ndarray, labels: Labels, p
 def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator[Picture]:
     """The margin is the true class's lead over the best of the others."""
     runtimes = [Model.load(path).runtime for path in (model, output) if path]
-    titles = ("before", "after") if output else ("the model as given",)
+    titles = _titles(output)
     for name, kind in (("poisoned", "triggered"), ("clean", "clean")):
         data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs)
         assert data.y is not None

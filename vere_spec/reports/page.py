@@ -18,6 +18,7 @@ import vere_spec
 from vere_spec.api.comparison import weight_changes
 from vere_spec.api.results import RepairResult, VerifyResult
 from vere_spec.errors import InputError
+from vere_spec.files.reading import resolve
 from vere_spec.files.writing import write_atomically
 from vere_spec.network.model import Model
 from vere_spec.reports import suite, terminal
@@ -62,7 +63,7 @@ def write_page(path: Path, call: Call, outcome: Any, read: dict[Path, str]) -> N
             **({"sections": [], "no_pictures": ""} if failed else _pictures(call, outcome, bool(changed))),
             call=call,
             result=outcome,
-            files=[*_listing("read", inputs, now | read), *_listing("written", outputs, now)],
+            files=[*_listing("in", inputs, now | read), *_listing("out", outputs, now)],
             changed=changed,
             versions=", ".join(_versions()),
         )
@@ -99,8 +100,12 @@ def _used(call: Call, outcome: Any) -> Files:
     return {path: role for path, role in inputs.items() if role != "model" or path.name.removesuffix(".gz") in names}
 
 
-def _listing(direction: str, files: Files, known: dict[Path, str]) -> list[tuple[str, Path, str | None]]:
-    return [(f"{role}, {direction}", path, known.get(path)) for path, role in files.items()]
+def _listing(direction: str, files: Files, known: dict[Path, str]) -> Iterator[tuple[str, Path, str | None]]:
+    for path, role in files.items():
+        stored = path
+        with suppress(InputError):
+            stored = resolve(path)
+        yield f"{direction}: {role}", stored, known.get(path)
 
 
 def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
@@ -112,6 +117,7 @@ def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
         word = "stopped" if outcome.stopped else outcome.verdict
         word = next((worse for worse in ("fault", "error") if worse in outcome.counts), word)
         summary = f"{len(outcome.rows):,} row{'s' * (len(outcome.rows) != 1)}: {suite.tally(outcome.counts)}."
+        summary += " A row's verdict is its repaired model's, if one was written." * (outcome.command == "repair")
         figures: dict[str, Any] = {"titles": suite.METRIC_TITLES, "summaries": suite.summaries(outcome.rows)}
         return "suite", _verdict(word, summary, outcome.stopped) | figures
     if isinstance(outcome, VerifyResult):

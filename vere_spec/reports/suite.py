@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
-from vere_spec.reports.text import Lines, headline, line, percent, table
+from vere_spec.reports.text import Lines, headline, line, paragraph, percent, table
 from vere_spec.suites.collision import entries, read_table, spec
 from vere_spec.suites.jobs import METRICS, NOT_RUN, BatchResult, Row
 from vere_spec.suites.ledger import RESULTS
@@ -14,10 +14,12 @@ SHOWN_ROWS = 50
 METRIC_TITLES = ("RSR", "generalization", "drawdown", "agreement", "minority")
 
 _WORST = (min, min, max, min, min)
+_SHORT_TITLES = ("RSR", "general.", "drawdown", "agree.", "minority")
 _CAVEATS = (
-    "Minority is the agreement outside the commonest advisory. Seconds are for one network, or one published task.",
-    "Two things differ from the VeRe paper's Table 2. We read property 2 as its VNN-LIB file does (clear-of-conflict",
-    "never has the highest score); the authors' code demands that it is always advised. And our drawdown is over the",
+    "In parentheses: the property repaired. Minority is the agreement outside the commonest advisory. "
+    "General. and agree. are generalization and agreement. Seconds are for one network, or one published task.",
+    "Two things differ from the VeRe paper's Table 2. We read property 2 as its VNN-LIB file does (clear-of-conflict "
+    "never has the highest score); the authors' code demands that it is always advised. And our drawdown is over the "
     "properties that apply to each network, all of them kept, where the paper's is over three fixed ones.",
 )
 
@@ -80,23 +82,23 @@ def summaries(rows: Sequence[Row]) -> list[tuple[str, ...]]:
 
 def _repair_table(rows: Sequence[Row]) -> Lines:
     names = {entry.file_name: entry.name for entry in entries()}
-    cells: list[tuple[str, ...]] = [("network", "property", "proved", *METRIC_TITLES, "seconds")]
+    cells: list[tuple[str, ...]] = [("network", "proved", *_SHORT_TITLES, "seconds")]
     for row in rows:
         numbers = row.vnnlib.replace("prop_", "").replace(".vnnlib", "").replace(" ", ",")
         proof = "violated" if row.verdict == "violated" and row.repaired else row.status
         proof = {"repaired": "yes", "unproved": "no"}.get(proof, proof)
-        cells.append((names[row.onnx], numbers, proof, *map(percent, row.metrics), f"{row.seconds:.2f}"))
+        cells.append((f"{names[row.onnx]} ({numbers})", proof, *map(percent, row.metrics), f"{row.seconds:.2f}"))
     proved = f"{sum(row.verdict == 'holds' for row in rows)} of {len(rows)}"
-    cells += [(name, "", proved * (name != "worst"), *figures) for name, *figures in summaries(rows)]
+    cells += [(name, proved * (name != "worst"), *figures) for name, *figures in summaries(rows)]
     published = read_table("published.csv")
-    cells.append(("",) * len(cells[0]))
+    cells += [(title, *[""] * (len(cells[0]) - 1)) for title in ("", "published:")]
     for tool in published:
         shares = (percent(float(tool[name])) if tool[name] else "" for name in METRICS)
-        cells.append((tool["tool"], "published", tool["proved"], *shares, tool["seconds"]))
-    yield from table(cells, range(3, 9), header=True)
+        cells.append((tool["tool"], tool["proved"], *shares, tool["seconds"]))
+    yield from table(cells, range(2, 8), header=True)
     yield line()
     for text in (*(f"{tool['tool']}: {tool['source']}." for tool in published), *_CAVEATS):
-        yield line(f"  {text}", "dim")
+        yield from paragraph(text)
 
 
 def _verdict_table(rows: Sequence[Row]) -> Lines:
@@ -109,6 +111,6 @@ def _verdict_table(rows: Sequence[Row]) -> Lines:
             others = ", ".join(f"{n}: {word}" for n, word in words.items() if n > 4)
             cells.append((entry.name, words[1], words[2], words[3], words[4], others))
     yield from table(cells, header=True)
-    yield line(
-        "  In parentheses: the competition runs this pair, but the property does not apply to the network.", "dim"
+    yield from paragraph(
+        "In parentheses: the competition runs this pair, but the property does not apply to the network."
     )

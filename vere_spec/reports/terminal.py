@@ -15,6 +15,8 @@ SHOWN_NEURONS = 10
 def verify_lines(result: VerifyResult) -> Lines:
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic, f", {prop.seconds:.2f} s")
+    if any(prop.counterexample and not prop.reason for prop in result.properties):
+        yield line("To fix the model, run `vere-spec repair` on the same files.", "dim")
 
 
 def evidence(verdict: str, arithmetic: str) -> str:
@@ -48,6 +50,8 @@ def repair_lines(result: RepairResult) -> Lines:
         yield line(f"  {result.message}")
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
+    if result.status == "missed" and (result.message or result.verdict == "violated"):
+        yield line("  Run `vere-spec repair` on the original, with the same properties and limits.", "dim")
     if result.status == "unchanged" or not result.drift:
         return
     yield line()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
@@ -19,6 +20,11 @@ def printable(value: object) -> str:
 
 def line(value: object = "", style: str = "") -> Text:
     return Text(printable(value), style)
+
+
+def paragraph(text: str) -> Lines:
+    """A footnote, indented and broken to fit 80 columns."""
+    return (line(f"  {part}", "dim") for part in textwrap.wrap(text, 77))
 
 
 def headline(word: str, rest: object, width: int = 0) -> Text:

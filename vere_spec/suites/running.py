@@ -83,7 +83,6 @@ def run_jobs(
         ledger.write_results(rows.values())
         order = _longest_first(jobs, [position for position in keys if position not in rows])
         finished = _dispatch([jobs[position] for position in order], sources, workers, scheduler, progress)
-        _count(progress, len(rows), len(jobs))
         try:
             with closing(finished):
                 for turn, row in finished:
@@ -93,7 +92,8 @@ def run_jobs(
                     rows[position] = row
                     lasting = row.verdict not in ("error", "fault") and sources.unchanged(job)
                     ledger.record(keys[position] if lasting else None, row)
-                    _count(progress, len(rows), len(jobs))
+                    if progress:
+                        progress(f"{len(rows):,} of {len(jobs):,} rows", len(rows) / len(jobs))
             ledger.write_results(rows[position] for position in sorted(rows))
         except InputError as error:
             if not any(position in rows for position in keys):
@@ -103,11 +103,6 @@ def run_jobs(
     return BatchResult.of(
         ordered, "repair" if repairs else "verify", folder, resumed, time.monotonic() - started, stopped
     )
-
-
-def _count(progress: Progress | None, done: int, rows: int) -> None:
-    if progress:
-        progress(f"{done:,} of {rows:,} rows", done / rows)
 
 
 def _recall(jobs: Sequence[Job], sources: Sources, ledger: Ledger) -> tuple[dict[int, str], dict[int, Row]]:

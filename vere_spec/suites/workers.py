@@ -106,6 +106,7 @@ def _forward(stream: IO[bytes], replies: queue.SimpleQueue[bytes]) -> None:
 
 def run_locally(jobs: Sequence[Job], count: int, progress: Progress | None) -> Finished:
     load_search(Budget(progress=progress))  # compiled once, here; the workers find it in the cache
+    Budget(progress=progress).report(f"Running the first of {len(jobs):,} rows")
     workers = [Worker(jobs[0].options["threads"]) for _ in range(min(count, len(jobs)))]
     idle = list(workers)
 
