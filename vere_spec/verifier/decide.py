@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,19 +13,25 @@ import numpy as np
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
+from vere_spec.network.builder import Unsupported
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier import splitting
-from vere_spec.verifier.falsifier import Falsifier, confirm, operations
+from vere_spec.verifier import foreign, splitting
+from vere_spec.verifier.falsifier import Falsifier, Gradient, confirm, operations
 from vere_spec.verifier.proof import Proof, Referee, Settings, Witness
 
 Verdict = Literal["holds", "violated", "unknown"]
+Prover = Callable[[Region, Referee], Proof]
 
 SPLITTING_SUFFICES = 6
 """With more free inputs than this, input splitting gets a limited turn before the batched engine takes over."""
+SPLITTING_LEADS = 12
+"""With at most this many, that turn is the longer of the two. Its cap halves with each further input."""
+PAUSE = 20
+"""After a fresh attack during a proof, the next one waits this many times as long as it took."""
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
 
@@ -41,7 +48,7 @@ class Decision:
     verdict: Verdict
     witness: Witness | None = None
     reason: str = ""
-    """Why the verdict is unknown and what to try, or a remark on a violation."""
+    """Why the verdict is unknown and what to try, or a remark on a violation or a proof."""
     timed_out: bool = False
     branches: int = 0
     seconds: float = 0.0
@@ -66,26 +73,65 @@ def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
 def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> Decision:
     started, rng = time.monotonic(), np.random.default_rng(settings.seed)
     falsifiers = [Falsifier(model.function, region, rng, budget) for region in prop.regions]
-    witness = attack(model, prop, settings, budget) if settings.attack else None
+    if settings.attack and (witness := attack(model, prop, settings, budget)):
+        decision = Decision("violated", witness)
+    elif isinstance(model.graph, Network):
+        network = model.graph
+        decision = _settle(
+            model, prop, falsifiers, settings, lambda region, judge: prove(network, region, judge, settings, budget)
+        )
+    else:
+        decision = _settle_foreign(model, prop, falsifiers, settings, budget)
+    seconds = time.monotonic() - started
+    if decision.witness and always_violated(model, prop, rng):
+        decision = replace(decision, reason=ALWAYS_VIOLATED)
+    return replace(decision, seconds=seconds)
+
+
+def _settle(model: Model, prop: Property, falsifiers: list[Falsifier], settings: Settings, prover: Prover) -> Decision:
+    """Prove each region, and attack harder if that fails."""
     proofs: list[Proof] = []
     for falsifier in falsifiers:
-        if not witness and isinstance(model.graph, Network):
-            judge = referee(model, prop, falsifier, settings)
-            proofs.append(prove(model.graph, falsifier.region, judge, settings, budget))
-            witness = proofs[-1].witness
-    failed = [proof for proof in proofs if proof.status != "proved"]
-    proved = len(proofs) == len(falsifiers) and not failed
-    for effort in (4, 16, 64) if settings.attack and not proved else ():
-        witness = witness or attack(model, prop, settings, budget, effort)
+        proofs.append(prover(falsifier.region, referee(model, prop, falsifier, settings)))
+        if proofs[-1].witness:
+            break
+    branches, failed = sum(proof.branches for proof in proofs), [p for p in proofs if p.status != "proved"]
+    if not failed:
+        return Decision("holds", branches=branches)
+    if witness := proofs[-1].witness or _attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+        return Decision("violated", witness, branches=branches)
+    reason = _REASONS[failed[0].status].format(share=failed[0].share)
+    if failed[0].status in ("rounding", "overflow") and settings.arithmetic == "float":
+        reason += "; --arithmetic real proves the network over the real numbers instead"
+    return Decision("unknown", None, reason, any(proof.status == "timeout" for proof in failed), branches)
 
-    branches, seconds = sum(proof.branches for proof in proofs), time.monotonic() - started
-    if witness:
-        reason = ALWAYS_VIOLATED if always_violated(model, prop, rng) else ""
-        return Decision("violated", witness, reason, False, branches, seconds)
-    if proved:
-        return Decision("holds", None, "", False, branches, seconds)
-    timed_out = any(proof.status == "timeout" for proof in failed)
-    return Decision("unknown", None, _explain(model, failed, settings), timed_out, branches, seconds)
+
+def _settle_foreign(
+    model: Model, prop: Property, falsifiers: list[Falsifier], settings: Settings, budget: Budget
+) -> Decision:
+    """For a graph that we cannot bound: gradients from onnx2torch, and real-valued bounds from auto_LiRPA."""
+    beyond = f"the model has {model.graph}, which vere-spec cannot bound itself"
+    if budget.spent:
+        return Decision("unknown", reason=f"{beyond}; {_REASONS['timeout'].format(share=0)}", timed_out=True)
+    try:
+        conversion = foreign.convert(model, prop, settings.seed, budget)
+        falsifiers = [replace(falsifier, gradient=conversion.gradient) for falsifier in falsifiers]
+        if witness := _attack_harder(model, prop, falsifiers[0], settings, (2,)):
+            return Decision("violated", witness)
+        bounder = foreign.bounder(conversion, budget)
+        decision = _settle(model, prop, falsifiers, settings, partial(foreign.prove, bounder, budget=budget))
+    except Unsupported as obstacle:
+        if witness := _attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+            return Decision("violated", witness)
+        return Decision("unknown", reason=f"no violation was found; {beyond}; {obstacle}")
+    if decision.verdict == "unknown":
+        return replace(decision, reason=f"{beyond}; with auto_LiRPA's bounds, {decision.reason}")
+    if decision.verdict == "violated":
+        return decision
+    reason = f"{beyond}; auto_LiRPA's bounds prove the property over the real numbers"
+    if settings.arithmetic == "real":
+        return replace(decision, reason=reason)
+    return replace(decision, verdict="unknown", reason=f"{reason} only; --arithmetic real accepts that proof")
 
 
 def decide_all(
@@ -117,31 +163,38 @@ def prove(network: Network, region: Region, referee: Referee, settings: Settings
     if budget.spent:
         return Proof("timeout")
     if splitting.applies(network, region):
-        suffices = len(region.free) <= SPLITTING_SUFFICES
-        turn = budget if suffices else budget.capped(min(10.0, budget.seconds_left / 3))
+        free = len(region.free)
+        seconds = min(budget.seconds_left * (2 if free <= SPLITTING_LEADS else 1) / 3, 2.0 ** (20 - free))
+        turn = budget if free <= SPLITTING_SUFFICES else budget.capped(seconds)
         proof = splitting.prove(network, region, referee, settings.arithmetic, turn)
-        if proof.status != "timeout" or suffices:
+        if proof.status != "timeout" or budget.spent:
             return proof
-        if proof.share > 0.5:  # that far in a third of the time: it is the better bet
-            proof = splitting.prove(
-                network, region, referee, settings.arithmetic, budget.capped(budget.seconds_left / 2)
-            )
-            if proof.status != "timeout":
-                return proof
     from vere_spec.verifier import branching
 
     return branching.prove(network, region, referee, settings, budget)
 
 
 def referee(model: Model, prop: Property, falsifier: Falsifier, settings: Settings) -> Referee:
-    region = falsifier.region
+    """Besides judging the prover's points, it restarts the attack, ever harder, while a proof drags on."""
+    region, due, effort = falsifier.region, time.monotonic() + 0.5, 1
+    afresh = replace(falsifier, rng=np.random.default_rng([settings.seed, 0, 1]))
 
     def judge(x: np.ndarray) -> Witness | None:
         witness = confirm(model, prop, region, x, falsifier.margins(x))
         if witness or not settings.attack:
             return witness
         starts = int(np.clip(2e7 / operations(model.function), 4, 64))
-        return confirm(model, prop, region, *falsifier.refine(x[np.argsort(falsifier.margins(x))[:starts]]))
+        witness = confirm(model, prop, region, *falsifier.refine(x[np.argsort(falsifier.margins(x))[:starts]]))
+        return witness or restart()
+
+    def restart() -> Witness | None:
+        nonlocal due, effort
+        if (started := time.monotonic()) < due or falsifier.budget.spent:
+            return None
+        effort = min(2 * effort, 32)
+        witness = confirm(model, prop, region, *afresh.attack(effort))
+        due = started + PAUSE * (time.monotonic() - started)
+        return witness
 
     return judge
 
@@ -154,21 +207,26 @@ def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> b
 
 
 def attack(model: Model, prop: Property, settings: Settings, budget: Budget, effort: int = 1) -> Witness | None:
+    return _attack(model, prop, settings, budget, effort, None)
+
+
+def _attack(
+    model: Model, prop: Property, settings: Settings, budget: Budget, effort: int, gradient: Gradient | None
+) -> Witness | None:
     rng = np.random.default_rng([settings.seed, effort])
     budget.report("Searching for a violation")
     for region in prop.regions:
         if budget.spent:
             break
-        found = Falsifier(model.function, region, rng, budget).attack(effort / len(prop.regions) ** 0.5)
-        if witness := confirm(model, prop, region, *found):
+        falsifier = Falsifier(model.function, region, rng, budget, gradient=gradient)
+        if witness := confirm(model, prop, region, *falsifier.attack(effort / len(prop.regions) ** 0.5)):
             return witness
     return None
 
 
-def _explain(model: Model, failed: list[Proof], settings: Settings) -> str:
-    if not failed:
-        return f"no violation was found, but nothing can be proved of a model that has {model.graph}"
-    reason = _REASONS[failed[0].status].format(share=failed[0].share)
-    if failed[0].status in ("rounding", "overflow") and settings.arithmetic == "float":
-        reason += "; --arithmetic real proves the network over the real numbers instead"
-    return reason
+def _attack_harder(
+    model: Model, prop: Property, like: Falsifier, settings: Settings, efforts: tuple[int, ...]
+) -> Witness | None:
+    """Attack every region with the budget and the gradient of `like`."""
+    attempts = (_attack(model, prop, settings, like.budget, effort, like.gradient) for effort in efforts)
+    return next(filter(None, attempts), None) if settings.attack else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,9 @@ from vere_spec.verifier.proof import Witness
 
 FEW_INPUTS = 32
 """Up to this many free inputs, sampling and random steps are worth as much as gradients."""
+
+Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From points [points, inputs] and a gradient at their outputs [points, outputs] to the gradient at the points."""
 
 
 def operations(function: Network | Runtime) -> float:
@@ -43,6 +47,8 @@ class Falsifier:
     rng: np.random.Generator
     budget: Budget
     goal: float = 0.0
+    gradient: Gradient | None = None
+    """For a function that is not a `Network`."""
 
     def margins(self, x: np.ndarray) -> np.ndarray:
         """[points]; +inf where the model's output is not a number."""
@@ -74,8 +80,8 @@ class Falsifier:
     def descend(self, x: np.ndarray, clauses: np.ndarray, steps: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
         """Lower each point's own clause, with steps that shrink from `reach` times the region's width."""
         margins = self.margins(x)
-        if isinstance(self.function, Network):
-            x, margins = self._follow_gradient(self.function, x, margins, clauses, steps, reach)
+        if isinstance(self.function, Network) or self.gradient:
+            x, margins = self._follow_gradient(x, margins, clauses, steps, reach)
             if len(self.region.free) > FEW_INPUTS:
                 return x, margins
             steps, reach = steps // 3, reach / 4
@@ -84,21 +90,30 @@ class Falsifier:
     def _done(self, margins: np.ndarray) -> bool:
         return bool(margins.min() < self.goal) or self.budget.spent
 
+    def _linearise(self, x: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """The outputs, and the map that takes a gradient from them back to `x`."""
+        function, gradient = self.function, self.gradient
+        if isinstance(function, Network):
+            values = function.trace(x.astype(function.working_type))
+            return values[-1], lambda at_end: function.gradients(values, at_end)[0]
+        assert gradient is not None
+        return evaluate(function, x), lambda at_end: gradient(x, at_end)
+
     def _follow_gradient(
-        self, network: Network, x: np.ndarray, margins: np.ndarray, clauses: np.ndarray, steps: int, reach: float
+        self, x: np.ndarray, margins: np.ndarray, clauses: np.ndarray, steps: int, reach: float
     ) -> tuple[np.ndarray, np.ndarray]:
         condition, width = self.region.condition, self.region.upper - self.region.lower
         best, momentum, size = x.copy(), np.zeros_like(x), np.full_like(x, 1e-300)
         for step in reach * np.geomspace(1, 0.02, steps):
-            values = network.trace(x.astype(network.working_type))
+            y, backward = self._linearise(x)
             with np.errstate(invalid="ignore"):
-                reached = condition.margin(x, values[-1])
-                atoms = condition.deciding_atoms(x, values[-1])[clauses, np.arange(len(x))]
+                reached = condition.margin(x, y)
+                atoms = condition.deciding_atoms(x, y)[clauses, np.arange(len(x))]
             better = reached < margins
             best[better], margins = x[better], np.where(better, reached, margins)
             if self._done(margins):
                 break
-            gradient = network.gradients(values, condition.on_outputs[atoms])[0]
+            gradient = backward(condition.on_outputs[atoms])
             gradient = np.nan_to_num(gradient if condition.on_inputs is None else gradient + condition.on_inputs[atoms])
             momentum, size = 0.6 * momentum + gradient, 0.6 * size + np.abs(gradient)
             x = pull_inside(self.region, x - step * width * momentum / size)
