@@ -17,7 +17,7 @@ from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier import foreign
-from vere_spec.verifier.decide import decide
+from vere_spec.verifier.decide import decide, referee
 from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Settings
 
@@ -66,6 +66,17 @@ def test_the_falsifier_follows_a_gradient_that_it_is_given(tmp_path):
     for gradient, found in ((None, False), (lambda x, at_end: at_end * np.cos(x), True)):
         falsifier = Falsifier(model.function, bad, np.random.default_rng(0), Budget(), gradient=gradient)
         assert (falsifier.attack()[1].min() < 0) == found
+
+
+def test_the_referee_attacks_afresh_only_once_a_proof_drags_on(tmp_path, monkeypatch):
+    model, prop = summed(tmp_path, "Sin"), write_property(tmp_path, 2, "(>= Y_0 1.9)", lower=-3, upper=3)
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(sys.modules[decide.__module__], "time", clock)
+    falsifier = Falsifier(model.function, prop.regions[0], np.random.default_rng(0), Budget())
+    judge, local_optimum = referee(model, prop, falsifier, Settings()), np.full((1, 2), -3.0)
+    assert judge(local_optimum) is None
+    clock.monotonic = lambda: 1.0
+    assert judge(local_optimum).y >= 1.9
 
 
 class Square:
