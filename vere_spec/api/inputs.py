@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -51,6 +52,7 @@ def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Prope
         loaded = Model.of(loaded.stored, declared.input.shape)
     for prop in read:
         check_sizes(loaded, prop)
+    read[0] = replace(read[0], notices=(*loaded.notices, *read[0].notices))
     return loaded, read
 
 

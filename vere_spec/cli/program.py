@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -108,6 +110,9 @@ def _print_json(message: str, code: int) -> None:
 
 def start(app: typer.Typer, name: str) -> None:
     """Run `app` as this process."""
+    # Imports make most of a short run's objects. Collecting among them, now or at exit, would be a third of its time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     as_json = "--json" in sys.argv
     if as_json:  # whatever a library prints goes to stderr
         sys.stdout = os.fdopen(os.dup(1), "w")

@@ -123,7 +123,7 @@ class Examiner:
         self.boxes += decision.branches
         if decision.verdict == "holds":
             return decision
-        self.state = decision.reason or f"{prop.path.name} was still violated"
+        self.state = decision.reason.partition(";")[0] if not decision.witness else f"{prop.path.name} was violated"
         self._seconds *= 1.5 if decision.timed_out else 1
         for target in (target for target in self._task.targets if target.region in prop.regions):
             if decision.witness and target.region.contains(decision.witness.x[None]):

@@ -60,10 +60,18 @@ class Auto:
             self._best = self._reshaped()
         while self._attempts < len(SHAPING_STEPS) and self._worth_reshaping() and not task.budget.spent:
             self._best = min(self._reshaped(), self._best, key=self._lost)
-        if not self._best.settler.satisfied:
+        if not self._best.settler.satisfied and not self._narrow_margins():
             return None
         body = self._best.body
         return Proposal(task.network.with_parameters({i: body.parameters(i) for i in self._layers}), self._best.neurons)
+
+    def _narrow_margins(self) -> bool:
+        """The properties may leave room for a repair, but not for their margins. Whether a narrower one fits."""
+        for target in self._task.targets:
+            target.margin /= 32
+        settler = self._settler(self._best.settler.base)
+        self._best = _Candidate(settler.solve(), settler, self._best.neurons)
+        return settler.satisfied
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._demands, self._damage)

@@ -15,6 +15,8 @@ from vere_spec.repairer.task import Task
 
 NEW_ROWS = 48
 MAX_PASSES = 60
+MAX_BINDING = 600
+"""More demands than this, or than there are weights, bind at once only if they contradict each other."""
 ENOUGH = 0.8
 """The share of its margin at which a point is left alone."""
 
@@ -49,6 +51,8 @@ class Settler:
             shares = self._demands.reached(self._points, top(self._features))
             self.satisfied = bool(shares.min() > 0.5)
             if shares.min() >= ENOUGH or self._task.budget.spent:
+                break
+            if len(self._active[0]) > min(MAX_BINDING, self._step[0].size + NEW_ROWS):
                 break
             shares[*self._active] = np.inf
             clauses, rows = np.concatenate([self._active, lowest(shares, NEW_ROWS, 1.0)], axis=1)
