@@ -24,7 +24,8 @@ CLEARANCE = 0.75
 """Longer attempts are made only until the damage is under this share of what the user allows."""
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over that is not worth a third."""
-SHAPING_STEPS = 80, 200, 500, 500
+ATTEMPTS = (80, 1.0), (200, 1.0), (500, 3.0), (500, 3.0)
+"""The steps of each attempt at reshaping, and how long they are."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Auto:
         if hopeless := [target for target in task.targets if target.needs_bound]:
             self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *hopeless])), 0
             self._best = self._reshaped()
-        while self._attempts < len(SHAPING_STEPS) and self._worth_reshaping() and not task.budget.spent:
+        while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
             self._best = min(self._reshaped(), self._best, key=self._lost)
         if not self._best.settler.satisfied and not self._narrow_margins():
             return None
@@ -95,7 +96,7 @@ class Auto:
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them, then one decision rule at a time."""
         task, best, attempt = self._task, self._best, self._attempts
-        self._attempts += 1
+        self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt and not self._bounded:
             self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
         damage = sample_damage(task, self._original, float(np.clip(self._lost(best), 0.005, 0.3)))
@@ -111,12 +112,12 @@ class Auto:
             from vere_spec.repairer.auto.certify import Certifier
 
             certifier = Certifier(task, best.settler.base, self._layers, self._bounded, damage)
-            settler = self._settler(certifier.run(2 * SHAPING_STEPS[attempt]))
+            settler = self._settler(certifier.run(2 * steps))
         else:
             freed = every_neuron(self._original, self._layers)
             if not attempt:
                 freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
             shaper = Shaper(task, best.settler.base, freed, self._demands, damage)
-            settler = self._settler(shaper.run(SHAPING_STEPS[attempt], self._distance), shaper.found)
+            settler = self._settler(shaper.run(steps, stride * self._distance), shaper.found)
         settler.lifts = best.settler.lifts
         return _Candidate(settler.solve(), settler, neurons)
