@@ -48,8 +48,8 @@ class Examiner:
         for target in task.targets:
             target.stubborn_boxes, target.needs_bound = target.stubborn_boxes[:0], False
             falsifier = Falsifier(network, target.region, task.rng, task.budget, -np.inf)
-            x, margins = falsifier.attack((1 if target.violated else 0.25) / len(task.targets) ** 0.25)
-            if target.violated:
+            x, margins = falsifier.attack((1 if target.violated else 0.25) * min(1, 2 / len(task.targets) ** 0.5))
+            if target.violated and len(task.targets) < 100:
                 recent = target.weak_points[-WEAK_POINTS:]
                 near, reached = falsifier.refine(recent[np.argsort(falsifier.margins(recent))[:32]], 8, 0.02)
                 x, margins = np.vstack([x, near]), np.concatenate([margins, reached])

@@ -16,6 +16,9 @@ from vere_spec.verifier import splitting
 from vere_spec.verifier.falsifier import Falsifier, operations
 from vere_spec.verifier.proof import Witness
 
+FEW = 64
+"""With fewer sampled violations than this, a region is attacked as well."""
+SEARCHED_REGIONS = 16
 SWEEPS = 8
 """Random-walk steps that every point takes once there are enough points."""
 
@@ -29,12 +32,20 @@ def collect(
     random walk that stays inside the violating set, and so tends to the same uniform spread.
     """
     falsifiers = [Falsifier(model.function, region, rng, budget, goal=-np.inf) for region in prop.regions]
-    seeds = [_seeds(falsifier, count, len(falsifiers), known) for falsifier in falsifiers]
-    share = -(-count // max(1, sum(len(x) > 0 for x in seeds)))
+    seeds = [_sampled(falsifier, count, len(falsifiers)) for falsifier in falsifiers]
+    for i in np.argsort([-len(x) for x in seeds], kind="stable"):
+        if len(seeds[i]) < FEW and (len(seeds) <= SEARCHED_REGIONS or sum(map(len, seeds)) < FEW) and not budget.spent:
+            seeds[i] = np.concatenate([seeds[i], _searched(falsifiers[i], len(seeds))])
+    seeds = [
+        _violations(f, np.vstack([x, known[f.region.contains(known)]])) if len(x) < FEW else x
+        for f, x in zip(falsifiers, seeds, strict=True)
+    ]
+    richest = [i for i in np.argsort([-len(x) for x in seeds], kind="stable")[:SEARCHED_REGIONS] if len(seeds[i])]
+    missing = count - sum(map(len, seeds))
+    for i in richest if missing > 0 else ():
+        seeds[i] = _spread(falsifiers[i], seeds[i], len(seeds[i]) + -(-missing // len(richest)))
     found = [
-        round_inside(falsifier.region, _spread(falsifier, x, share), model.runtime.input_type)
-        for falsifier, x in zip(falsifiers, seeds, strict=True)
-        if len(x)
+        round_inside(f.region, x, model.runtime.input_type) for f, x in zip(falsifiers, seeds, strict=True) if len(x)
     ]
     x = distinct(np.concatenate([np.zeros((0, prop.inputs), model.runtime.input_type), *found]))
     return rng.permutation(x[prop.margin(x, model(x)) <= 0])[:count]
@@ -61,20 +72,23 @@ def fingerprints(x: np.ndarray) -> np.ndarray:
     return ((words ^ (words >> np.uint64(29))) * factors).sum(axis=1)
 
 
-def _seeds(falsifier: Falsifier, count: int, regions: int, known: np.ndarray) -> np.ndarray:
-    region = falsifier.region
+def _violations(falsifier: Falsifier, x: np.ndarray) -> np.ndarray:
+    return x[falsifier.margins(x) <= 0].astype(np.float64) if len(x) else x.astype(np.float64)
+
+
+def _sampled(falsifier: Falsifier, count: int, regions: int) -> np.ndarray:
     batch = int(np.clip(2e9 / operations(falsifier.function), 64, 2 * count)) // regions + 16
-    x = sample(region, batch, falsifier.rng)
-    found = [x[falsifier.margins(x) <= 0]]
-    missing = count // regions + 1 - len(found[0])
-    if len(found[0]) * 8 > batch and missing > 0 and not falsifier.budget.spent:
-        x = sample(region, min(8 * batch, int(1.2 * missing * batch / len(found[0]))), falsifier.rng)
-        found.append(x[falsifier.margins(x) <= 0])
-    if sum(map(len, found)) < 64:
-        x, margins = falsifier.attack(4 / regions**0.5)
-        found += [x[margins <= 0], known[region.contains(known)], _from_prover(falsifier, region)]
-    x = np.concatenate(found).astype(np.float64)
-    return x[falsifier.margins(x) <= 0]
+    found = _violations(falsifier, sample(falsifier.region, batch, falsifier.rng))
+    missing = count // regions + 1 - len(found)
+    if len(found) * 8 <= batch or missing <= 0 or falsifier.budget.spent:
+        return found
+    more = sample(falsifier.region, min(8 * batch, int(1.2 * missing * batch / len(found))), falsifier.rng)
+    return np.concatenate([found, _violations(falsifier, more)])
+
+
+def _searched(falsifier: Falsifier, regions: int) -> np.ndarray:
+    x, margins = falsifier.attack(4 / regions**0.5)
+    return _violations(falsifier, np.concatenate([x[margins <= 0], _from_prover(falsifier, falsifier.region)]))
 
 
 def _from_prover(falsifier: Falsifier, region: Region) -> np.ndarray:
@@ -92,8 +106,6 @@ def _from_prover(falsifier: Falsifier, region: Region) -> np.ndarray:
 
 
 def _spread(falsifier: Falsifier, x: np.ndarray, count: int) -> np.ndarray:
-    if len(x) >= count:
-        return x
     rng, wanted = falsifier.rng, count + count // 20 + 4
     for _ in range(60):
         if len(x) >= wanted or falsifier.budget.spent:

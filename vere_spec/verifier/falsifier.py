@@ -63,7 +63,7 @@ class Falsifier:
         with np.errstate(invalid="ignore"):
             by_clause = np.nan_to_num(self.region.condition.clause_margins(x, evaluate(self.function, x)), nan=np.inf)
         margins = by_clause.min(axis=0)
-        if margins.min() < self.goal:
+        if margins.min() < self.goal or effort < 0.1:  # one of hundreds of regions: leave the rest to the prover
             return x, margins
         starts = int(np.clip(effort * min(48, 2e7 / cost), 4, count))
         clauses = np.argsort(by_clause.min(axis=1), kind="stable")[:starts]

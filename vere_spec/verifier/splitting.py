@@ -21,6 +21,8 @@ from vere_spec.verifier.proof import Proof, Referee
 MAX_FREE_INPUTS = 24
 WAVE = 64
 """Boxes handed out between two looks at the results. It is fixed, so that no result depends on the thread count."""
+MIN_QUOTA = 64
+"""Boxes visited below one that is handed out. Only they inherit its neurons' bounds, which saves most of the work."""
 MAX_GIVEN_UP = 4096
 """How many boxes that rounding or overflow keeps from a proof are split further."""
 
@@ -66,7 +68,7 @@ class Splitting:
         products = sum(layer.weight.size for layer in chain.layers)
         neurons = sum(len(layer.bias) for layer in chain.layers)
         self._box_cost = products * (neurons / 4 + 8 * len(chain.clauses))
-        self._quota = int(np.clip(1e9 / self._box_cost, 1, MAX_QUOTA))
+        self._quota = int(np.clip(1e9 / self._box_cost, MIN_QUOTA, MAX_QUOTA))
 
     @property
     def work(self) -> float:
@@ -94,7 +96,7 @@ class Splitting:
         with ThreadPoolExecutor(len(searchers)) as pool:
             while len(self.open) and not budget.spent:
                 wave = self._take_wave()
-                quota = min(self._quota, max(8, self.visited // 4))
+                quota = min(self._quota, max(MIN_QUOTA // 4, self.visited // 2))
                 yield self._collect(wave, _run_wave(pool, searchers[: len(wave)], wave, quota, weak, budget))
 
     def _take_wave(self) -> Boxes:

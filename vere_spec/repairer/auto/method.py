@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +24,7 @@ LOST_DECISIONS, DEVIATION = 0.003, 0.02
 """Beyond these, the output layer alone costs too much."""
 CLEARANCE = 0.75
 """Longer attempts are made only until the damage is under this share of what the user allows."""
+WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over that is not worth a third."""
 ATTEMPTS = (80, 1.0), (200, 1.0), (500, 3.0), (500, 3.0)
@@ -48,31 +51,53 @@ class Auto:
         self._damage = sample_damage(task, self._original, 0.005)
         self._best = _Candidate(self._original, self._settler(self._original))
         self._bounded: list[Target] = []
+        self._stalls: Counter[Target] = Counter()
         self._attempts, self._distance = 0, 0.0
 
     def propose(self) -> Proposal | None:
-        task, settler = self._task, self._best.settler
+        task = self._task
         for target in task.targets:
-            if len(target.stubborn_boxes) and self._layers[-1] == self._original.layers[-1]:
-                settler.lifts += cheap_lifts(self._best.body, target, self._damage, settler.lifts)
-        self._best = replace(self._best, body=settler.solve())
+            if len(target.stubborn_boxes):
+                self._ease_proof(target)
+        self._best = replace(self._best, body=self._best.settler.solve())
         if hopeless := [target for target in task.targets if target.needs_bound]:
             self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *hopeless])), 0
             self._best = self._reshaped()
         while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
             self._best = min(self._reshaped(), self._best, key=self._lost)
-        if not self._best.settler.satisfied and not self._narrow_margins():
+        if not self._best.settler.satisfied:  # there may be room for a repair, but not for the margins
+            self._best = self._with_margins(task.targets, 1 / 32)
+        if not self._best.settler.satisfied:
             return None
         body = self._best.body
         return Proposal(task.network.with_parameters({i: body.parameters(i) for i in self._layers}), self._best.neurons)
 
-    def _narrow_margins(self) -> bool:
-        """The properties may leave room for a repair, but not for their margins. Whether a narrower one fits."""
-        for target in self._task.targets:
-            target.margin /= 32
+    def _ease_proof(self, target: Target) -> None:
+        """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
+        lifts, found = self._best.settler.lifts, []
+        if self._layers[-1] == self._original.layers[-1]:
+            found = list(cheap_lifts(self._best.body, target, self._damage, lifts))
+        lifts += found
+        self._stalls[target] += not found
+        if not found and self._stalls[target] >= 2:
+            wider = self._with_margins([target], WIDENING)
+            if self._lost(wider) <= min(self._limit / 2, 2 * self._lost(self._best) + 1e-3 * self._stalls[target]):
+                self._best = wider
+            else:
+                target.margin /= WIDENING
+
+    def _with_margins(self, targets: Sequence[Target], factor: float) -> _Candidate:
+        for target in targets:
+            target.margin *= factor
         settler = self._settler(self._best.settler.base)
-        self._best = _Candidate(settler.solve(), settler, self._best.neurons)
-        return settler.satisfied
+        settler.lifts = self._best.settler.lifts
+        return _Candidate(settler.solve(), settler, self._best.neurons)
+
+    @property
+    def _limit(self) -> float:
+        """The damage that the user allows."""
+        behaviour = self._task.behaviour
+        return 1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._demands, self._damage)
@@ -85,9 +110,7 @@ class Auto:
         return lost if candidate.settler.satisfied and np.isfinite(lost) else np.inf
 
     def _worth_reshaping(self) -> bool:
-        behaviour = self._task.behaviour
-        limit = CLEARANCE * (1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit)
-        worth_a_try = LOST_DECISIONS if behaviour.rules else DEVIATION
+        limit, worth_a_try = CLEARANCE * self._limit, LOST_DECISIONS if self._task.behaviour.rules else DEVIATION
         lost = self._lost(self._best)
         if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
             return False
