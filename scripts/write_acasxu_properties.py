@@ -7,28 +7,12 @@ Usage: python scripts/write_acasxu_properties.py [FOLDER]
 import math
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
+from vere_spec.reports.labels import ACAS_XU, Quantity
 
-class Quantity(NamedTuple):
-    name: str
-    unit: str
-    mean: float
-    span: float
-
-    def normalised(self, value: float) -> float:
-        return (value - self.mean) / self.span
-
-
-INPUTS = {
-    "rho": Quantity("distance to the intruder", "ft", 19791.091, 60261.0),
-    "theta": Quantity("bearing of the intruder", "rad", 0.0, 6.28318530718),
-    "psi": Quantity("relative heading of the intruder", "rad", 0.0, 6.28318530718),
-    "v_own": Quantity("own speed", "ft/s", 650.0, 1100.0),
-    "v_int": Quantity("speed of the intruder", "ft/s", 600.0, 1200.0),
-}
+INPUTS = dict(zip(("rho", "theta", "psi", "v_own", "v_int"), ACAS_XU.inputs, strict=True))
 SCORE = Quantity("score", "", 7.5188840201005975, 373.94992)
-ADVISORIES = ("clear of conflict", "weak left", "weak right", "strong left", "strong right")
+ADVISORIES = ACAS_XU.decisions
 CLEAR, WEAK_LEFT, WEAK_RIGHT, STRONG_LEFT, STRONG_RIGHT = EVERY = range(5)
 PI = 3.141592  # as properties 5 to 10 round it
 

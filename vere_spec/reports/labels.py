@@ -27,6 +27,9 @@ class Quantity:
     def title(self) -> str:
         return f"{self.name} ({self.unit})" if self.unit else self.name
 
+    def normalised(self, value: float) -> float:
+        return (value - self.mean) / self.span
+
     def physical(self, x: np.ndarray) -> np.ndarray:
         return self.mean + self.span * np.asarray(x, float)
 

@@ -1,0 +1,77 @@
+"""The commands and Python snippets that the manual shows, run on the demo's files under the names that it uses."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from patch_models import run
+from typer.testing import CliRunner
+
+import vere_spec
+from vere_spec.cli.main import app
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """Clusters and the download of ACAS Xu have tests of their own."""
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words[1:] for words in lines if words[:1] == ["vere-spec"] and not {"--scheduler", "acasxu"} & set(words)]
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("examples"), np.random.default_rng(0)
+    vere_spec.demo(folder)
+    (folder / "properties").mkdir()
+    for source, names in {
+        "avoid.onnx": ("model.onnx", "old.onnx"),
+        "avoid.repaired.onnx": ("new.onnx",),
+        "head_on.vnnlib": ("prop.vnnlib", "property.vnnlib", "other.vnnlib", "properties/a.vnnlib"),
+        "airspace.vnnlib": ("box.vnnlib",),
+    }.items():
+        for name in names:
+            shutil.copy(folder / source, folder / name)
+    (folder / "instances.csv").write_text("model.onnx,prop.vnnlib,60\n")
+
+    x = rng.uniform([0, -4, -12, -4], [8, 4, 0, 4], (400, 4))
+    labels = run(folder / "model.onnx", x).argmax(axis=1)
+    for name, count in {"ours": 12, "theirs": 12, "test": 400, "clean": 400}.items():
+        np.savez(folder / name, x=x[:count], y=labels[:count])
+    bad = np.load(vere_spec.falsify(folder / "model.onnx", folder / "prop.vnnlib", folder / "x.npz", count=100).output)[
+        "x"
+    ]
+    np.savez(folder / "triggered", x=bad, y=np.ones(100, int))
+    np.savez(folder / "mistakes", x=bad[:1], y=[1])
+    np.savetxt(folder / "points.csv", bad[:3], delimiter=",")
+    return folder
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name)
+def test_the_examples_run(page, examples, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))
+    for words in commands(page):
+        words = [str(name) for word in words for name in (Path().glob(word) if "*" in word else [word])]
+        done = CliRunner().invoke(app, words)
+        assert done.exit_code in (0, 1) and isinstance(done.exception, SystemExit | None), (words, done.output)
+        assert done.stdout
+    for snippet in blocks(page, "python"):
+        exec(snippet, {"vere_spec": vere_spec})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
