@@ -22,8 +22,8 @@ from vere_spec.verifier.falsifier import FEW_INPUTS
 
 LOST_DECISIONS, DEVIATION = 0.003, 0.02
 """Beyond these, the output layer alone costs too much."""
-CLEARANCE = 0.75
-"""Longer attempts are made only until the damage is under this share of what the user allows."""
+CLEARANCES = 0.75, 0.92
+"""Longer attempts are made only until those two are under these shares of what the user allows."""
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over that is not worth a third."""
@@ -110,7 +110,8 @@ class Auto:
         return lost if candidate.settler.satisfied and np.isfinite(lost) else np.inf
 
     def _worth_reshaping(self) -> bool:
-        limit, worth_a_try = CLEARANCE * self._limit, LOST_DECISIONS if self._task.behaviour.rules else DEVIATION
+        kind = 0 if self._task.behaviour.rules else 1
+        limit, worth_a_try = CLEARANCES[kind] * self._limit, (LOST_DECISIONS, DEVIATION)[kind]
         lost = self._lost(self._best)
         if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
             return False
@@ -118,7 +119,8 @@ class Auto:
 
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them, then one decision rule at a time."""
-        task, best, attempt = self._task, self._best, self._attempts
+        budget, best, attempt = self._task.budget, self._best, self._attempts
+        task = replace(self._task, budget=budget.capped(budget.seconds_left / 2))  # leave time for the proof
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt and not self._bounded:
             self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
@@ -142,5 +144,7 @@ class Auto:
                 freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
             shaper = Shaper(task, best.settler.base, freed, self._demands, damage)
             settler = self._settler(shaper.run(steps, stride * self._distance), shaper.found)
+        if task.budget.spent:
+            self._attempts = len(ATTEMPTS)
         settler.lifts = best.settler.lifts
         return _Candidate(settler.solve(), settler, neurons)
