@@ -210,3 +210,9 @@ def test_a_plateau_is_repaired_so_that_it_is_easy_to_prove(shared, tmp_path):
     result = vere_spec.repair(model, prop, output=tmp_path / "out.onnx", domain=prop, decision="argmin")
     assert result.status == "repaired" and result.agreement > 99.9
     assert vere_spec.verify(result.output, prop).properties[0].branches < 1000
+
+
+def test_a_needle_that_sampling_misses_is_repaired(shared, tmp_path):
+    model, prop = (shared / "cases" / f"needle.{suffix}" for suffix in ("onnx", "vnnlib"))
+    result = vere_spec.repair(model, prop, output=tmp_path / "out.onnx")
+    assert result.status == "repaired", result.message

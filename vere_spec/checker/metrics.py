@@ -100,7 +100,7 @@ def measure_drift(
         agreements.append(Agreement(rule, *map(Share.of, (kept, kept[minority], kept[outside], inside))))
     outside &= np.isfinite(before).all(axis=1)
     change, size = (float(np.linalg.norm(y[outside].astype(float))) for y in (after - before, before))
-    deviation = change / max(size, 1e-300) if outside.any() else None
+    deviation = change / (size or before[outside].size ** 0.5) if outside.any() else None
     accuracies = _accuracies(before, after, labels, behaviour.rules)
     return Drift(behaviour.domain.description, tuple(agreements), deviation, int(outside.sum()), *accuracies)
 

@@ -86,7 +86,7 @@ def repair(
         for prop, known in witnesses.items()
     }
     found = {prop: x if len(x) else witnesses[prop] for prop, x in found.items()}
-    network = ordering_network(model.network, [region for prop in properties for region in prop.regions])
+    network = ordering_network(model.network, properties, found)
     targets = tuple(
         make_target(
             network, region, found.get(prop, np.zeros((0, prop.inputs))), len(prop.regions) ** -0.5, rng, budget

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from vere_spec.budget import Budget
@@ -9,6 +11,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.operators import Sigmoid, Softmax, Tanh
 from vere_spec.repairer.task import Target
+from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample
 from vere_spec.verifier.falsifier import Falsifier, affordable
@@ -17,12 +20,16 @@ MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""
 
 
-def ordering_network(network: Network, regions: list[Region]) -> Network:
-    """Leave off an activation that keeps the outputs' order, if the conditions only ask for that order."""
+def ordering_network(network: Network, properties: Sequence[Property], found: dict[Property, np.ndarray]) -> Network:
+    """Leave off an activation that keeps the outputs' order, if the conditions only ask for that order.
+
+    It stays if the counterexamples `found` are ties that the activation itself makes by saturating.
+    """
     ordered = isinstance(network.nodes[-1].operator, Softmax | Sigmoid | Tanh)
-    if ordered and all(_compares_outputs(region.condition) for region in regions):
-        return network.head(network.nodes[-1].inputs[0])
-    return network
+    if not ordered or not all(_compares_outputs(region.condition) for prop in properties for region in prop.regions):
+        return network
+    head = network.head(network.nodes[-1].inputs[0])
+    return head if all((prop.margin(x, evaluate(head, x)) <= 0).mean() > 0.5 for prop, x in found.items()) else network
 
 
 def _compares_outputs(condition: Condition) -> bool:
@@ -45,6 +52,8 @@ def make_target(
     attacked, reached = falsifier.attack(effort)
     margins, lowest = margins[np.isfinite(margins)], min(reached.min(), margins.min())
     counterexamples = counterexamples[region.contains(counterexamples)].astype(np.float64)
+    if len(counterexamples):  # they may lie in a needle that this attack misses
+        lowest = min(lowest, falsifier.margins(counterexamples[:256]).min())
     violated = bool(len(counterexamples)) or lowest <= 0
 
     safe = margins[margins > 0]

@@ -71,6 +71,7 @@ class Falsifier:
         found, reached = self.descend(x[best.ravel()], clauses.repeat(best.shape[1]), 16 if few else 30, 0.25)
         return np.vstack([found, x]), np.concatenate([reached, margins])
 
+    @np.errstate(all="ignore")
     def refine(self, x: np.ndarray, steps: int = 12, reach: float = 0.05) -> tuple[np.ndarray, np.ndarray]:
         """Descend from points that are already promising."""
         x = pull_inside(self.region, x)
@@ -99,6 +100,7 @@ class Falsifier:
         assert gradient is not None
         return evaluate(function, x), lambda at_end: gradient(x, at_end)
 
+    @np.errstate(all="ignore")
     def _follow_gradient(
         self, x: np.ndarray, margins: np.ndarray, clauses: np.ndarray, steps: int, reach: float
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +118,7 @@ class Falsifier:
             gradient = backward(condition.on_outputs[atoms])
             gradient = np.nan_to_num(gradient if condition.on_inputs is None else gradient + condition.on_inputs[atoms])
             momentum, size = 0.6 * momentum + gradient, 0.6 * size + np.abs(gradient)
-            x = pull_inside(self.region, x - step * width * momentum / size)
+            x = pull_inside(self.region, x - step * width * np.nan_to_num(momentum / size))
         return best, margins
 
     def _search_nearby(
