@@ -16,6 +16,9 @@ class Domain(Protocol):
     @property
     def description(self) -> str: ...
 
+    @property
+    def is_assumed(self) -> bool: ...
+
     def for_repair(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """At most `count` points that a repair may fit."""
 
@@ -29,6 +32,7 @@ class Boxes:
 
     regions: tuple[Region, ...]
     description: str
+    is_assumed: bool = False
 
     def for_repair(self, count: int, rng: np.random.Generator) -> np.ndarray:
         return sample_regions(self.regions, count, rng)
@@ -45,6 +49,7 @@ class Points:
     labels: np.ndarray | None
     shown: int
     description: str
+    is_assumed = False
 
     @classmethod
     def split(cls, x: np.ndarray, labels: np.ndarray | None, share: float, seed: int, name: str) -> Points:
@@ -72,4 +77,4 @@ def surroundings(regions: Sequence[Region]) -> Boxes:
     description = (
         f"an assumed domain: the region grown 3 and 9 times, and two boxes round zero, out to {reach.max():.4g}"
     )
-    return Boxes((*grown, *centred * len(regions)), description)
+    return Boxes((*grown, *centred * len(regions)), description, is_assumed=True)

@@ -27,7 +27,7 @@ CLEARANCES = 0.75, 0.92
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over that is not worth a third."""
-ATTEMPTS = (80, 1.0), (200, 1.0), (500, 3.0), (500, 3.0)
+ATTEMPTS = (80, 1.0), (200, 3.0), (500, 3.0), (500, 5.0)
 """The steps of each attempt at reshaping, and how long they are."""
 
 
@@ -112,6 +112,8 @@ class Auto:
     def _worth_reshaping(self) -> bool:
         kind = 0 if self._task.behaviour.rules else 1
         limit, worth_a_try = CLEARANCES[kind] * self._limit, (LOST_DECISIONS, DEVIATION)[kind]
+        if self._task.behaviour.domain.is_assumed:  # fitting hidden layers closely to a guess harms the real domain
+            worth_a_try *= 6
         lost = self._lost(self._best)
         if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
             return False

@@ -15,7 +15,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.operators import Conv, Dense
 from vere_spec.repairer.auto.damage import Damage
 
-HIDDEN_DAMPING = 0.5, 5e-3
+HIDDEN_DAMPING = 0.5, 1e-3
 """What is added to the neurons' and the inputs' factor, relative to their unweighted diagonals.
 
 A hidden neuron that is off has no gradient, yet a large step would switch it on; hence so much."""
