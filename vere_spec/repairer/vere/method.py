@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from vere_spec.checker.behaviour import decide
@@ -18,6 +20,8 @@ from vere_spec.verifier.falsifier import affordable
 
 ROUNDS = 30
 """For one proposal."""
+RESTARTS = 3
+"""An unlucky first choice of neuron can use up the damage allowed. Then the first proposal starts afresh."""
 PATIENCE = 3
 """How many proposals in a row may leave known points violating."""
 DOMAIN_SAMPLES = 10_000
@@ -30,16 +34,24 @@ ALLOWANCE = 0.7
 class Vere:
     def __init__(self, task: Task) -> None:
         self._task, self._site = task, _choose_site(task.network, task.options.layer)
-        self._engine = Engine(self._site, _keep(task), ideal, INTERVALS, task.rng)
+        self._new_engine = partial(Engine, self._site, _keep(task), ideal, INTERVALS, task.rng)
+        self._engine = self._new_engine()
         self._seen: dict[Target, int] = {}
         self._failures = 0
 
     def propose(self) -> Proposal | None:
-        task, engine = self._task, self._engine
+        task, engine, is_first = self._task, self._engine, not self._seen
         demands = [self._demand(target) for target in task.targets]
         if demands := [demand for demand in demands if len(demand.x)]:
             engine.add(demands)
         repaired = engine.run(ROUNDS, task.budget)
+        for _ in range(RESTARTS if is_first else 0):
+            if engine.state.wrong and not task.budget.spent:
+                other = self._new_engine()
+                other.add(demands)
+                result = other.run(ROUNDS, task.budget)
+                if other.state.wrong < engine.state.wrong:
+                    self._engine, engine, repaired = other, other, result
         self._failures = self._failures + 1 if engine.state.wrong else 0
         if self._failures > PATIENCE or (engine.state.wrong and not repaired.neurons):
             return None
