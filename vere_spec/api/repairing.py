@@ -80,7 +80,7 @@ def repair(
         before = tuple(PropertyResult.of(prop, found, prop not in given) for prop, found in outcome.before.items())
         before = tuple(found for found in before if found.counterexample)
         result = RepairResult(
-            "violated" if before else "unknown",
+            "violated" if before and not outcome.undecided else "unknown",
             "timeout" if outcome.undecided else "failed",
             outcome.failure,
             3 if outcome.undecided else 1,
@@ -94,8 +94,6 @@ def repair(
             boxes=outcome.boxes,
             before=before,
         )
-        if outcome.undecided:
-            result = replace(result, verdict="unknown")
         if outcome.model:
             repaired = list(dict.fromkeys([*given, *outcome.counterexamples]))
             found = outcome.counterexamples

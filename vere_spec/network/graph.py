@@ -147,6 +147,10 @@ class Network:
             nodes[i] = replace(nodes[i], operator=new)
         return replace(self, nodes=tuple(nodes))
 
+    def with_layers_of(self, other: Network, nodes: Iterable[int]) -> Network:
+        """A copy with the parameters that `other`, whose nodes are numbered alike, has at `nodes`."""
+        return self.with_parameters({node: other.parameters(node) for node in nodes})
+
     def head(self, node: int) -> Network:
         """The network that ends at `node`."""
         needed = {0, node}

@@ -96,4 +96,4 @@ def changed(network: Network, changes: dict[int, np.ndarray]) -> Network:
 def rounded(network: Network, changes: dict[int, np.ndarray]) -> Network:
     """As `changed`, with the parameters that the model's file can hold."""
     exact = changed(network, changes)
-    return network.with_parameters({node: (exact.weighted(node).weight, exact.weighted(node).bias) for node in changes})
+    return network.with_layers_of(exact, changes)

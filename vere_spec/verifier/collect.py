@@ -10,7 +10,6 @@ from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
-from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
 from vere_spec.verifier import splitting
 from vere_spec.verifier.falsifier import Falsifier, operations
@@ -88,12 +87,13 @@ def _sampled(falsifier: Falsifier, count: int, regions: int) -> np.ndarray:
 
 def _searched(falsifier: Falsifier, regions: int) -> np.ndarray:
     x, margins = falsifier.attack(4 / regions**0.5)
-    return _violations(falsifier, np.concatenate([x[margins <= 0], _from_prover(falsifier, falsifier.region)]))
+    return _violations(falsifier, np.concatenate([x[margins <= 0], _from_prover(falsifier)]))
 
 
-def _from_prover(falsifier: Falsifier, region: Region) -> np.ndarray:
+def _from_prover(falsifier: Falsifier) -> np.ndarray:
     """Violations in the boxes that a short run of the prover cannot clear: it finds islands that sampling misses."""
-    network, found = falsifier.function, [np.zeros((0, len(region.lower)))]
+    network, region = falsifier.function, falsifier.region
+    found = [np.zeros((0, len(region.lower)))]
     if isinstance(network, Network) and splitting.applies(network, region):
         search = splitting.Splitting(network, region, "real")
         for stuck in search.waves(falsifier.budget):

@@ -33,7 +33,7 @@ class Certifier:
             for node in layers
             for weight, bias in [body.parameters(node)]
         }
-        self._whole = task.network.with_parameters({node: body.parameters(node) for node in body.layers})
+        self._whole = task.network.with_layers_of(body, body.layers)
         self._leaves: list[Tensor] = []
         self._sizes: list[float] = []
         for node, (weight, bias) in self._parameters.items():

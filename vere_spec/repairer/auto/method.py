@@ -69,8 +69,7 @@ class Auto:
             self._best = self._with_margins(task.targets, 1 / 32)
         if not self._best.settler.satisfied:
             return None
-        body = self._best.body
-        return Proposal(task.network.with_parameters({i: body.parameters(i) for i in self._layers}), self._best.neurons)
+        return Proposal(task.network.with_layers_of(self._best.body, self._layers), self._best.neurons)
 
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""

@@ -32,7 +32,7 @@ class Shaper:
     def __init__(self, task: Task, body: Network, freed: Freed, demands: Demands, damage: Damage) -> None:
         self._task, self._demands = task, demands
         self._cut = Cut(body, freed)
-        self._whole = task.network.with_parameters({node: body.parameters(node) for node in body.layers})
+        self._whole = task.network.with_layers_of(body, body.layers)
         self._damage = self._cut.damage(damage)
         self._known = Points.of([target.points for target in task.targets], body.working_type)
         self._active = self._watched = self.found = self._known[np.arange(0)]
