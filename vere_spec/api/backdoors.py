@@ -12,11 +12,10 @@ import numpy as np
 from vere_spec.api.inputs import PathLike, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
-from vere_spec.files.data import read_data
+from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
-from vere_spec.patcher.wishes import class_labels
 from vere_spec.repairer.task import Neuron
 from vere_spec.repairer.vere.backdoor import Samples, remove_backdoor
 from vere_spec.repairer.vere.engine import INTERVALS
@@ -25,6 +24,7 @@ from vere_spec.repairer.vere.intervals import RULES
 from vere_spec.repairer.vere.score import Lead
 
 HELD_OUT_SHARE = 0.2
+NO_CLASS = -1
 EVIDENT = 0.1
 """The share of the triggered samples that must go to one wrong class for that to be taken as the target."""
 
@@ -206,9 +206,10 @@ def _outside_class(path: Path, samples: Samples, target: int) -> Samples:
 
 
 def _measure(model: Model, normal: Samples, attacks: Samples, target: int) -> list[float]:
-    """Accuracy, attack success and accuracy under attack, in percent."""
-    on_normal, on_attacks = (model.runtime(samples.x).argmax(axis=1) for samples in (normal, attacks))
-    hits = on_normal == normal.labels, on_attacks == target, on_attacks == attacks.labels
+    """Accuracy, attack success and accuracy under attack, in percent. A NaN output counts against the model."""
+    outputs = (model.runtime(samples.x) for samples in (normal, attacks))
+    on_normal, on_attacks = (np.where(np.isnan(y).any(axis=1), NO_CLASS, y.argmax(axis=1)) for y in outputs)
+    hits = on_normal == normal.labels, np.isin(on_attacks, (target, NO_CLASS)), on_attacks == attacks.labels
     return [100 * float(part.mean()) for part in hits]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from importlib import resources
 from pathlib import Path
@@ -12,6 +13,7 @@ from vere_spec.api.repairing import repair
 from vere_spec.api.results import RepairResult
 from vere_spec.budget import Progress
 from vere_spec.errors import InputError
+from vere_spec.files.reading import read_bytes
 from vere_spec.files.writing import write_atomically
 
 MODEL, PROPERTY, DOMAIN = "avoid.onnx", "head_on.vnnlib", "airspace.vnnlib"
@@ -23,11 +25,12 @@ def demo(folder: PathLike | None = None, *, progress: Progress | None = None) ->
     Its files are copied to `folder`, by default a new temporary one, and stay there to be played with.
     """
     place = Path(tempfile.mkdtemp(prefix="vere-spec-demo-") if folder is None else folder)
-    for name in (MODEL, PROPERTY, DOMAIN):
-        content = demo_file(name)
-        if (place / name).exists() and (place / name).read_bytes() != content:
-            raise InputError(f"{place / name}: exists and is not the demo's file; choose another folder")
-        write_atomically(place / name, content)
+    copies = {place / name: demo_file(name) for name in (MODEL, PROPERTY, DOMAIN)}
+    for path, content in copies.items():
+        if os.path.exists(path) and read_bytes(path) != content:
+            raise InputError(f"{path}: exists and is not the demo's file; choose another folder")
+    for path, content in copies.items():
+        write_atomically(path, content)
     return repair(place / MODEL, place / PROPERTY, progress=progress, **demo_options(place))
 
 

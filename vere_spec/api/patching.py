@@ -2,74 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, get_args
-
-import numpy as np
+from typing import get_args
 
 from vere_spec.api.inputs import PathLike, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
 from vere_spec.checker.behaviour import Rule, rules_for
 from vere_spec.errors import InputError
 from vere_spec.files.writing import check_output
-from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.patcher import wishes
-from vere_spec.patcher.rounding import failing_points, past_ties, settle
-from vere_spec.patcher.single import GAP, SEARCH_SECONDS, Bracket, solve_layer
-from vere_spec.patcher.split import EXPECTED_STEPS, Changes, Grid, total
+from vere_spec.patcher.result import PatchResult
+from vere_spec.patcher.rounding import failing_points
+from vere_spec.patcher.search import Search
+from vere_spec.patcher.split import EXPECTED_STEPS
 from vere_spec.patcher.strategies import STRATEGIES
-from vere_spec.repairer.demands import Demands, without_last_activation
-from vere_spec.repairer.layer import Layer
-from vere_spec.repairer.minimal import Norm, size
+from vere_spec.repairer.demands import Demands
+from vere_spec.repairer.minimal import Norm
 
 LARGEST_NUMBER = 2**32
-ONLY_TIES = "The smallest change meets the demands only as a tie, or not after rounding."
-ROUNDING_SECONDS = 60.0
-"""What writing the best answer may take once the search's own time is up."""
-
-
-@dataclass(frozen=True)
-class LayerChange:
-    layer: int
-    """Counted from 1."""
-    cost: float
-    weights: int
-    """How many differ."""
-
-
-@dataclass(frozen=True)
-class PatchResult:
-    status: Literal["patched", "unchanged", "impossible", "unknown"]
-    norm: Norm
-    points: int
-    kept_points: int
-    failed_before: int
-    """How many points the original missed in onnxruntime."""
-    cost: float | None = None
-    """At the margin asked for, before rounding. Without a margin, it is `written_cost`."""
-    lower_bound: float | None = None
-    """No smaller change of that layer will do. None for several layers, and where no change will."""
-    upper_bound: float | None = None
-    minimal: bool = False
-    """Whether the bounds meet. Otherwise `cost` is only an upper bound."""
-    written_cost: float | None = None
-    """The distance between the two files' weights."""
-    layers: tuple[LayerChange, ...] = ()
-    last_layer_cost: float | None = None
-    """With `split`: the cost of changing the last layer alone."""
-    grid_points: int = 0
-    output: Path | None = None
-    message: str = ""
-    seconds: float = 0.0
-
-    @property
-    def exit_code(self) -> int:
-        return {"impossible": 1, "unknown": 3}.get(self.status, 0)
 
 
 def patch(
@@ -98,7 +52,7 @@ def patch(
     It changes the last layer, or `layer`, or the last layer and those in `split` (3M-DNN, on a grid of `reach` steps
     of `step` each way). `keep_points` keep their decisions. With `tolerance`, `y` holds outputs rather than labels.
     """
-    started, budget = time.monotonic(), start_clock(timeout, progress)
+    started, budget = time.monotonic(), search_clock(timeout, progress)
     require_choice("norm", norm, get_args(Norm))
     require_choice("strategy", strategy, tuple(STRATEGIES))
     require_choice("decision", decision, (*get_args(Rule), None))
@@ -117,15 +71,15 @@ def patch(
     patched: Model | None = original
     result = PatchResult("unchanged", norm, *counts, 0.0, 0.0, minimal=True, written_cost=0.0)
     if failed:
-        job = _Job(original, Demands.join([wanted, *kept]), nodes, biases, strategy, step, reach, seed)
-        patched, result = job.run(PatchResult("unknown", norm, *counts), budget, exact=margin is not None)
+        search = Search(original, Demands.join([wanted, *kept]), nodes, biases, strategy, step, reach, seed)
+        patched, result = search.run(PatchResult("unknown", norm, *counts), budget, exact=margin is not None)
     if patched is not None:
         patched.save(output)
         result = replace(result, output=output, cost=result.written_cost if margin is None else result.cost)
     return replace(result, upper_bound=result.cost, seconds=time.monotonic() - started)
 
 
-def start_clock(timeout: float | None, progress: Progress | None) -> Budget:
+def search_clock(timeout: float | None, progress: Progress | None) -> Budget:
     """Without a limit, searches choose their own. An infinite one must differ from that."""
     require_range("timeout", timeout, 0)
     return Budget.of(None if timeout is None else min(timeout, LARGEST_NUMBER), progress=progress)
@@ -164,76 +118,3 @@ def _wanted(
     else:
         demands = wishes.labelled(model, points, data, decision or "argmax", margin or 0.0)
     return replace(demands, ties=demands.ties & (margin == 0))
-
-
-@dataclass(frozen=True)
-class _Job:
-    model: Model
-    demands: Demands
-    nodes: list[int]
-    biases: bool
-    strategy: str
-    step: float | None
-    reach: int
-    seed: int
-
-    def run(self, blank: PatchResult, budget: Budget, exact: bool) -> tuple[Model | None, PatchResult]:
-        """If the minimum is a tie with no room round it, the file comes from a second search with a small margin."""
-        network, demands = without_last_activation(self.model.network, self.demands)
-        changes, result = self._search(network, demands, blank, budget)
-        patched = self._settle(changes, blank.norm, budget)
-        if changes and patched is None:
-            spare = budget if budget.seconds_left > SEARCH_SECONDS else Budget.of(SEARCH_SECONDS)
-            changes, clear = self._search(network, past_ties(network, demands), blank, spare)
-            patched = self._settle(changes, blank.norm, budget)
-            if patched is None:
-                status = "unknown" if changes else clear.status
-                return None, replace(blank, status=status, message=f"{ONLY_TIES} {clear.message}".strip())
-            result = replace(result, message=f"{ONLY_TIES} The written change is a larger one.") if exact else clear
-        if patched is None or changes is None:
-            return None, result
-        written = {node: _difference(self.model.network, patched.network, node) for node in sorted(changes)}
-        layers = tuple(
-            LayerChange(network.layers.index(node) + 1, size(change, blank.norm), int(np.count_nonzero(change)))
-            for node, change in written.items()
-        )
-        return patched, replace(result, status="patched", written_cost=total(written, blank.norm), layers=layers)
-
-    def _settle(self, changes: Changes | None, norm: Norm, budget: Budget) -> Model | None:
-        if changes is None:
-            return None
-        budget.report("Replaying the rounded model")
-        spare = Budget.of(max(budget.seconds_left, ROUNDING_SECONDS))
-        return settle(self.model, self.demands, changes, norm, self.biases, spare)
-
-    def _search(
-        self, network: Network, demands: Demands, blank: PatchResult, budget: Budget
-    ) -> tuple[Changes | None, PatchResult]:
-        if len(self.nodes) == 1:
-            found = solve_layer(Layer.of(network, self.nodes[0], demands.x, self.biases), demands, blank.norm, budget)
-            return None if found.change is None else {self.nodes[0]: found.change}, _bracketed(found, blank)
-        grid = Grid(network, demands, self.nodes[:-1], blank.norm, budget, self.biases, self.step, self.reach)
-        STRATEGIES[self.strategy](grid, np.random.default_rng(self.seed))
-        alone = grid.alone if grid.alone < math.inf else None
-        result = replace(blank, last_layer_cost=alone, grid_points=len(grid.costs))
-        if grid.changes is None:
-            message = "No grid point gave a change. Try a longer --timeout, a larger --step or another --split."
-            return None, replace(result, status="unknown" if grid.budget.spent else "impossible", message=message)
-        return grid.changes, replace(result, cost=grid.lowest)
-
-
-def _bracketed(found: Bracket, blank: PatchResult) -> PatchResult:
-    if found.change is not None:
-        cost = size(found.change, blank.norm)
-        return replace(blank, cost=cost, lower_bound=found.lower, minimal=found.lower >= (1 - GAP) * cost)
-    if not found.exhausted:
-        message = "No change was found in time. Try a longer --timeout or another --layer."
-        return replace(blank, lower_bound=found.lower, message=message)
-    limit = "" if found.lower == math.inf else f" up to a size of {found.lower:.3g}"
-    advice = "Check for contradictory demands, or try another --layer, --biases or a smaller --margin."
-    return replace(blank, status="impossible", message=f"No change of this layer{limit} meets every demand. {advice}")
-
-
-def _difference(before: Network, after: Network, node: int) -> np.ndarray:
-    old, new = before.weighted(node), after.weighted(node)
-    return np.append(new.weight - old.weight, new.bias - old.bias)

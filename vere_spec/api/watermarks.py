@@ -12,14 +12,15 @@ from typing import get_args
 import numpy as np
 
 from vere_spec.api.inputs import PathLike, require_choice
-from vere_spec.api.patching import start_clock
+from vere_spec.api.patching import search_clock
 from vere_spec.budget import Progress
 from vere_spec.checker.behaviour import Rule, decide
 from vere_spec.errors import InputError
+from vere_spec.files.data import class_labels
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.patcher.marks import Marks, Removal
-from vere_spec.patcher.wishes import class_labels, read_points
+from vere_spec.patcher.wishes import read_points
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Norm, Unsolved, size
@@ -93,7 +94,7 @@ def watermark(
     progress: Progress | None = None,
 ) -> WatermarkResult:
     """The exact cost of removing each mark, and of `together` marks at once. Without `y`, labels are the model's."""
-    started, budget = time.monotonic(), start_clock(timeout, progress)
+    started, budget = time.monotonic(), search_clock(timeout, progress)
     require_choice("norm", norm, get_args(Norm))
     require_choice("decision", decision, get_args(Rule))
     if not marks:

@@ -46,6 +46,22 @@ def read_data(path: Path, inputs: int) -> Data:
     return Data(x, y)
 
 
+def class_labels(path: Path, y: np.ndarray, classes: int) -> np.ndarray:
+    """[points], from class numbers or one-hot rows."""
+    rows = y.reshape(len(y), -1)
+    if rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        return rows.argmax(axis=1)
+    if rows.shape[1] != 1:
+        raise InputError(
+            f"{path}: y has shape {list(y.shape)}, but one class number or one-hot row per point is needed."
+        )
+    valid = np.isin(rows[:, 0], np.arange(classes))
+    if not valid.all():
+        first = valid.argmin()
+        raise InputError(f"{path}: y[{first}] is {rows[first, 0]}, but the model's classes are 0 to {classes - 1}.")
+    return rows[:, 0].astype(int)
+
+
 def _as_points(path: Path, x: np.ndarray, inputs: int) -> np.ndarray:
     if not x.size:
         raise InputError(f"{path}: holds no points.")
@@ -90,7 +106,7 @@ def _read_table(path: Path, inputs: int) -> tuple[np.ndarray, np.ndarray | None]
     rows = read_rows(path)
     header: list[str] = []
     for first in rows:
-        if any(number(cell) is not None for cell in first.cells) and not _is_numbered_header(path, first):
+        if any(map(_holds_numbers, first.cells)) and not _is_numbered_header(path, first):
             break
         header = first.cells
     else:
@@ -111,6 +127,12 @@ def _read_table(path: Path, inputs: int) -> tuple[np.ndarray, np.ndarray | None]
     labels = table[:, label]
     whole = (labels == np.round(labels)).all() and np.abs(labels).max() < 2**53
     return table[:, columns], labels.astype(np.int64) if whole else labels
+
+
+def _holds_numbers(cell: str) -> bool:
+    """One, or a whole point that has another separator than the rest of the table and must not pass for a title."""
+    parts = re.split(r"[\s,;|]+", cell.strip(",;|"))
+    return number(cell) is not None or None not in map(number, parts)
 
 
 def _columns(path: Path, names: list[str], inputs: int) -> tuple[list[int], int | None]:

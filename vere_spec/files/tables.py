@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +19,8 @@ from vere_spec.files.reading import read_text
 MAX_LINE_LENGTH = 16_000_000
 _NO_DATA = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|sep=.\s*$|$)")  # a spreadsheet's #DIV/0! is no comment
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}|[1-9]\.\d\d0")
-_FILE_NAME = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$", re.IGNORECASE)
+_FILE_NAMES = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$|\w\.(onnx|nnet)\b.*\w\.(vnnlib|smt2?)\b", re.IGNORECASE)
+"""A cell that names a file, or that is a whole row with another separator than the rest of the table."""
 
 
 class Row(NamedTuple):
@@ -83,16 +85,17 @@ def number(cell: str) -> float | None:
 
 def read_instances(path: Path) -> list[Instance]:
     """The rows `model,property[,timeout]`, below any title or header."""
-    rows = dropwhile(_is_heading, read_rows(path))
+    rows = dropwhile(lambda row: _is_heading(path, row), read_rows(path))
     instances = [_instance(path, row) for row in rows]
     if not instances:
         raise InputError(f"{path}: lists no instance. Each row should read `model.onnx,property.vnnlib,seconds`.")
     return instances
 
 
-def _is_heading(row: Row) -> bool:
-    names_a_file = any(_FILE_NAME.search(cell) for cell in row.cells)
-    return not names_a_file and not (len(row.cells) == 3 and number(row.cells[2]) is not None)
+def _is_heading(path: Path, row: Row) -> bool:
+    if any(map(_FILE_NAMES.search, row.cells)) or (len(row.cells) == 3 and number(row.cells[2]) is not None):
+        return False
+    return len(row.cells) == 1 or not any(os.path.isfile(path.parent / cell) for cell in row.cells)
 
 
 def _instance(path: Path, row: Row) -> Instance:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,16 +30,27 @@ def _scratch_file(folder: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
+def _standard_stream(path: Path) -> int | None:
+    """The descriptor of stdout or stderr, if it leads to `path`: `/dev/stdout` may be a log that `>>` appends to."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
 def _is_stream(path: Path) -> bool:
-    return path.is_char_device() or path.is_fifo()
+    return path.is_char_device() or path.is_fifo() or _standard_stream(path) is not None
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:
-    """Replace `path`, or the file it links to, in one step. A pipe or a device is written to, never replaced."""
+    """Replace `path`, or the file it links to, in one step. A pipe, a device or stdout is only written to."""
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     with writing(path):
         if _is_stream(path):
-            path.write_bytes(content)
+            descriptor = _standard_stream(path)
+            with open(descriptor or path, "wb", closefd=not descriptor) as stream:
+                stream.write(content)
             return
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,19 +65,42 @@ def write_atomically(path: Path, data: bytes | str) -> None:
 
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
+    check_outputs([path], inputs)
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any work is done, an output that cannot be written or would replace an input."""
-    with writing(path):
-        target = Path(os.path.realpath(path))
-        if target.is_dir():
-            raise InputError(f"{path}: is a folder. Give the name of the file to write.")
-        for source in inputs:
-            stored = source if source.exists() else Path(f"{source}.gz")
-            if target == Path(os.path.realpath(source)) or (
-                target.exists() and stored.exists() and target.samefile(stored)
-            ):
-                raise InputError(f"{path}: would overwrite the input {source}. Choose another output.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"{path}: cannot be written: the file is read-only.")
-        if not _is_stream(path):
-            with _scratch_file(next(folder for folder in target.parents if folder.exists())) as scratch:
-                scratch.write_bytes(b"\0")
+    taken = {identity: source for source in set(inputs) for identity in _input_identities(source)}
+    for path in outputs:
+        with writing(path):
+            target = Path(os.path.realpath(path))
+            if target.is_dir():
+                raise InputError(f"{path}: is a folder. Give the name of the file to write.")
+            for identity in taken.keys() & _identities(target):
+                raise InputError(f"{path}: would overwrite the input {taken[identity]}. Choose another output.")
+            refuse_to_replace(path, "property", ".vnnlib")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise InputError(f"{path}: cannot be written: the file is read-only.")
+            if not _is_stream(path):
+                with _scratch_file(next(folder for folder in target.parents if folder.exists())) as scratch:
+                    scratch.write_bytes(b"\0")
+
+
+def refuse_to_replace(path: Path, kind: str, *suffixes: str) -> None:
+    """An option whose value was left out takes the next word, which was meant as an input."""
+    if path.name.lower().removesuffix(".gz").endswith(suffixes) and os.path.isfile(path):
+        raise InputError(f"{path}: would overwrite a {kind}. Is the output's name missing in front of it?")
+
+
+def _identities(path: Path) -> Iterator[Hashable]:
+    """Two paths that share one of these are the same file."""
+    yield os.path.realpath(path)
+    with suppress(OSError):
+        status = path.stat()
+        yield status.st_dev, status.st_ino
+
+
+def _input_identities(path: Path) -> Iterator[Hashable]:
+    yield from _identities(path)
+    if not os.path.exists(path):
+        yield from _identities(Path(f"{path}.gz"))

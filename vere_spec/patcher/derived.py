@@ -5,21 +5,14 @@ Each value is kept as an affine form in variables that range over [-1, 1], so a 
 
 from __future__ import annotations
 
-import ctypes
-import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 
 from vere_spec.budget import Budget
 from vere_spec.network.operators import Affine, Max, Operator, Relu, Sigmoid, Tanh
+from vere_spec.patcher.program import Program
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Constraints, Norm
@@ -51,11 +44,11 @@ def is_exact(layer: Layer) -> bool:
 
 def solve(layer: Layer, demands: Demands, points: np.ndarray, cap: float, norm: Norm, budget: Budget) -> Answer:
     """The smallest change of at most `cap` that meets the demands at `points`."""
-    basis = _basis(layer.features[points], norm)
     seen = layer.features[points]
+    basis = _basis(seen, norm)
     features = (seen.reshape(-1, seen.shape[2]) @ basis).reshape(*seen.shape[:2], -1)
     neurons, values = len(layer.unchanged), layer.network.nodes[layer.node].size
-    program, shifts = _Program(), []
+    program, shifts = Program(), []
     for point in points:
         reach = layer.reach(point, cap, norm)
         copy = _Copy(program, layer, point, reach, norm == "l1" and features.shape[1] == 1)
@@ -83,7 +76,7 @@ def _basis(features: np.ndarray, norm: Norm) -> sparse.csc_array:
 
 
 def _bounded_change(
-    program: _Program, effect: sparse.csr_array, shifts: np.ndarray, norm: Norm
+    program: Program, effect: sparse.csr_array, shifts: np.ndarray, norm: Norm
 ) -> tuple[np.ndarray, int]:
     """Adds the weights' rises and falls [2, weights], which cause `shifts`, and their norm. Returns their columns."""
     count = effect.shape[1]
@@ -96,79 +89,10 @@ def _bounded_change(
     return weights.reshape(2, -1), int(goal[0])
 
 
-class _Program:
-    def __init__(self) -> None:
-        self.lowest: list[float] = []
-        self.binary: list[bool] = []
-        self.blocks: list[tuple[sparse.coo_array, np.ndarray, np.ndarray, bool]] = []
-
-    def variables(self, count: int, lowest: float = -1, binary: bool = False) -> np.ndarray:
-        """New columns, each from `lowest` to one."""
-        self.lowest += [lowest] * count
-        self.binary += [binary] * count
-        return np.arange(len(self.lowest) - count, len(self.lowest))
-
-    def require(
-        self, matrix: np.ndarray | sparse.sparray, columns: np.ndarray, least: np.ndarray, equal: bool = False
-    ) -> None:
-        """`matrix @ variables[columns] >= least`. Rows are scaled, since the solver's tolerances are absolute."""
-        if len(least):
-            matrix, largest = sparse.coo_array(matrix), np.zeros(len(least))
-            np.maximum.at(largest, matrix.row, np.abs(matrix.data))
-            scale = 1 / np.where(largest > 0, largest, np.where(least != 0, np.abs(least), 1))
-            self.blocks.append((sparse.coo_array(sparse.diags_array(scale) @ matrix), columns, scale * least, equal))
-
-    def minimise(self, goal: int, budget: Budget) -> OptimizeResult:
-        width = len(self.lowest)
-        constraints = [
-            LinearConstraint(
-                sparse.csr_array((block.data, (block.row, columns[block.col])), shape=(len(least), width)),
-                least,
-                least if equal else np.inf,
-            )
-            for block, columns, least, equal in self.blocks
-        ]
-        options = {"time_limit": budget.seconds_left, "mip_rel_gap": 1e-6}
-        bounds, cost = Bounds(self.lowest, 1), np.eye(1, width, goal)[0]
-        with _native_output_dropped():
-            return _interruptible(
-                partial(milp, cost, integrality=self.binary, bounds=bounds, constraints=constraints, options=options)
-            )
-
-
-def _interruptible(call: Callable[[], OptimizeResult]) -> OptimizeResult:
-    """Ctrl-C cannot reach a thread that is inside HiGHS, so another thread makes the call."""
-    outcome: Future[OptimizeResult] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return outcome.result()
-
-
-@contextmanager
-def _native_output_dropped() -> Iterator[None]:
-    """HiGHS's MILP solver has a stray `printf` that no option turns off, and it would land inside `--json` output."""
-    library, stdout = ctypes.CDLL("ucrtbase" if os.name == "nt" else None), os.dup(1)
-    library.fflush(None)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        library.fflush(None)
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
 class _Copy:
     """The later layers at one point. A form is [1 + variables, size]: a constant row, then the variables' factors."""
 
-    def __init__(self, program: _Program, layer: Layer, point: int, reach: np.ndarray, shared: bool) -> None:
+    def __init__(self, program: Program, layer: Layer, point: int, reach: np.ndarray, shared: bool) -> None:
         """The layer's values move by at most `reach`; if `shared`, only one of them can move that far at a time."""
         self.program, self.columns, self.shared = program, np.zeros(0, int), len(reach) * shared
         forms = layer.network.trace(layer.x[[point]], layer.node)

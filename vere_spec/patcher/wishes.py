@@ -10,7 +10,7 @@ from scipy import sparse
 
 from vere_spec.checker.behaviour import Rule, decide
 from vere_spec.errors import InputError
-from vere_spec.files.data import Data, read_data
+from vere_spec.files.data import Data, class_labels, read_data
 from vere_spec.files.reading import read_text
 from vere_spec.network.model import Model
 from vere_spec.network.operators import Sigmoid
@@ -31,22 +31,6 @@ def read_points(path: Path, model: Model) -> Data:
     if not finite.all():
         raise InputError(f"{path}: the model overflows at x[{finite.argmin()}].")
     return Data(x, data.y)
-
-
-def class_labels(path: Path, y: np.ndarray, classes: int) -> np.ndarray:
-    """[points], from class numbers or one-hot rows."""
-    rows = y.reshape(len(y), -1)
-    if rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
-        return rows.argmax(axis=1)
-    if rows.shape[1] != 1:
-        raise InputError(
-            f"{path}: y has shape {list(y.shape)}, but one class number or one-hot row per point is needed."
-        )
-    valid = np.isin(rows[:, 0], np.arange(classes))
-    if not valid.all():
-        first = valid.argmin()
-        raise InputError(f"{path}: y[{first}] is {rows[first, 0]}, but the model's classes are 0 to {classes - 1}.")
-    return rows[:, 0].astype(int)
 
 
 def labelled(model: Model, path: Path, data: Data, rule: Rule, margin: float) -> Demands:

@@ -14,18 +14,17 @@ import numpy as np
 from vere_spec.api.inputs import load, make_behaviour
 from vere_spec.checker.behaviour import Rule, decide
 from vere_spec.checker.domain import Boxes, Domain
-from vere_spec.files.data import read_data
+from vere_spec.files.data import class_labels, read_data
+from vere_spec.files.plain import plain
 from vere_spec.network.model import Model
-from vere_spec.patcher.wishes import class_labels
 from vere_spec.repairer.vere.score import Lead
 from vere_spec.reports import drawing
-from vere_spec.reports.as_json import plain
 from vere_spec.reports.calls import Call
 from vere_spec.reports.labels import Labels, labels_of
 from vere_spec.reports.slices import Slice, cut, worst_point
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
-from vere_spec.suites.jobs import BatchResult, Row
+from vere_spec.suites.jobs import METRICS, BatchResult, Row
 from vere_spec.verifier.falsifier import FEW_INPUTS, affordable
 
 MAX_PICTURED = 4
@@ -50,7 +49,7 @@ class Section:
 
 def sections(call: Call, result: Any) -> list[Section]:
     if isinstance(result, BatchResult):
-        rows = sorted(filter(_has_pictures, result.rows), key=lambda row: (bool(row.repaired), row.metrics[3] or 0))
+        rows = sorted(filter(_has_pictures, result.rows), key=_worst_first)
         return [
             _section(f"{row.onnx}, {row.vnnlib}", partial(_row_pictures, call, row, result.folder))
             for row in rows[:MAX_PICTURED]
@@ -87,6 +86,10 @@ def _violations(facts: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _has_pictures(row: Row) -> bool:
     return bool(row.result and _violations(row.result))
+
+
+def _worst_first(row: Row) -> tuple[bool, float]:
+    return bool(row.repaired), row.metrics[METRICS.index("agreement")] or 0
 
 
 def _row_pictures(call: Call, row: Row, folder: Path) -> Iterator[Picture]:

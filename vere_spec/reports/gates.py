@@ -22,6 +22,8 @@ def write_reports(
 
     An exception in place of a result is reported as an error. A file that cannot be written does not stop the others.
     """
+    if not isinstance(outcome, Outcome):
+        raise InputError(f"these reports are for `verify`, `batch` and `acasxu`, not for a {type(outcome).__name__}")
     if result is not None and isinstance(outcome, BatchResult):
         raise InputError("a VNN-COMP result file is for one `verify`; a batch has its results.csv")
     cases, failures = cases_of(outcome), []

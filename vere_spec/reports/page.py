@@ -19,15 +19,14 @@ from vere_spec.api.comparison import weight_changes
 from vere_spec.api.results import RepairResult, VerifyResult
 from vere_spec.errors import InputError
 from vere_spec.files.reading import resolve
-from vere_spec.files.writing import write_atomically
+from vere_spec.files.writing import check_outputs, write_atomically
 from vere_spec.network.model import Model
 from vere_spec.reports import suite, terminal
 from vere_spec.reports.backdoors import UNPROVED, backdoor_rows
 from vere_spec.reports.calls import Call, Files, digests
 from vere_spec.reports.recording import NO_PICTURES
-from vere_spec.reports.text import colour, percent, printable
+from vere_spec.reports.text import colour, counted, percent, printable
 from vere_spec.suites.jobs import BatchResult
-from vere_spec.suites.sources import check_outputs
 
 LIBRARIES = ("onnxruntime", "onnx", "numpy", "scipy", "numba", "torch")
 
@@ -83,6 +82,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "base64": lambda content: Markup(base64.b64encode(content).decode()),
         "colour": colour,
+        "counted": counted,
         "evidence": terminal.evidence,
         "percent": percent,
         "thousands": "{:,}".format,
@@ -116,7 +116,7 @@ def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(outcome, BatchResult):
         word = "stopped" if outcome.stopped else outcome.verdict
         word = next((worse for worse in ("fault", "error") if worse in outcome.counts), word)
-        summary = f"{len(outcome.rows):,} row{'s' * (len(outcome.rows) != 1)}: {suite.tally(outcome.counts)}."
+        summary = f"{counted(len(outcome.rows), 'row')}: {suite.tally(outcome.counts)}."
         summary += " A row's verdict is its repaired model's, if one was written." * (outcome.command == "repair")
         figures: dict[str, Any] = {"titles": suite.METRIC_TITLES, "summaries": suite.summaries(outcome.rows)}
         return "suite", _verdict(word, summary, outcome.stopped) | figures

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vere_spec.api.patching import PatchResult
 from vere_spec.api.watermarks import MarkSet, WatermarkResult
+from vere_spec.patcher.result import PatchResult
 from vere_spec.reports.text import Lines, headline, line, percent, table
 
 NORM_NAMES = {"linf": "L-infinity", "l1": "L1"}

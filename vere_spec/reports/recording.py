@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from vere_spec.api.inputs import PathLike
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
+from vere_spec.files.writing import check_outputs, refuse_to_replace
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -86,9 +87,9 @@ def call_with_reports(
 
     call, page = Call.of(inspect.unwrap(function), args, kwargs, command), reports.get("report")
     gates, inputs = {name: path for name, path in reports.items() if name != "report"}, call.inputs()
-    _check(list(reports.values()), [*inputs, *call.planned_outputs()])
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report {page}: the name must end in .html, as in --report report.html")
+    _check(list(reports.values()), [*inputs, *call.planned_outputs()])
     if page and not find_spec("matplotlib"):
         remark(NO_PICTURES)
     read = digests(inputs) if page else {}
@@ -123,9 +124,8 @@ def call_with_reports(
 
 
 def _check(paths: list[Path], taken: list[Path]) -> None:
-    from vere_spec.suites.sources import check_outputs
-
     check_outputs(paths, taken)
     for number, path in enumerate(paths):
+        refuse_to_replace(path, "model", ".onnx", ".nnet")
         if os.path.realpath(path) in map(os.path.realpath, paths[:number]) and not path.is_char_device():
             raise InputError(f"{path}: is named for two reports. Give each a file of its own.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
-from vere_spec.reports.text import Lines, headline, line, paragraph, percent, table
+from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
 from vere_spec.suites.collision import entries, read_table, spec
 from vere_spec.suites.jobs import METRICS, NOT_RUN, BatchResult, Row
 from vere_spec.suites.ledger import RESULTS
@@ -60,8 +60,7 @@ def _ending(result: BatchResult) -> Lines:
     if result.stopped:
         yield headline("stopped", result.stopped)
     resumed = f" ({result.resumed:,} from an earlier run)" if result.resumed else ""
-    count = f"{len(result.rows):,} row{'s' * (len(result.rows) != 1)}"
-    yield line(f"{count} in {result.seconds:.1f} s{resumed}: {tally(result.counts)}", "bold")
+    yield line(f"{counted(len(result.rows), 'row')} in {result.seconds:.1f} s{resumed}: {tally(result.counts)}", "bold")
     yield line(f"Results are in {result.folder / RESULTS}", "dim")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
 from vere_spec.checker.metrics import Share
-from vere_spec.reports.text import Lines, headline, line, percent, table
+from vere_spec.reports.text import Lines, counted, headline, line, percent, table
 
 SHOWN_VALUES = 12
 SHOWN_NEURONS = 10
@@ -36,9 +36,7 @@ def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> 
 
 
 def falsify_lines(result: FalsifyResult) -> Lines:
-    written = (
-        f": {result.found:,} counterexample{'s' * (result.found != 1)} in {result.output}" if result.output else ""
-    )
+    written = f": {counted(result.found, 'counterexample')} in {result.output}" if result.output else ""
     yield headline(result.verdict, f"{result.property_file.name}{written}")
     if result.message:
         yield line(f"  {result.message}")
@@ -68,7 +66,7 @@ def repair_lines(result: RepairResult) -> Lines:
         yield from table([("layer", "neuron", "significance"), *named], range(3), header=True)
         if len(ranked) > SHOWN_NEURONS:
             yield line(f"  and {len(ranked) - SHOWN_NEURONS} more neurons; --json lists them all", "dim")
-    rounds = f"--method {result.method}, {result.rounds} round{'s' * (result.rounds != 1)}, " if result.method else ""
+    rounds = f"--method {result.method}, {counted(result.rounds, 'round')}, " if result.method else ""
     yield line()
     yield line(f"  {rounds}{result.seconds:.1f} s", "dim")
 

@@ -45,6 +45,10 @@ def table(rows: Iterable[Sequence[object]], right: Sequence[int] = (), header: b
         yield Text(("  " + "  ".join(padded)).rstrip(), "bold" if header and not number else "")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def percent(value: float | None) -> str:
     """Never rounds up to 100% or down to 0%."""
     if value is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import tempfile
 import threading
 import warnings
@@ -53,7 +52,7 @@ def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress
         positions = {}
         for position, job in enumerate(jobs):
             parcels = [send(path, name == "model") for name, paths in job.files.items() for path in paths]
-            arguments = vere_spec.__version__, json.dumps(vars(job), default=os.fspath), *parcels
+            arguments = vere_spec.__version__, job.to_json(), *parcels
             positions[client.submit(_run_remotely, *arguments, priority=-position, pure=False)] = position
         for future in distributed.as_completed(positions, loop=client.loop):
             position = positions.pop(future)
@@ -77,8 +76,9 @@ def _receive(job: Job, future: Any, address: str) -> Row:
             raise InputError(f"--scheduler {address}: the connection was lost.") from None
         return Row.without_result(job, "fault", f"the cluster could not run this row: {error!r}")
     try:
-        for name, content in written.items() if job.output else ():
-            write_atomically(Path(job.output or "").with_name(name), content)
+        if job.output:
+            for name, content in written.items():
+                write_atomically(job.output.with_name(name), content)
     except InputError as error:
         return Row.without_result(job, "error", str(error), row.seconds)
     return row
@@ -86,22 +86,22 @@ def _receive(job: Job, future: Any, address: str) -> Row:
 
 def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Parcel]:
     """On a Dask worker. Each of its threads has a worker process, so a row's crash or hang stays that row's."""
-    job = Job(**json.loads(request))
+    job = Job.from_json(request)
     if version != vere_spec.__version__:
         message = f"a worker has vere-spec {vere_spec.__version__}; install {version} on every machine"
         return Row.without_result(job, "error", message), {}
     load_search(Budget())
     worker = vars(_thread).setdefault(str(job.options["threads"]), Worker(job.options["threads"]))
     with tempfile.TemporaryDirectory(prefix="vere-spec-") as scratch:
-        originals = [Path(path) for paths in job.files.values() for path in paths]
+        originals = [path for paths in job.files.values() for path in paths]
         copies = [_unpack(parcel, Path(scratch, f"in{number}")) for number, parcel in enumerate(parcels)]
         homes = {copy: original.with_name(copy.name) for copy, original in zip(copies, originals, strict=True)}
         files = {name: [copies.pop(0) for _ in paths] for name, paths in job.files.items()}
-        output = job.output and Path(scratch, "out", Path(job.output).name)
+        output = job.output and Path(scratch, "out", job.output.name)
         row = worker.run(replace(job, files=files, output=output))
         written = {}
         if output and job.output:
-            homes[output] = Path(job.output)
+            homes[output] = job.output
             if row.result and row.result["output"]:
                 written = _pack(output, list(output.resolve().parent.glob("*.data")))
     return _renamed(row, homes), written

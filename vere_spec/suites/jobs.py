@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
 from vere_spec.checker.metrics import Share
+from vere_spec.files.plain import plain
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
 NOT_RUN = "the batch stopped before this row"
@@ -24,6 +26,15 @@ class Job:
     options: dict[str, Any]
     """The other keyword arguments, with `timeout` and `threads` among them."""
     output: Path | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), default=plain)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Job:
+        fields = json.loads(text)
+        files = {name: list(map(Path, paths)) for name, paths in fields["files"].items()}
+        return cls(**fields | {"files": files, "output": fields["output"] and Path(fields["output"])})
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,11 @@ from vere_spec.api.inputs import as_paths, make_settings, require_range
 from vere_spec.budget import Progress, available_cores
 from vere_spec.errors import InputError
 from vere_spec.files.reading import MEGABYTE, resolve
+from vere_spec.files.writing import check_outputs
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.suites.jobs import NOT_RUN, BatchResult, Job, Row
 from vere_spec.suites.ledger import RESULTS, STATE, Ledger, open_ledger
-from vere_spec.suites.sources import Sources, check_outputs
+from vere_spec.suites.sources import Sources
 from vere_spec.suites.workers import Finished, run_locally
 
 REPAIRED = "repaired"

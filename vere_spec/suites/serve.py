@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import vere_spec
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
+from vere_spec.files.plain import plain
 from vere_spec.suites.jobs import Job, Row
 
 
@@ -27,8 +28,8 @@ def serve() -> None:
     load_search(Budget())
     print("ready", file=replies, flush=True)
     while True:
-        row = _run(Job(**json.loads(requests.get())))
-        print(json.dumps(asdict(row), default=_plain), file=replies, flush=True)
+        row = _run(Job.from_json(requests.get()))
+        print(json.dumps(vars(row)), file=replies, flush=True)
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:
@@ -36,10 +37,6 @@ def _listen(requests: queue.SimpleQueue[bytes]) -> None:
     for line in sys.stdin.buffer:
         requests.put(line)
     os._exit(0)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
 
 def _run(job: Job) -> Row:
@@ -65,7 +62,7 @@ def _call(job: Job) -> Row:
         else vere_spec.verify(*files, **arguments)
     )
     message = getattr(result, "message", "") or "; ".join(prop.reason for prop in result.properties if prop.reason)
-    details = {**asdict(result), "exit_code": result.exit_code}
+    details = plain(result) | {"exit_code": result.exit_code}
     return Row(job.onnx, job.vnnlib, result.verdict, result.exit_code, message=message, result=details)
 
 

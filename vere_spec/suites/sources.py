@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import vere_spec
 from vere_spec.errors import InputError
+from vere_spec.files.plain import plain
 from vere_spec.files.reading import resolve, sha256
-from vere_spec.files.writing import check_output
 from vere_spec.network.storage import read_model
 from vere_spec.suites.jobs import Job
 
@@ -23,14 +22,6 @@ def model_files(path: Path) -> tuple[Path, ...]:
     with suppress(Exception):
         return read_model(path).files
     return (path,)
-
-
-def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """`check_output` for many of each, in linear time. An input that cannot be read is not these outputs' fault."""
-    real = {os.path.realpath(f"{path}{ending}"): path for path in set(inputs) for ending in ("", ".gz")}
-    for output in outputs:
-        source = real.get(os.path.realpath(output))
-        check_output(output, [source] if source else [])
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -61,7 +52,7 @@ class Sources:
         roles = {name: len(paths) for name, paths in job.files.items()}
         names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
         facts = vere_spec.__version__, names, job.options, roles, [self._digest(path) for path in self.of(job)]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=plain).encode()).hexdigest()
 
     def unchanged(self, job: Job) -> bool:
         """Whether the files are still those that `key` saw."""

@@ -45,11 +45,11 @@ class Worker:
         assert self._process and self._process.stdin
         started, limit = time.monotonic(), 1.1 * job.options["timeout"] + GRACE_SECONDS
         with suppress(OSError):  # a dead worker shows as an empty reply
-            self._process.stdin.write(json.dumps(vars(job), default=os.fspath).encode() + b"\n")
+            self._process.stdin.write(job.to_json().encode() + b"\n")
             self._process.stdin.flush()
         reply = self._reply(limit)
         if reply and reply.endswith(b"\n"):
-            return Row(**json.loads(reply, parse_constant=lambda _: None))
+            return Row(**json.loads(reply))
         seconds, end = time.monotonic() - started, self._stop()
         if reply is None:
             return Row.without_result(job, "unknown", "time ran out, and the worker had to be stopped", seconds)

@@ -8,7 +8,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.repairer.vere.engine import Demand, Engine, Keep, Repaired, closeness
-from vere_spec.repairer.vere.intervals import Rule
+from vere_spec.repairer.vere.intervals import GoalRule
 from vere_spec.repairer.vere.score import Lead
 from vere_spec.repairer.vere.site import Site
 
@@ -36,7 +36,7 @@ def remove_backdoor(
     triggered: Samples,
     target: int,
     losable: float,
-    rule: Rule,
+    rule: GoalRule,
     intervals: int,
     rng: np.random.Generator,
     budget: Budget,

@@ -10,7 +10,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
-from vere_spec.repairer.vere.intervals import Rule
+from vere_spec.repairer.vere.intervals import GoalRule
 from vere_spec.repairer.vere.lines import bound, run
 from vere_spec.repairer.vere.localise import cut_ranges, localise
 from vere_spec.repairer.vere.mini import Coordinates, Goal, Lesson, train
@@ -92,7 +92,7 @@ class Engine:
     Alpha and beta count as part of a neuron's value until the end, so the layers behind never change meanwhile.
     """
 
-    def __init__(self, site: Site, keep: Keep, rule: Rule, intervals: int, rng: np.random.Generator) -> None:
+    def __init__(self, site: Site, keep: Keep, rule: GoalRule, intervals: int, rng: np.random.Generator) -> None:
         self._site, self._keep, self._rule, self._intervals, self._rng = site, keep, rule, intervals, rng
         self._demands: list[Demand] = []
         self._starts = [len(keep.x)]
@@ -104,7 +104,6 @@ class Engine:
         self._stretch = 1.0
         self._basis: Coordinates | None = None
         self.state = State({}, self._original_sums, np.zeros(0, int), 0, 0.0, 0.0)
-        self.rounds = 0
 
     def add(self, demands: Sequence[Demand]) -> None:
         site, x = self._site, np.concatenate([demand.x for demand in demands])
@@ -135,7 +134,6 @@ class Engine:
         return Repaired(self._site.patched(best.patches.values()), neurons)
 
     def _round(self) -> None:
-        self.rounds += 1
         old, faulty, sizes = self.state, self._rng.permutation(self.state.faulty), self._sizes()
         significance = self._localise(faulty, sizes)
         ranked = np.argsort(-(significance + 1e-3) * self._freshness, kind="stable")

@@ -9,7 +9,7 @@ import numpy as np
 from vere_spec.repairer.vere.lines import Bounds
 from vere_spec.repairer.vere.mini import Goal
 
-Rule = Callable[[Bounds, np.ndarray, np.ndarray, float], Goal]
+GoalRule = Callable[[Bounds, np.ndarray, np.ndarray, float], Goal]
 """From bounds, the intervals' edges [neurons, intervals + 1], present values [points, neurons] and a wanted score."""
 
 
@@ -35,4 +35,4 @@ def ideal(bounds: Bounds, edges: np.ndarray, values: np.ndarray, margin: float) 
     return Goal(np.where(found, lower.T, top), np.where(found, upper.T, top))
 
 
-RULES: dict[str, Rule] = {"ideal": ideal, "highest": highest}
+RULES: dict[str, GoalRule] = {"ideal": ideal, "highest": highest}

@@ -71,14 +71,14 @@ class Vere:
 
 
 def _choose_site(network: Network, layer: int | None) -> Site:
-    """The layer with this number, counted from 1 or, if negative, from the end. By default the last hidden one."""
+    """The layer with this number, counted from 1. By default the last hidden one."""
     sites = {i: site for i, node in enumerate(network.layers, 1) if (site := Site.at(network, node))}
     if not sites:
         raise InputError(
             "--method vere needs a dense hidden layer behind which there are only dense layers, Relu, Sigmoid and "
             "Tanh, and this model has none. Use --method auto."
         )
-    number = max(sites) if layer is None else layer if layer >= 0 else len(network.layers) + 1 + layer
+    number = max(sites) if layer is None else layer
     if number not in sites:
         choices = ", ".join(map(str, sites))
         raise InputError(f"--layer {layer} is not a dense hidden layer that VeRe can repair. Choose from: {choices}.")
