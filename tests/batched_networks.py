@@ -1,42 +1,7 @@
 """Small ONNX models that between them use every operator of the batched engine."""
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
-
-from vere_spec.network.model import Model
-from vere_spec.spec.region import Condition, Region
-
-
-class Graph:
-    def __init__(self, shape, seed=0):
-        self.shape, self.rng = shape, np.random.default_rng(seed)
-        self.nodes, self.constants = [], []
-
-    def __call__(self, operator, *arguments, **attributes):
-        names = [a if isinstance(a, str) else self.constant(a) for a in arguments]
-        self.nodes.append(helper.make_node(operator, names, [f"t{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
-
-    def constant(self, values):
-        values = np.asarray(values)
-        stored = values.astype(np.float32) if values.dtype.kind == "f" else values
-        self.constants.append(numpy_helper.from_array(stored, f"c{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def random(self, *shape):
-        return self.rng.normal(size=shape) / np.sqrt(np.prod(shape[1:]) if len(shape) > 1 else 4)
-
-    def dense(self, x, inputs, outputs):
-        return self("Gemm", x, self.random(outputs, inputs), self.random(outputs), transB=1)
-
-    def load(self, folder):
-        source = helper.make_tensor_value_info("x", TensorProto.FLOAT, self.shape)
-        result = helper.make_tensor_value_info(self.nodes[-1].output[0], TensorProto.FLOAT, None)
-        graph = helper.make_graph(self.nodes, "test", [source], [result], self.constants)
-        proto = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-        onnx.save(onnx.shape_inference.infer_shapes(proto), folder / "model.onnx")
-        return Model.load(folder / "model.onnx")
+from models import Graph
 
 
 def chain(activation, last=None, inputs=4, **attributes):
@@ -99,11 +64,3 @@ BUILDERS = {
     "max pool": pooling("MaxPool"),
     "average pool": pooling("AveragePool"),
 }
-
-
-def region(lower, upper, rows, offsets, clauses=None, on_inputs=None, normals=None, limits=()):
-    """By default the bad case is that all the atoms `rows @ y + offsets <= 0` hold."""
-    lower, upper, rows, offsets, limits = (np.array(part, float) for part in (lower, upper, rows, offsets, limits))
-    clauses = tuple(map(np.array, clauses or [range(len(rows))]))
-    condition = Condition(rows, None if on_inputs is None else np.array(on_inputs, float), offsets, clauses)
-    return Region(lower, upper, np.zeros((0, len(lower))) if normals is None else np.array(normals), limits, condition)

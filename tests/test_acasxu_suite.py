@@ -4,7 +4,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from suite_files import command, read_results
+from commands import command, read_results
 
 import vere_spec
 from vere_spec.files.reading import sha256

@@ -4,36 +4,18 @@ import json
 
 import numpy as np
 import pytest
-from patch_models import differences, run, save_graph, save_points
-from typer.testing import CliRunner
+from commands import command
+from models import backdoor_samples, differences, run, save_backdoored, save_dense, save_graph, save_points
 
 import vere_spec
-from vere_spec.cli.main import app
-
-
-def classifier(path, activation="Relu", last="LogSoftmax", dtype=np.float32):
-    """The class is the largest of inputs 0 to 2, but input 3 forces class 2. We cannot bound the Softsign in front."""
-    rng = np.random.default_rng(0)
-    hidden = np.vstack([4 * np.eye(4)] * 4) + rng.normal(0, 0.1, (16, 4))
-    out = np.hstack([np.column_stack([np.eye(3), [0, 0, 2]])] * 4)
-    at_rest = {"Relu": 0, "Sigmoid": 0.269, "Tanh": -0.762}[activation]
-    bias = -at_rest * out.sum(axis=1)
-    steps = [("Softsign", [], {}), ("Gemm", [hidden, np.full(16, -1)], {"transB": 1}), (activation, [], {})]
-    return save_graph(path, [*steps, ("Gemm", [out, bias], {"transB": 1}), (last, [], {})], [4], dtype)
-
-
-def samples(seed, triggered, count=300):
-    rng = np.random.default_rng(seed)
-    labels = rng.integers(3, size=count)
-    return np.eye(4)[labels] + [0, 0, 0, triggered] + rng.normal(0, 0.05, (count, 4)), labels
 
 
 @pytest.fixture
 def files(tmp_path):
     return {
-        "model": classifier(tmp_path / "model.onnx"),
-        "clean": save_points(tmp_path / "clean.npz", *samples(0, False)),
-        "poisoned": save_points(tmp_path / "poisoned.npz", *samples(1, True)),
+        "model": save_backdoored(tmp_path / "model.onnx"),
+        "clean": save_points(tmp_path / "clean.npz", *backdoor_samples(0, False)),
+        "poisoned": save_points(tmp_path / "poisoned.npz", *backdoor_samples(1, True)),
         "output": tmp_path / "out.onnx",
     }
 
@@ -43,12 +25,12 @@ def files(tmp_path):
     [("Relu", "LogSoftmax", np.float32), ("Sigmoid", "Softmax", np.float32), ("Tanh", "Identity", np.float16)],
 )
 def test_a_backdoor_is_removed_behind_any_front(files, activation, last, dtype):
-    classifier(files["model"], activation, last, dtype)
+    save_backdoored(files["model"], activation, last, dtype)
     result = vere_spec.backdoor(**files)
     assert (result.status, result.exit_code, result.target, result.layer) == ("removed", 0, 2, 1)
     assert (result.clean_samples, result.poisoned_samples, result.accuracy_samples) == (240, 240, 60)
     assert (result.attack_success_before, result.attack_success_after, result.accuracy_after) == (100, 0, 100)
-    (x, labels), (marked, true) = samples(2, False), samples(3, True)
+    (x, labels), (marked, true) = backdoor_samples(2, False), backdoor_samples(3, True)
     assert (run(files["output"], x, dtype).argmax(axis=1) == labels).mean() > 0.99
     assert (run(files["output"], marked[true != 2], dtype).argmax(axis=1) == 2).mean() < 0.01
 
@@ -74,16 +56,24 @@ def test_the_papers_mnist_figures(shared, tmp_path, count, limit):
 
 
 def test_a_model_that_ignores_the_trigger_is_written_unchanged(files):
-    save_points(files["poisoned"], *samples(1, False))
+    save_points(files["poisoned"], *backdoor_samples(1, False))
     assert vere_spec.backdoor(**files, target=2).status == "unchanged"
     assert not differences(files["model"], files["output"])
 
 
 def test_a_repair_that_fails_on_held_out_samples_writes_nothing(files, tmp_path):
-    x, labels = samples(4, False)
+    x, labels = backdoor_samples(4, False)
     result = vere_spec.backdoor(**files, test_poisoned=save_points(tmp_path / "other.npz", x, (labels + 1) % 3))
     assert (result.status, result.exit_code, result.output) == ("failed", 1, None)
     assert "--max-attack-success" in result.message and not files["output"].exists()
+
+
+def test_an_overflow_does_not_pass_for_a_repelled_attack(files, tmp_path):
+    first = np.vstack([4 * np.eye(4)] * 4), np.full(16, -1)
+    save_dense(files["model"], [first, (np.hstack([np.column_stack([np.eye(3), [0, 0, 2]])] * 4), np.zeros(3))])
+    x, labels = backdoor_samples(4, True)
+    result = vere_spec.backdoor(**files, test_poisoned=save_points(tmp_path / "huge.npz", 2e38 * x, labels))
+    assert (result.status, result.attack_success_after, result.output) == ("failed", 100, None)
 
 
 def test_a_timeout_writes_nothing(files):
@@ -91,7 +81,7 @@ def test_a_timeout_writes_nothing(files):
     assert not files["output"].exists()
 
 
-X, LABELS = samples(1, True)
+X, LABELS = backdoor_samples(1, True)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +126,7 @@ def test_a_model_without_a_hidden_layer(files):
 def test_the_command(files):
     model, *others = files.items()
     arguments = ["backdoor", str(model[1]), *(f"--{name}={path}" for name, path in others)]
-    plain, as_json = (CliRunner().invoke(app, [*arguments, flag]) for flag in ("--quiet", "--json"))
+    plain, as_json = (command(*arguments, flag) for flag in ("--quiet", "--json"))
     assert plain.exit_code == as_json.exit_code == 0
     assert "Measured, not proved" in plain.stdout
     assert json.loads(as_json.stdout)["attack_success_after"] == 0

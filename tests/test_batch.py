@@ -8,10 +8,13 @@ import time
 from contextlib import ExitStack, contextmanager
 from xml.etree import ElementTree
 
+import numpy as np
 import psutil
 import pytest
+from commands import command, read_results, write_table
 from markdown_it import MarkdownIt
-from suite_files import command, read_results, write_model, write_property, write_split_model, write_table, write_toys
+from models import save_toy, save_toy_with_side_file
+from properties import write_threshold
 
 import vere_spec
 from vere_spec.suites import ledger, running, workers
@@ -33,23 +36,16 @@ serve.serve()
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    write_toys(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
 def ran(monkeypatch):
     """Runs rows in this process, and lists them."""
-    from vere_spec.suites.serve import _plain, _run
+    from vere_spec.suites.serve import _run
 
     names = []
 
     def run_here(jobs, count, progress):
         for position, job in enumerate(jobs):
             names.append(job.vnnlib)
-            yield position, Row(**json.loads(json.dumps(vars(_run(job)), default=_plain)))
+            yield position, Row(**json.loads(json.dumps(vars(_run(job)))))
 
     monkeypatch.setattr(running, "run_locally", run_here)
     return names
@@ -79,55 +75,55 @@ def started(*words, **options):
             process.kill()
 
 
-def test_a_crash_a_hang_or_a_bad_file_costs_one_row(folder, monkeypatch):
+def test_a_crash_a_hang_or_a_bad_file_costs_one_row(toys, monkeypatch):
     monkeypatch.setattr(workers, "COMMAND", (sys.executable, "-c", MISBEHAVING))
     monkeypatch.setattr(workers, "GRACE_SECONDS", 1)
     for name in ("crash", "hang", "raise"):
-        write_property(folder / f"{name}.vnnlib", 2)
-    (folder / "cut.onnx").write_bytes((folder / "toy.onnx").read_bytes()[:40])
+        write_threshold(toys / f"{name}.vnnlib", 2)
+    (toys / "cut.onnx").write_bytes((toys / "toy.onnx").read_bytes()[:40])
     rows = [f"toy.onnx {name}.vnnlib 60" for name in ("crash", "safe", "raise", "missing", "unsafe")]
-    table = write_table(folder, *rows, "toy.onnx hang.vnnlib 0.1", "cut.onnx safe.vnnlib 0.05")
+    table = write_table(toys, *rows, "toy.onnx hang.vnnlib 0.1", "cut.onnx safe.vnnlib 0.05")
     result = vere_spec.batch(table, "out", jobs=2)
     assert verdicts(result) == ["fault", "holds", "fault", "error", "violated", "unknown", "error"]
-    assert [row["verdict"] for row in read_results(folder / "out")] == verdicts(result)
+    assert [row["verdict"] for row in read_results(toys / "out")] == verdicts(result)
     assert result.exit_code == 4 and "signal 9" in result.rows[0].message
     assert result.rows[4].result["properties"][0]["counterexample"]["y"][0] >= 0.99
 
 
-def test_it_resumes_and_redoes_what_changed(folder, ran):
-    write_split_model(folder / "split.onnx")
-    write_property(folder / "other.vnnlib", 2)
-    table = write_table(folder, "toy.onnx unsafe.vnnlib", "toy.onnx other.vnnlib", "split.onnx safe.vnnlib")
+def test_it_resumes_and_redoes_what_changed(toys, ran):
+    save_toy_with_side_file(toys / "split.onnx")
+    write_threshold(toys / "other.vnnlib", 2)
+    table = write_table(toys, "toy.onnx unsafe.vnnlib", "toy.onnx other.vnnlib", "split.onnx safe.vnnlib")
 
     def again(**options):
         ran.clear()
         return verdicts(vere_spec.batch(table, "out", **options)), ran
 
     assert again() == (["violated", "holds", "holds"], ["unsafe.vnnlib", "other.vnnlib", "safe.vnnlib"])
-    assert again(jobs=2, seed=0) == (["violated", "holds", "holds"], [])
-    write_property(folder / "other.vnnlib", 0.5)
+    assert again(jobs=2, seed=0) == again(seed=np.int64(0)) == (["violated", "holds", "holds"], [])
+    write_threshold(toys / "other.vnnlib", 0.5)
     assert again() == (["violated", "violated", "holds"], ["other.vnnlib"])
-    before = (folder / "split.onnx").read_bytes()
-    assert write_split_model(folder / "split.onnx", 3).read_bytes() == before
+    before = (toys / "split.onnx").read_bytes()
+    assert save_toy_with_side_file(toys / "split.onnx", 3).read_bytes() == before
     assert again() == (["violated"] * 3, ["safe.vnnlib"])
     assert len(again(arithmetic="real")[1]) == len(again(timeout=30)[1]) == 3
-    state = folder / "out" / ledger.STATE
+    state = toys / "out" / ledger.STATE
     state.write_bytes(state.read_bytes()[:-20])
     assert len(again(timeout=30)[1]) == 1 and not again(timeout=30)[1]
 
 
-def test_a_file_that_changes_during_the_run_is_not_remembered(folder, ran):
-    write_property(folder / "other.vnnlib", 0.5)
-    table = write_table(folder, "toy.onnx safe.vnnlib", "toy.onnx other.vnnlib")
-    swapped = vere_spec.batch(table, "out", progress=lambda *_: write_property(folder / "other.vnnlib", 2))
-    write_property(folder / "other.vnnlib", 0.5)
+def test_a_file_that_changes_during_the_run_is_not_remembered(toys, ran):
+    write_threshold(toys / "other.vnnlib", 0.5)
+    table = write_table(toys, "toy.onnx safe.vnnlib", "toy.onnx other.vnnlib")
+    swapped = vere_spec.batch(table, "out", progress=lambda *_: write_threshold(toys / "other.vnnlib", 2))
+    write_threshold(toys / "other.vnnlib", 0.5)
     assert (swapped.verdict, vere_spec.batch(table, "out").verdict) == ("holds", "violated")
 
 
-def test_repairs_of_one_model_are_kept_apart_and_do_not_depend_on_the_workers(folder):
-    (folder / "sub").mkdir()
-    write_property(folder / "sub" / "unsafe.vnnlib", 0.97)
-    table = write_table(folder, "toy.onnx unsafe.vnnlib", "toy.onnx sub/unsafe.vnnlib", "toy.onnx unsafe.vnnlib")
+def test_repairs_of_one_model_are_kept_apart_and_do_not_depend_on_the_workers(toys):
+    (toys / "sub").mkdir()
+    write_threshold(toys / "sub" / "unsafe.vnnlib", 0.97)
+    table = write_table(toys, "toy.onnx unsafe.vnnlib", "toy.onnx sub/unsafe.vnnlib", "toy.onnx unsafe.vnnlib")
     one, two = (vere_spec.batch(table, f"out{jobs}", repair=True, jobs=jobs) for jobs in (1, 2))
     assert one.exit_code == 0 and len({row.repaired for row in one.rows}) == 3
     for row in read_results(two.folder):
@@ -135,24 +131,24 @@ def test_repairs_of_one_model_are_kept_apart_and_do_not_depend_on_the_workers(fo
         assert vere_spec.verify(two.folder / row["repaired"], row["vnnlib"]).verdict == row["verdict"] == "holds"
 
 
-def test_a_repaired_file_that_was_changed_is_made_again(folder, ran):
-    table = write_table(folder, "toy.onnx unsafe.vnnlib")
-    written = folder / "out" / vere_spec.batch(table, "out", repair=True).rows[0].repaired
+def test_a_repaired_file_that_was_changed_is_made_again(toys, ran):
+    table = write_table(toys, "toy.onnx unsafe.vnnlib")
+    written = toys / "out" / vere_spec.batch(table, "out", repair=True).rows[0].repaired
     assert vere_spec.batch(table, "out", repair=True).resumed == 1
-    write_model(written)
+    save_toy(written)
     assert vere_spec.batch(table, "out", repair=True).resumed == 0
     assert vere_spec.verify(written, "unsafe.vnnlib").verdict == "holds"
 
 
-def test_a_killed_script_takes_its_workers_along_and_loses_no_row(folder, ran):
-    write_property(folder / "hang.vnnlib", 2)
-    table = write_table(folder, "toy.onnx safe.vnnlib", "toy.onnx unsafe.vnnlib", "toy.onnx hang.vnnlib")
-    (folder / "unguarded.py").write_text(
+def test_a_killed_script_takes_its_workers_along_and_loses_no_row(toys, ran):
+    write_threshold(toys / "hang.vnnlib", 2)
+    table = write_table(toys, "toy.onnx safe.vnnlib", "toy.onnx unsafe.vnnlib", "toy.onnx hang.vnnlib")
+    (toys / "unguarded.py").write_text(
         "import sys, vere_spec, vere_spec.suites.workers as w\n"
         f"w.COMMAND = sys.executable, '-c', {MISBEHAVING!r}\nvere_spec.batch('instances.csv', 'out', jobs=1)"
     )
     with started("unguarded.py") as script:
-        wait_for(lambda: saved_rows(folder / "out") == 2)
+        wait_for(lambda: saved_rows(toys / "out") == 2)
         (worker,) = psutil.Process(script.pid).children()
         with pytest.raises(vere_spec.InputError, match="another batch"):
             vere_spec.batch(table, "out")
@@ -160,8 +156,8 @@ def test_a_killed_script_takes_its_workers_along_and_loses_no_row(folder, ran):
     assert vere_spec.batch(table, "out").resumed == 2 and ran == ["hang.vnnlib"]
 
 
-def test_a_full_disk_stops_the_batch_and_keeps_what_is_finished(folder, ran):
-    table = write_table(folder, *["toy.onnx safe.vnnlib"] * 10)
+def test_a_full_disk_stops_the_batch_and_keeps_what_is_finished(toys, ran):
+    table = write_table(toys, *["toy.onnx safe.vnnlib"] * 10)
     vere_spec.verify("toy.onnx", "safe.vnnlib")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
@@ -169,23 +165,23 @@ def test_a_full_disk_stops_the_batch_and_keeps_what_is_finished(folder, ran):
         result = vere_spec.batch(table, "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    saved = saved_rows(folder / "out")
+    saved = saved_rows(toys / "out")
     assert result.exit_code == 2 and result.verdict == "unknown" and "cannot be written" in result.stopped
     assert 0 < saved == result.counts["holds"] - 1
     resumed = vere_spec.batch(table, "out")
     assert (resumed.resumed, resumed.counts) == (saved, {"holds": 10})
 
 
-def test_names_stay_text(folder, ran):
+def test_names_stay_text(toys, ran):
     name = "=1+1;[red]<b>|*_a_*`@x\x1b[2J.vnnlib"
-    write_property(folder / name, 0.5)
-    table = write_table(folder, ["toy.onnx", name], *["toy.onnx safe.vnnlib"] * 2)
+    write_threshold(toys / name, 0.5)
+    table = write_table(toys, ["toy.onnx", name], *["toy.onnx safe.vnnlib"] * 2)
     done = command("batch", table, "-o", "out", "--junit", "j.xml", "--summary", "s.md")
     shown = name.replace("\x1b", r"\x1b")
     assert done.exit_code == 1 and shown in done.stdout and "\x1b" not in done.stdout
-    assert f'"\'{name}"' in (folder / "out" / "results.csv").read_text()
+    assert f'"\'{name}"' in (toys / "out" / "results.csv").read_text()
     assert ElementTree.parse("j.xml").find(".//testcase").get("name") == shown
-    page = ElementTree.fromstring(f"<p>{MarkdownIt().enable('table').render((folder / 's.md').read_text())}</p>")
+    page = ElementTree.fromstring(f"<p>{MarkdownIt().enable('table').render((toys / 's.md').read_text())}</p>")
     assert [(part.tag, part.text) for part in page.find(".//tbody/tr/td[3]")] == [("code", shown)]
 
 
@@ -202,27 +198,27 @@ def test_names_stay_text(folder, ran):
         (["-o", "future"], "version 1"),
     ],
 )
-def test_bad_usage_is_refused_before_any_work(folder, ran, words, message):
-    (folder / "future").mkdir()
-    (folder / "future" / ledger.STATE).write_text(json.dumps(ledger.HEADER | {"version": 2}) + "\n")
-    done = command("batch", write_table(folder, "toy.onnx safe.vnnlib"), *words)
+def test_bad_usage_is_refused_before_any_work(toys, ran, words, message):
+    (toys / "future").mkdir()
+    (toys / "future" / ledger.STATE).write_text(json.dumps(ledger.HEADER | {"version": 2}) + "\n")
+    done = command("batch", write_table(toys, "toy.onnx safe.vnnlib"), *words)
     assert done.exit_code == 2 and message in done.stderr and not ran
 
 
-def test_the_table_is_not_replaced_by_the_results(folder):
-    table = write_table(folder, "toy.onnx safe.vnnlib").rename("results.csv")
+def test_the_table_is_not_replaced_by_the_results(toys):
+    table = write_table(toys, "toy.onnx safe.vnnlib").rename("results.csv")
     with pytest.raises(vere_spec.InputError, match="would overwrite"):
         vere_spec.batch(table, ".")
 
 
-def test_a_cluster_with_other_files_loses_a_worker_but_no_row(folder, tmp_path_factory):
+def test_a_cluster_with_other_files_loses_a_worker_but_no_row(toys, tmp_path_factory):
     distributed = pytest.importorskip("distributed")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address, elsewhere = f"tcp://127.0.0.1:{port}", tmp_path_factory.mktemp("elsewhere")
-    write_split_model(folder / "split.onnx")
-    names = [write_property(folder / f"p{i}.vnnlib", 0.5 + i % 2).name for i in range(40)]
-    write_table(folder, *(f"split.onnx {name}" for name in names), "safe.vnnlib safe.vnnlib")
+    save_toy_with_side_file(toys / "split.onnx")
+    names = [write_threshold(toys / f"p{i}.vnnlib", 0.5 + i % 2).name for i in range(40)]
+    write_table(toys, *(f"split.onnx {name}" for name in names), "safe.vnnlib safe.vnnlib")
     local = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
     with ExitStack() as stack:
 
@@ -242,11 +238,11 @@ def test_a_cluster_with_other_files_loses_a_worker_but_no_row(folder, tmp_path_f
                 pair[0].wait()
 
         result = vere_spec.batch("instances.csv", "out", scheduler=address, progress=kill_one)
-        write_table(folder, "split.onnx unsafe.vnnlib")
+        write_table(toys, "split.onnx unsafe.vnnlib")
         (repaired,) = vere_spec.batch("instances.csv", "fixed", repair=True, scheduler=address).rows
         assert pair[0].returncode == -9
     assert verdicts(result) == ["violated", "holds"] * 20 + ["error"]
     assert result.rows[0].result["model"] == "split.onnx" and result.rows[-1].message.startswith("safe.vnnlib: ")
-    assert [row["vnnlib"] for row in read_results(folder / "out")] == [*names, "safe.vnnlib"]
-    assert len((folder / "out" / ledger.STATE).read_text().splitlines()) == 1 + len(names)
-    assert vere_spec.verify(folder / "fixed" / repaired.repaired, "unsafe.vnnlib").verdict == "holds"
+    assert [row["vnnlib"] for row in read_results(toys / "out")] == [*names, "safe.vnnlib"]
+    assert len((toys / "out" / ledger.STATE).read_text().splitlines()) == 1 + len(names)
+    assert vere_spec.verify(toys / "fixed" / repaired.repaired, "unsafe.vnnlib").verdict == "holds"

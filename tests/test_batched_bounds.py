@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from batched_networks import BUILDERS, Graph
+from batched_networks import BUILDERS
+from models import Graph
 
 from vere_spec.bounds.batched.activations import Rectifier, SCurve, Softplus
 from vere_spec.bounds.batched.ascent import Duals, certify, joined

@@ -3,7 +3,9 @@ import csv
 import numpy as np
 import pytest
 import torch
-from batched_networks import BUILDERS, Graph, chain, region
+from batched_networks import BUILDERS, chain
+from models import Graph
+from properties import region
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from vere_spec.budget import Budget

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from boxes import write_property
-from patch_models import save_dense
+from models import save_dense
+from properties import write_property
 
 import vere_spec
 

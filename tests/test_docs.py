@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from patch_models import run
-from typer.testing import CliRunner
+from commands import command
+from models import run
 
 import vere_spec
-from vere_spec.cli.main import app
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,7 +59,7 @@ def test_the_examples_run(page, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))
     for words in commands(page):
         words = [str(name) for word in words for name in (Path().glob(word) if "*" in word else [word])]
-        done = CliRunner().invoke(app, words)
+        done = command(*words)
         assert done.exit_code in (0, 1) and isinstance(done.exception, SystemExit | None), (words, done.output)
         assert done.stdout
     for snippet in blocks(page, "python"):

@@ -106,6 +106,8 @@ def test_instances_as_people_save_them(saved, text):
     [
         ("onnx,vnnlib,timeout\n", "no instance"),
         ("\na.onnx\nb.onnx,p.vnnlib,1", ":2: expected"),
+        ("a.onnx;p.vnnlib;1\nb.onnx,q.vnnlib,1\nc.onnx,r.vnnlib,1", ":1: expected"),
+        ("a.onnx p.vnnlib 1\nb.onnx,q.vnnlib,1", ":1: expected"),
         ("a.onnx,p.vnnlib,soon", ":1: the timeout"),
         ("a.onnx,p.vnnlib,-1", "timeout"),
         ('a.onnx,p.vnnlib,"1,200"', "timeout"),
@@ -115,6 +117,12 @@ def test_instances_as_people_save_them(saved, text):
 def test_bad_instances(saved, text, message):
     with pytest.raises(InputError, match=message):
         read_instances(saved(text))
+
+
+def test_a_first_row_with_unusual_names_is_no_header(saved):
+    saved("", "net.pb")
+    rows = read_instances(saved("file.csv\nmodel,property\nnet.pb,p.txt\nb.onnx,q.vnnlib\n"))
+    assert [row.onnx for row in rows] == ["net.pb", "b.onnx"]
 
 
 def test_cells_never_start_a_formula():
@@ -143,6 +151,8 @@ def test_points_as_people_save_them(saved, text, labels):
     [
         ("a,b\n", "no points"),
         ("1,2,3,4\n", "takes 2 inputs"),
+        ("0.5 1.5\n3,4\n", ":1: the row has 1"),
+        ("0.5;1.5\n3,4\n5,6\n", ":1: the row has 1"),
         ("1,2\n3\n", ":2: the row has 1"),
         ("1,x\n3,4\n", ":1: column 2"),
         ("1,2\n3,nan\n", ":2: column 2"),

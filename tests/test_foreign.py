@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from batched_networks import Graph, region
+from models import Graph
+from properties import region, write_property
 
 from vere_spec.budget import Budget
 from vere_spec.network.builder import Unsupported
@@ -24,11 +25,8 @@ from vere_spec.verifier.proof import Settings
 extra = pytest.mark.skipif(not all(map(find_spec, foreign.INSTALL)), reason="needs the lirpa extra and auto_LiRPA")
 
 
-def write_property(folder, inputs, *asserts, lower=-1, upper=1):
-    lines = [f"(declare-const X_{i} Real)" for i in range(inputs)] + ["(declare-const Y_0 Real)"]
-    lines += [f"(assert (>= X_{i} {lower})) (assert (<= X_{i} {upper}))" for i in range(inputs)]
-    (folder / "bad.vnnlib").write_text("\n".join(lines + [f"(assert {text})" for text in asserts]))
-    return read_property(folder / "bad.vnnlib")
+def on_cube(folder, inputs, bad, lower=-1, upper=1):
+    return read_property(write_property(folder / "bad.vnnlib", [lower] * inputs, [upper] * inputs, 1, bad))
 
 
 def summed(folder, operator, shape=(1, 2)):
@@ -44,15 +42,15 @@ def verdict(model, prop, arithmetic="real", attack=True):
 def test_without_the_extra_a_violation_is_found_and_the_rest_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr(foreign, "find_spec", lambda name: None)
     model = summed(tmp_path, "Sin")
-    assert verdict(model, write_property(tmp_path, 2, "(>= Y_0 1.68)")).verdict == "violated"
-    found = verdict(model, write_property(tmp_path, 2, "(>= Y_0 1.7)"))
+    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.68)")).verdict == "violated"
+    found = verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.7)"))
     assert found.verdict == "unknown" and not found.timed_out
     assert all(part in found.reason for part in ("Sin", 'pip install ".[lirpa]"', f"--no-deps {foreign.LIRPA}"))
     assert foreign.LIRPA in (Path(__file__).parents[1] / "docs/other-operators.md").read_text()
 
 
 def test_a_supported_graph_imports_nothing_of_the_extra(tmp_path):
-    model, prop = summed(tmp_path, "Tanh"), write_property(tmp_path, 2, "(>= Y_0 1.7)")
+    model, prop = summed(tmp_path, "Tanh"), on_cube(tmp_path, 2, "(>= Y_0 1.7)")
     script = (
         "import sys, vere_spec; print(vere_spec.verify(*sys.argv[1:]).verdict,"
         "{'onnx2torch', 'auto_LiRPA', 'vere_spec.verifier.conversion'} & set(sys.modules))"
@@ -69,7 +67,7 @@ def test_the_falsifier_follows_a_gradient_that_it_is_given(tmp_path):
 
 
 def test_the_referee_attacks_afresh_only_once_a_proof_drags_on(tmp_path, monkeypatch):
-    model, prop = summed(tmp_path, "Sin"), write_property(tmp_path, 2, "(>= Y_0 1.9)", lower=-3, upper=3)
+    model, prop = summed(tmp_path, "Sin"), on_cube(tmp_path, 2, "(>= Y_0 1.9)", lower=-3, upper=3)
     clock = SimpleNamespace(monotonic=lambda: 0.0)
     monkeypatch.setattr(sys.modules[decide.__module__], "time", clock)
     falsifier = Falsifier(model.function, prop.regions[0], np.random.default_rng(0), Budget())
@@ -134,11 +132,11 @@ def test_a_crash_a_contradicted_bound_or_a_spent_budget_proves_nothing():
 @pytest.mark.parametrize("shape", [(1, 2), (2,)])
 def test_a_proof_is_labelled_real_valued_and_silent(shape, tmp_path, capfd):
     model, before = summed(tmp_path, "Sin", shape), (list(logging.root.handlers), sys.getrecursionlimit())
-    safe = write_property(tmp_path, 2, "(>= Y_0 1.69)")
+    safe = on_cube(tmp_path, 2, "(>= Y_0 1.69)")
     real, rounded = verdict(model, safe), verdict(model, safe, "float")
     assert real.verdict == "holds" and "auto_LiRPA" in real.reason
     assert rounded.verdict == "unknown" and "--arithmetic real" in rounded.reason
-    assert verdict(model, write_property(tmp_path, 2, "(>= Y_0 1.68)"), attack=False).verdict == "violated"
+    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.68)"), attack=False).verdict == "violated"
     assert capfd.readouterr() == ("", "") and before == (logging.root.handlers, sys.getrecursionlimit())
 
 
@@ -147,9 +145,7 @@ def test_gradients_find_what_sampling_misses_in_an_old_opset(tmp_path):
     proto = summed(tmp_path, "Sin", (1, 200)).stored.proto
     proto.opset_import[0].version = 8
     onnx.save(proto, tmp_path / "old.onnx")
-    found = verdict(
-        Model.load(tmp_path / "old.onnx"), write_property(tmp_path, 200, "(>= Y_0 195)", lower=-1.5, upper=3)
-    )
+    found = verdict(Model.load(tmp_path / "old.onnx"), on_cube(tmp_path, 200, "(>= Y_0 195)", lower=-1.5, upper=3))
     assert found.verdict == "violated" and not found.branches
 
 
@@ -170,7 +166,7 @@ def test_a_conversion_that_differs_is_refused(tmp_path, monkeypatch):
 
     other = summed(tmp_path, "Atan").stored.proto
     monkeypatch.setattr(conversion, "_readable", lambda proto: other)
-    found = verdict(summed(tmp_path, "Sin"), write_property(tmp_path, 2, "(>= Y_0 1.7)"))
+    found = verdict(summed(tmp_path, "Sin"), on_cube(tmp_path, 2, "(>= Y_0 1.7)"))
     assert found.verdict == "unknown" and "differs from onnxruntime" in found.reason
 
 
@@ -236,7 +232,7 @@ def test_rules_that_are_wrong_are_not_used(name, tmp_path):
 
 @extra
 def test_a_logarithm_near_zero_is_not_clamped_into_a_proof(tmp_path):
-    prop = write_property(tmp_path, 1, "(<= Y_0 -50)", lower=1e-30)
+    prop = on_cube(tmp_path, 1, "(<= Y_0 -50)", lower=1e-30)
     assert verdict(summed(tmp_path, "Log", (1, 1)), prop, attack=False).verdict != "holds"
 
 
@@ -253,5 +249,5 @@ def test_torch_exports_are_proved(dynamo, approximate, tmp_path):
     model = Model.load(tmp_path / "m.onnx")
     highest = model(np.mgrid[-1:1:41j, -1:1:41j].reshape(2, -1).T).max()
     for step, expected in ((1e-3, "holds"), (-1e-3, "violated")):
-        found = verdict(model, write_property(tmp_path, 2, f"(>= Y_0 {highest + step})"), attack=False)
+        found = verdict(model, on_cube(tmp_path, 2, f"(>= Y_0 {highest + step})"), attack=False)
         assert found.verdict == expected, found.reason

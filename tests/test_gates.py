@@ -8,7 +8,9 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
-from suite_files import command, write_query, write_split_model, write_toys
+from commands import command
+from models import save_toy_with_side_file
+from properties import write_query
 
 import vere_spec
 from vere_spec.cli import solver
@@ -17,11 +19,7 @@ from vere_spec.testing import assert_holds
 REPORTS = "--result", "result.txt", "--junit", "junit.xml", "--summary", "summary.md"
 SCRIPTS = Path(__file__).resolve().parents[1] / "vnncomp"
 
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    write_toys(tmp_path)
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("toys")
 
 
 def solve(*words, model="net=toy.onnx"):
@@ -57,7 +55,7 @@ def test_the_witness_reads_back_exactly():
 
 @pytest.mark.parametrize("target", ["split.onnx", "split.onnx.data", "safe.vnnlib", "safe.vnnlib/x", ".", "junit.xml"])
 def test_a_bad_output_is_refused_before_the_work(target):
-    write_split_model(Path("split.onnx"))
+    save_toy_with_side_file(Path("split.onnx"))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     done = command("verify", "split.onnx", "safe.vnnlib", "--junit", "junit.xml", "--result", target)
     assert (done.exit_code, done.stdout) == (2, "")
@@ -142,3 +140,26 @@ def test_the_solver_describes_itself():
     assert lowest <= 8 and 21 <= highest <= onnx.defs.onnx_opset_version()
     assert all(map(onnx.defs.has, ask("supports", "--onnx-operators")))
     assert command("supports", "--colours", app=solver.app).exit_code == 2
+
+
+def test_a_repair_is_not_reported_as_a_pass():
+    failed = vere_spec.repair("toy.onnx", "unsafe.vnnlib", max_deviation=0)
+    assert failed.status == "failed"
+    with pytest.raises(vere_spec.InputError, match="RepairResult"):
+        vere_spec.write_reports(failed, summary="summary.md", junit="junit.xml")
+    assert not Path("summary.md").exists() and not Path("junit.xml").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "verify toy.onnx --junit unsafe.vnnlib safe.vnnlib",
+        "verify --summary toy.onnx unsafe.vnnlib safe.vnnlib",
+        "repair toy.onnx -o unsafe.vnnlib safe.vnnlib",
+    ],
+)
+def test_an_option_without_its_value_swallows_no_input(words):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    done = command(*words.split())
+    assert done.exit_code == 2 and "would overwrite a" in done.stderr
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -12,10 +12,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from patch_models import save_dense, save_graph, save_points
+from commands import command, write_table
+from models import (
+    backdoor_samples,
+    save_backdoored,
+    save_dense,
+    save_graph,
+    save_points,
+    save_toy,
+    save_toy_with_side_file,
+)
 from PIL import Image
-from suite_files import command, write_model, write_property, write_split_model, write_table, write_toys
-from test_backdoor import classifier, samples
+from properties import write_property, write_threshold
 
 import vere_spec
 from vere_spec.api.inputs import load
@@ -26,11 +34,7 @@ from vere_spec.suites.jobs import BatchResult
 
 LOOSE = {"decision": "none", "max_deviation": 10}
 
-
-@pytest.fixture(autouse=True)
-def toys(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_toys(tmp_path)
+pytestmark = pytest.mark.usefixtures("toys")
 
 
 def read(path):
@@ -51,13 +55,6 @@ def redness(picture):
     return ((red > green + 40) & (abs(green - blue) < 30)).mean()
 
 
-def write_box(path, inputs, outputs, bad, upper=1):
-    lines = [f"(declare-const {v}_{i} Real)" for v, count in (("X", inputs), ("Y", outputs)) for i in range(count)]
-    lines += [f"(assert (>= X_{i} 0)) (assert (<= X_{i} {upper}))" for i in range(inputs)]
-    path.write_text("\n".join([*lines, f"(assert {bad})"]))
-    return path
-
-
 def test_a_repair_is_recorded_in_full(tmp_path):
     result = vere_spec.demo("demo", report="page.html")
     word, text, pictures = read(tmp_path / "page.html")
@@ -73,7 +70,7 @@ def test_a_repair_is_recorded_in_full(tmp_path):
 
 
 def test_the_command_and_side_files_are_recorded(tmp_path, monkeypatch):
-    write_split_model(tmp_path / "my toy.onnx")
+    save_toy_with_side_file(tmp_path / "my toy.onnx")
     words = ["check", "my toy.onnx", "toy.onnx", "unsafe.vnnlib", "--keep", "safe.vnnlib", "--seed", "7"]
     monkeypatch.setattr(sys, "argv", ["vere-spec", *words])
     assert command(*words, "--report", "page.html").exit_code == 1
@@ -105,7 +102,7 @@ def test_every_shape_of_model_has_pictures(tmp_path, inputs, outputs, upper, dec
     weights = np.random.default_rng(0).uniform(0, 1 / inputs, (outputs, inputs))
     for name, bias in (("old.onnx", 1), ("new.onnx", -1)):
         save_dense(tmp_path / name, [(weights, bias * np.eye(outputs)[0])])
-    write_box(tmp_path / "p.vnnlib", inputs, outputs, "(>= Y_0 1)", upper)
+    write_property(tmp_path / "p.vnnlib", [0] * inputs, [upper] * inputs, outputs, "(>= Y_0 1)")
     vere_spec.check("old.onnx", "new.onnx", "p.vnnlib", decision=decision, report="page.html")
     _, text, pictures = read(tmp_path / "page.html")
     assert len(pictures) == 3 and "could not" not in text
@@ -122,7 +119,7 @@ def test_a_graph_that_cannot_be_bounded(tmp_path):
 
 def test_the_slice_goes_through_the_worst_point(tmp_path):
     save_dense(tmp_path / "sum.onnx", [([[0.1, 3, 0, 2]], [0])])
-    model, (prop,) = load("sum.onnx", [write_box(tmp_path / "p.vnnlib", 4, 1, "(>= Y_0 4)")])
+    model, (prop,) = load("sum.onnx", [write_property(tmp_path / "p.vnnlib", [0] * 4, [1] * 4, 1, "(>= Y_0 4)")])
     centre = slices.worst_point(model, prop, [0, 1, 0, 0.5], np.random.default_rng(0))
     plane = slices.cut([model], prop, centre, model, ())
     across, up = np.meshgrid(*plane.ticks)
@@ -138,7 +135,7 @@ def test_acas_xu_is_known_by_its_bytes(tmp_path, shared):
     content = gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()
     (tmp_path / "renamed.onnx.gz").write_bytes(gzip.compress(content))
     assert labels.labels_of(tmp_path / "renamed.onnx.gz") is labels.ACAS_XU
-    assert labels.labels_of(write_model(tmp_path / "ACASXU_run2a_2_1_batch_2000.onnx")) == labels.Labels()
+    assert labels.labels_of(save_toy(tmp_path / "ACASXU_run2a_2_1_batch_2000.onnx")) == labels.Labels()
     (region,) = load(source, [collision.spec(2)])[1][0].regions
     lowest = [quantity.physical(x) for quantity, x in zip(labels.ACAS_XU.inputs, region.lower, strict=True)]
     assert lowest == pytest.approx([55947.691, -np.pi, -np.pi, 1145, 0], abs=1e-3)
@@ -151,9 +148,10 @@ def test_acas_xu_is_known_by_its_bytes(tmp_path, shared):
 
 def test_a_backdoor(tmp_path):
     files = [
-        save_points(tmp_path / f"{name}.npz", *samples(seed, seed)) for seed, name in enumerate(("clean", "poisoned"))
+        save_points(tmp_path / f"{name}.npz", *backdoor_samples(seed, seed))
+        for seed, name in enumerate(("clean", "poisoned"))
     ]
-    result = vere_spec.backdoor(classifier(tmp_path / "model.onnx"), *files, "out.onnx", report="page.html")
+    result = vere_spec.backdoor(save_backdoored(tmp_path / "model.onnx"), *files, "out.onnx", report="page.html")
     word, text, pictures = read(tmp_path / "page.html")
     assert word == "removed" and "not proved" in text and len(pictures) == 4
     assert f"Attack success 100.00% 0.00% {result.attack_samples} triggered" in text
@@ -171,7 +169,7 @@ def test_a_batch_of_repairs(tmp_path):
 
 def test_a_thousand_rows_stay_small(tmp_path):
     (row,) = vere_spec.batch(write_table(tmp_path, "toy.onnx unsafe.vnnlib"), "out", jobs=1).rows
-    rows = [replace(row, vnnlib=write_property(tmp_path / f"p{i}.vnnlib", 0.99).name) for i in range(1000)]
+    rows = [replace(row, vnnlib=write_threshold(tmp_path / f"p{i}.vnnlib", 0.99).name) for i in range(1000)]
     table = write_table(tmp_path, *((row.onnx, row.vnnlib) for row in rows))
     result = BatchResult.of(rows, "verify", tmp_path / "out", 0, 1.0, "")
     page.write_page(tmp_path / "page.html", Call.of(instances.batch, (table, "out"), {}, ""), result, {})
@@ -208,7 +206,7 @@ def test_an_input_that_changes_is_flagged(tmp_path):
     original = digest(tmp_path / "safe.vnnlib")
 
     def swap(step, _):
-        write_property(tmp_path / "safe.vnnlib", 3)
+        write_threshold(tmp_path / "safe.vnnlib", 3)
 
     vere_spec.verify("toy.onnx", tmp_path.glob("safe.*"), progress=swap, report="page.html")
     _, text, pictures = read(tmp_path / "page.html")

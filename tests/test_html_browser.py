@@ -7,7 +7,9 @@ import shutil
 import subprocess
 
 import pytest
-from suite_files import write_model, write_property, write_table
+from commands import write_table
+from models import save_toy
+from properties import write_threshold
 
 import vere_spec
 
@@ -87,7 +89,7 @@ def browser(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["repair", "batch"])
 def test_the_page_is_offline_quiet_and_fits(browser, tmp_path, kind):
-    model, prop = write_model(tmp_path / f"{NAME}.onnx"), write_property(tmp_path / f"{NAME}.vnnlib", 0.99)
+    model, prop = save_toy(tmp_path / f"{NAME}.onnx"), write_threshold(tmp_path / f"{NAME}.vnnlib", 0.99)
     page = tmp_path / "page.html"
     options = {"decision": "none", "max_deviation": 10, "report": page}
     if kind == "repair":

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from patch_models import random_layers, save_dense
+from models import random_layers, save_dense
+from properties import region
 from scipy import sparse
 from scipy.optimize import linprog
 
@@ -13,7 +14,6 @@ from vere_spec.network.model import Model
 from vere_spec.repairer.lp import LinearProgram
 from vere_spec.repairer.minimal import Constraints, Infeasible, Unsolved, size, smallest_change
 from vere_spec.repairer.task import Options, Target, Task
-from vere_spec.spec.region import Condition, Region
 
 NORMS = ["linf", "l1"]
 
@@ -77,11 +77,10 @@ def task(folder, last=None, **options):
     network = Model.load(save_dense(folder / "m.onnx", layers, last=last)).network
     x = rng.uniform(-1, 1, (3000, 2))
     centre = x[np.abs(network(x)[:, 0] - network(x)[:, 1:].max(axis=1) - 1).argmin()]
-    condition = Condition(np.array([[-1.0, 1, 0], [-1, 0, 1]]), None, np.zeros(2), (np.arange(2),))
-    region = Region(centre - 0.1, centre + 0.1, np.zeros((0, 2)), np.zeros(0), condition)
-    points = rng.uniform(region.lower, region.upper, (200, 2))
-    target = Target(region, True, 0.01, points, points[:0], np.zeros((0, 2, 2)))
-    behaviour = Behaviour(surroundings([region]), ("argmax",), min_agreement=0)
+    box = region(centre - 0.1, centre + 0.1, [[-1, 1, 0], [-1, 0, 1]], [0, 0])
+    points = rng.uniform(box.lower, box.upper, (200, 2))
+    target = Target(box, True, 0.01, points, points[:0], np.zeros((0, 2, 2)))
+    behaviour = Behaviour(surroundings([box]), ("argmax",), min_agreement=0)
     return Task(network, (target,), behaviour, Options("lp", **options), 200, rng, Budget())
 
 

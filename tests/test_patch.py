@@ -3,12 +3,12 @@ import json
 
 import numpy as np
 import pytest
-from patch_models import SLIDES, differences, random_layers, run, save_condition, save_dense, save_graph, save_points
-from typer.testing import CliRunner
+from commands import command
+from models import SLIDES, differences, random_layers, run, save_dense, save_graph, save_points
+from properties import write_condition
 
 from vere_spec.api.patching import patch
 from vere_spec.budget import Budget
-from vere_spec.cli.main import app
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
 from vere_spec.patcher import derived
@@ -22,10 +22,7 @@ from vere_spec.repairer.minimal import size
 NORMS = ["linf", "l1"]
 BELOW = "(or " + " ".join(f"(<= Y_{j} Y_{i})" for i in (0, 1) for j in (2, 3, 4)) + ")"
 
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def distance(norm, model="m.onnx"):
@@ -50,7 +47,7 @@ def test_the_slides_example(tmp_path, layer, norm, cost):
     files = (
         save_dense("m.onnx", SLIDES),
         save_points("p.npz", [[3, 4]]),
-        save_condition(tmp_path / "q", 2, "(< Y_0 Y_1)"),
+        write_condition(tmp_path / "q", 2, "(< Y_0 Y_1)"),
     )
     result = patch(*files, output="out.onnx", layer=layer, norm=norm, margin=0)
     assert (result.cost, result.lower_bound) == pytest.approx((cost, cost), rel=1e-5)
@@ -63,7 +60,7 @@ def test_the_slides_example(tmp_path, layer, norm, cost):
 @pytest.mark.parametrize("margin", [0, None])
 def test_a_tie_that_is_the_bad_case_is_never_written(tmp_path, margin):
     """At 2/7 both hidden neurons are off. The first must be switched on, which takes 5/7."""
-    bad = save_condition(tmp_path / "q", 2, "(<= Y_0 Y_1)")
+    bad = write_condition(tmp_path / "q", 2, "(<= Y_0 Y_1)")
     files = save_dense("m.onnx", SLIDES), save_points("p.npz", [[3, 4]]), bad
     result = patch(*files, output="out.onnx", layer=1, margin=margin)
     assert (result.cost, distance("linf")) == pytest.approx((2 / 7 if margin == 0 else 5 / 7, 5 / 7), rel=1e-3)
@@ -77,7 +74,7 @@ def test_a_tie_that_is_the_bad_case_is_never_written(tmp_path, margin):
 def test_the_acas_xu_table(shared, tmp_path, count, linf, l1):
     model = shared / "benchmarks/acasxu/onnx/ACASXU_run2a_2_9_batch_2000.onnx"
     x = np.loadtxt(shared / "minimal/acasxu_2_9_points.csv", delimiter=",")[:count]
-    files = model, save_points("p.npz", x), save_condition(tmp_path / "q", 5, BELOW)
+    files = model, save_points("p.npz", x), write_condition(tmp_path / "q", 5, BELOW)
     for norm, margin, cost, digits in ("linf", 0.01, linf, 8), ("l1", 0.001, l1, 7):
         result = patch(*files, output="out.onnx", norm=norm, margin=margin)
         assert result.cost == pytest.approx(cost, abs=10**-digits)
@@ -91,7 +88,7 @@ def test_a_choice_of_atoms_is_solved_to_the_true_minimum(tmp_path, norm):
     network = Model.load(tmp_path / save_dense("m.onnx", random_layers(rng, 2, 6, 3))).network
     x = rng.normal(size=(200, 2)).astype(np.float32)
     x = x[network(x).argmax(axis=1) == 0][:4]
-    bad = save_condition(tmp_path / "q", 3, "(and (>= Y_0 Y_1) (>= Y_0 Y_2))")
+    bad = write_condition(tmp_path / "q", 3, "(and (>= Y_0 Y_1) (>= Y_0 Y_2))")
     result = patch("m.onnx", save_points("p.npz", x), bad, output="out.onnx", norm=norm, margin=0)
     every, layer = Demands.deciding(np.zeros(4, int), "argmin", x, 3, 0), Layer.of(network, 3, x)
     costs = []
@@ -147,7 +144,7 @@ def test_written_models_give_the_labels(dtype, last):
 @pytest.mark.parametrize("last", ["Softmax", "Sigmoid", "Tanh", "Relu"])
 def test_a_threshold_behind_a_last_activation(tmp_path, last):
     x, _ = classifier(1, last=last)
-    bad = save_condition(tmp_path / "q", 3, "(or (<= Y_1 0.4) (>= Y_1 0.6))")
+    bad = write_condition(tmp_path / "q", 3, "(or (<= Y_1 0.4) (>= Y_1 0.6))")
     result = patch("m.onnx", "p.npz", bad, output="out.onnx", margin=0.05, timeout=2)
     assert (np.abs(run("out.onnx", x)[:, 1].astype(float) - 0.5) <= 0.05).all()
     assert result.minimal == (last != "Softmax")
@@ -240,7 +237,7 @@ def test_no_time_is_unknown(tmp_path):
     ],
 )
 def test_bad_input_is_named(tmp_path, x, y, options, message):
-    save_condition(tmp_path / "q", 3, "(<= Y_0 Y_2)")
+    write_condition(tmp_path / "q", 3, "(<= Y_0 Y_2)")
     with pytest.raises(InputError, match=message):
         patch(save_dense("m.onnx", SLIDES), save_points("p.npz", x, y), **{"output": "out.onnx", **options})
     assert not (tmp_path / "out.onnx").exists()
@@ -278,7 +275,7 @@ def test_two_cuts_combine_their_costs(norm):
 def test_several_layers_are_cheaper_on_acas_xu(shared, tmp_path):
     model = shared / "benchmarks/acasxu/onnx/ACASXU_run2a_2_9_batch_2000.onnx"
     x = np.loadtxt(shared / "minimal/acasxu_2_9_points.csv", delimiter=",")[:2]
-    files = model, save_points("p.npz", x), save_condition(tmp_path / "q", 5, BELOW)
+    files = model, save_points("p.npz", x), write_condition(tmp_path / "q", 5, BELOW)
     result = patch(*files, output="out.onnx", margin=0.01, split=[4], timeout=60)
     assert result.last_layer_cost == pytest.approx(0.00170644, abs=1e-8)
     assert distance("linf", model) < 0.95 * result.last_layer_cost
@@ -287,17 +284,17 @@ def test_several_layers_are_cheaper_on_acas_xu(shared, tmp_path):
 
 def test_the_command():
     classifier(points=2, sizes=(3, 4, 4, 3))
-    command = "patch m.onnx p.npz -o out.onnx"
-    shown = CliRunner().invoke(app, f"{command} --layer -2 --margin 0")
+    words = "patch", "m.onnx", "p.npz", "-o", "out.onnx"
+    shown = command(*words, "--layer", "-2", "--margin", "0")
     assert shown.exit_code == 0 and "the minimum" in shown.stdout
-    report = json.loads(CliRunner().invoke(app, f"{command} --split 1 2 --json").stdout)
+    report = json.loads(command(*words, "--split", "1", "2", "--json").stdout)
     assert [change["layer"] for change in report["layers"]] == [1, 2, 3]
     assert report["cost"] == pytest.approx(distance("linf"))
-    assert CliRunner().invoke(app, f"{command} --layer 9").exit_code == 2
+    assert command(*words, "--layer", "9").exit_code == 2
 
 
 @pytest.mark.parametrize("layer", [1, -1])
 def test_a_threshold_beyond_the_last_activations_range_is_impossible(tmp_path, layer):
     classifier(last="Sigmoid")
-    bad = save_condition(tmp_path / "q", 3, "(<= Y_0 1.5)")
+    bad = write_condition(tmp_path / "q", 3, "(<= Y_0 1.5)")
     assert patch("m.onnx", "p.npz", bad, output="out.onnx", layer=layer).status == "impossible"

@@ -11,6 +11,7 @@ from campaign.formulas import Atom, Formula
 from campaign.graphs import TYPES, Graph, Refused, dense
 from hypothesis import given
 from hypothesis import strategies as st
+from properties import at_most
 
 from vere_spec.bounds.batched import circuit
 from vere_spec.bounds.batched.outputs import output_bounds
@@ -20,7 +21,6 @@ from vere_spec.bounds.compiled.searcher import Searcher
 from vere_spec.budget import Budget
 from vere_spec.network.operators import Relu
 from vere_spec.network.rounding import Rounding
-from vere_spec.spec.region import Condition, Region
 from vere_spec.verifier import branching, splitting
 from vere_spec.verifier.batched.goal import Clauses
 from vere_spec.verifier.proof import Settings, Witness
@@ -95,12 +95,6 @@ def skip_a_batched_branch(patch):
 def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):
     plant(monkeypatch)
     assert any(engine in fault for number in range(100) for fault in Trial(1, number, tmp_path).run().faults)
-
-
-def at_most(row, limit, lower, upper):
-    """The region in which `row @ y <= limit` is bad."""
-    condition = Condition(np.array([row], float), None, np.array([-limit], float), (np.array([0]),))
-    return Region(np.array(lower, float), np.array(upper, float), np.zeros((0, len(lower))), np.zeros(0), condition)
 
 
 def status(engine, model, region, arithmetic="float"):

@@ -5,9 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from suite_files import command, write_toys
+from commands import command
 
 import vere_spec
 from vere_spec.budget import Budget
@@ -18,11 +19,7 @@ COMMANDS = ("demo", "verify", "falsify", "repair", "check", "batch", "patch", "w
 PAGES = [(app, words) for words in ("", *COMMANDS, "acasxu", "acasxu verify", "acasxu repair")]
 PAGES += [(solver.app, words) for words in ("", "verify", "supports")]
 
-
-@pytest.fixture(autouse=True)
-def toys(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_toys(tmp_path)
+pytestmark = pytest.mark.usefixtures("toys")
 
 
 def start(*words, setup="", **streams):
@@ -71,6 +68,14 @@ def test_a_library_cannot_print_into_the_json():
     assert json.loads(out)["verdict"] == "holds" and "noise" in err
 
 
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_report_on_stdout_does_not_replace_the_log(toys, mode):
+    with (toys / "log").open(mode) as log:
+        print("earlier", file=log, flush=True)
+        start("verify", "toy.onnx", "safe.vnnlib", "--result", "/dev/stdout", stdout=log).communicate()
+    assert (toys / "log").read_text().split()[:3] == ["earlier", "unsat", "holds"]
+
+
 def test_a_closed_pipe_keeps_the_exit_code():
     reader, writer = os.pipe()
     os.close(reader)
@@ -97,6 +102,12 @@ import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
     process.send_signal(signal.SIGINT)
     out, err = process.communicate(timeout=120)
     assert (process.returncode, json.loads(out)["exit_code"], err) == (130, 130, "error: interrupted\n")
+
+
+@pytest.mark.parametrize("make", [Path.mkdir, Path.touch])
+def test_the_demo_leaves_a_folder_with_a_clash_alone(toys, make):
+    make(toys / "airspace.vnnlib")
+    assert command("demo", "-o", toys).exit_code == 2 and not (toys / "avoid.onnx").exists()
 
 
 def test_every_step_of_a_round_names_it():

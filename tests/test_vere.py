@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from patch_models import differences, random_layers, run, save_dense, save_graph
+from models import differences, random_layers, run, save_dense, save_graph
 
 import vere_spec
 from vere_spec.budget import Budget

@@ -2,17 +2,15 @@ import json
 
 import numpy as np
 import pytest
-from patch_models import SLIDES, save_dense, save_points
-from typer.testing import CliRunner
+from commands import command
+from models import SLIDES, save_dense, save_points
 
 from vere_spec.api.watermarks import watermark
-from vere_spec.cli.main import app
 from vere_spec.errors import InputError
 
 
 @pytest.fixture
-def slides(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def slides(in_tmp_path):
     return save_dense("m.onnx", SLIDES)
 
 
@@ -67,6 +65,6 @@ def test_bad_input_is_named(slides, y, last, options, message):
 def test_the_command(slides):
     save_points("a.npz", [[3, 4]], [1])
     save_points("[b].npz", [[1, 0]])
-    command = "watermark m.onnx a.npz [b].npz --together 1 --data a.npz"
-    assert CliRunner().invoke(app, command).stdout.splitlines()[2].split() == ["a.npz", "[b].npz"]
-    assert json.loads(CliRunner().invoke(app, f"{command} --json").stdout)["mean_cost"] == pytest.approx(2 / 3)
+    words = "watermark", "m.onnx", "a.npz", "[b].npz", "--together", "1", "--data", "a.npz"
+    assert command(*words).stdout.splitlines()[2].split() == ["a.npz", "[b].npz"]
+    assert json.loads(command(*words, "--json").stdout)["mean_cost"] == pytest.approx(2 / 3)
