@@ -14,7 +14,6 @@ from vere_spec.network.builder import Unsupported
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import import_graph
-from vere_spec.network.operators import Affine
 from vere_spec.network.rounding import Rounding
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
@@ -99,22 +98,15 @@ def _agrees(network: Network, runtime: Runtime) -> bool:
         close = 64 * np.finfo(network.precision).eps * np.abs(ours).max(axis=1, keepdims=True)
         if (gap <= close).all():
             return True
-        noise = np.max([np.abs(_with_rounding_noise(network, x, rng) - ours) for _ in range(8)], axis=0)
+        errors = Rounding.of(network, "float").errors(network, network.trace(x))
+        noise = np.max([np.abs(_with_noise(network, x, errors, rng) - ours) for _ in range(8)], axis=0)
         return not (gap > close + 8 * noise.max(axis=1, keepdims=True)).any()
 
 
-def _with_rounding_noise(network: Network, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The outputs when each node errs by as much as it may, in a random direction. NaN if it may overflow."""
-    rounding = Rounding.of(network, "float")
-    values, magnitudes = [x], [np.abs(x)]
-    for node in network.nodes[1:]:
-        operator = node.operator
-        value = operator.forward(*(values[i] for i in node.inputs))
-        if isinstance(operator, Affine):
-            magnitude = operator.absolute(rounding.floor).forward(*(magnitudes[i] for i in node.inputs))
-            error = np.where(magnitude < rounding.ceiling, rounding.relative(operator.roundings) * magnitude, np.nan)
-        else:
-            magnitude, error = np.abs(value), np.array(rounding.curve)
+def _with_noise(network: Network, x: np.ndarray, errors: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    """The outputs when each node errs by so much, in a random direction."""
+    values = [x]
+    for node, error in zip(network.nodes[1:], errors[1:], strict=True):
+        value = node.operator.forward(*(values[i] for i in node.inputs))
         values.append(value + error * rng.choice([-1.0, 1.0], value.shape))
-        magnitudes.append(magnitude)
     return values[-1]

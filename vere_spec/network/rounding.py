@@ -19,6 +19,7 @@ from typing import Literal
 import numpy as np
 
 from vere_spec.network.graph import Network
+from vere_spec.network.operators import Affine
 
 Arithmetic = Literal["float", "real"]
 
@@ -66,6 +67,19 @@ class Rounding:
     def softmax(self, size: int) -> float:
         """The absolute error allowed to each output of a Softmax."""
         return (size + 32) * (self.unit + DOUBLE_UNIT)
+
+    def errors(self, network: Network, values: list[np.ndarray]) -> list[np.ndarray]:
+        """About how far each node of a `trace` may err by itself; NaN if it may overflow. No proof rests on this."""
+        errors, magnitudes = [np.zeros(())], [np.abs(values[0])]
+        for node, value in zip(network.nodes[1:], values[1:], strict=True):
+            if isinstance(node.operator, Affine):
+                magnitude = node.operator.absolute(self.floor).forward(*(magnitudes[i] for i in node.inputs))
+                error = np.where(magnitude < self.ceiling, self.relative(node.operator.roundings) * magnitude, np.nan)
+            else:
+                magnitude, error = np.abs(value), np.array(self.curve)
+            errors.append(error)
+            magnitudes.append(magnitude)
+        return errors
 
     def box(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A box that holds every input of a region as the network sees it: after the cast to its input type.

@@ -16,12 +16,14 @@ from vere_spec.verifier import splitting
 from vere_spec.verifier.decide import SPLITTING_SUFFICES, Decision, decide
 from vere_spec.verifier.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.verifier.proof import Settings
-from vere_spec.verifier.splitting import Boxes, Splitting
+from vere_spec.verifier.splitting import Splitting
 
 WEAK_POINTS = 256
 """How many weak points end a search."""
-PATIENCE = 5e10
-"""The work after which input splitting has stalled, if it has proved nothing. Progress buys up to five times that."""
+PATIENCE, PATIENT_BOXES = 2e9, 100
+"""Input splitting has stalled if it has proved nothing after this much work, and that of so many of its dearest boxes.
+
+Progress buys up to five times as much."""
 FIRST_SECONDS = 5.0
 """The general prover's time for one property. It grows whenever it runs out."""
 
@@ -34,7 +36,7 @@ class Examiner:
 
     def __init__(self, task: Task, settings: Settings) -> None:
         self._task, self._settings = task, settings
-        self._left: dict[Target, Boxes] = {}
+        self._left: dict[Target, Splitting] = {}
         self._stalls: Counter[Target] = Counter()
         self._setbacks: Counter[Target] = Counter()
         self._seconds = FIRST_SECONDS
@@ -86,24 +88,26 @@ class Examiner:
         hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target] < 2
         return hopeful and splitting.applies(network, target.region)
 
-    def _search(self, network: Network, target: Target, start: Boxes | None, weak: float) -> bool:
-        """Whether input splitting proved the boxes `start`, or else the whole region."""
-        budget, search = self._task.budget, Splitting(network, target.region, self._settings.arithmetic, start)
-        failed, limit = search.open[:0], np.inf
+    def _search(self, network: Network, target: Target, earlier: Splitting | None, weak: float) -> bool:
+        """Whether input splitting proved what an `earlier` search left open, or else the whole region."""
+        budget, search = self._task.budget, Splitting(network, target.region, self._settings.arithmetic)
+        if earlier:
+            search.resume(earlier)
+        failed, limit, allowance = search.open[:0], np.inf, max(PATIENCE, PATIENT_BOXES * search.root_work)
         for stuck in search.waves(budget, weak):
             failed += stuck
             share = 1 - search.share(search.open + failed)
             limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
             budget.report(f"Proving, {self.boxes + search.visited:,} boxes", share)
-            patience = PATIENCE * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
+            patience = allowance * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
             if len(failed) >= WEAK_POINTS or search.work > min(limit, patience):
                 break
         self.boxes += search.visited
         if not len(failed) and not len(search.open):
             return True
 
-        self._left[target] = left = search.open + failed
-        self.state = f"the last proof covered {1 - search.share(left):.1%} of a region"
+        self._left[target], search.open = search, search.open + failed
+        self.state = f"the last proof covered {1 - search.share(search.open):.1%} of a region"
         if len(failed):
             points = search.inputs(failed.points[np.argsort(failed.margins)[:WEAK_POINTS]])
             falsifier = Falsifier(network, target.region, self._task.rng, budget, -np.inf)

@@ -12,6 +12,7 @@ from vere_spec.checker.behaviour import Behaviour
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.examiner import Examiner
 from vere_spec.repairer.targets import make_target, ordering_network
 from vere_spec.repairer.task import Method, Neuron, Options, Task
@@ -87,10 +88,12 @@ def repair(
     }
     found = {prop: x if len(x) else witnesses[prop] for prop, x in found.items()}
     network = ordering_network(model.network, properties, found)
+    rounding, nothing = (
+        Rounding.of(network, settings.arithmetic if options.proof else "real"),
+        np.zeros((0, network.inputs)),
+    )
     targets = tuple(
-        make_target(
-            network, region, found.get(prop, np.zeros((0, prop.inputs))), len(prop.regions) ** -0.5, rng, budget
-        )
+        make_target(network, region, found.get(prop, nothing), len(prop.regions) ** -0.5, rounding, rng, budget)
         for prop in properties
         for region in prop.regions
     )

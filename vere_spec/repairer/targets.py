@@ -10,6 +10,7 @@ from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.operators import Sigmoid, Softmax, Tanh
+from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.task import Target
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
@@ -18,6 +19,8 @@ from vere_spec.verifier.falsifier import Falsifier, affordable
 
 MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""
+ROUNDING_ROOM = 2.5
+"""The least margin, in rounding errors. Points count as weak under half of it."""
 
 
 def ordering_network(network: Network, properties: Sequence[Property], found: dict[Property, np.ndarray]) -> Network:
@@ -42,6 +45,7 @@ def make_target(
     region: Region,
     counterexamples: np.ndarray,
     effort: float,
+    rounding: Rounding,
     rng: np.random.Generator,
     budget: Budget,
 ) -> Target:
@@ -64,6 +68,19 @@ def make_target(
         margin = min(margin, 0.5 * np.quantile(safe, 0.1))
     noise = 32 * np.finfo(network.precision).eps * np.abs(evaluate(network, x) @ region.condition.on_outputs.T).max()
     weak = attacked[np.argsort(reached)[:32]]
+    if violated:
+        noise = max(noise, ROUNDING_ROOM * _rounding_error(network, region.condition, weak[:4], rounding))
     return Target(
         region, violated, float(max(margin, noise, 1e-30)), counterexamples, weak, np.zeros((0, 2, network.inputs))
     )
+
+
+@np.errstate(all="ignore")
+def _rounding_error(network: Network, condition: Condition, x: np.ndarray, rounding: Rounding) -> float:
+    """What a proof must allow for on the margin at these points, to first order."""
+    values = network.trace(x)
+    clauses = condition.clause_margins(x, values[-1]).argmin(axis=0)
+    atoms = condition.deciding_atoms(x, values[-1])[clauses, np.arange(len(x))]
+    parts = zip(network.gradients(values, condition.on_outputs[atoms]), rounding.errors(network, values), strict=True)
+    total = np.sum([(np.abs(gradient) * error).sum(axis=1) for gradient, error in parts], axis=0)
+    return float(np.nan_to_num(total, posinf=0).max())

@@ -158,10 +158,19 @@ class Junction:
     parts: tuple[Formula, ...]
 
     def holds(self, point: Point) -> bool:
-        for part in self.parts:
-            if part.holds(point) != self.is_and:
-                return not self.is_and
-        return self.is_and
+        if self.is_and:
+            return all(part.holds(point) for part in self.parts)
+        bounds, owners = self._boxes
+        ruled_out = np.bincount(owners[bounds.broken(point)], minlength=len(self.parts))
+        return any(self.parts[i].holds(point) for i in np.flatnonzero(ruled_out == 0))
+
+    @cached_property
+    def _boxes(self) -> tuple[Bounds, np.ndarray]:
+        """The bounds that the parts of an `or` start with, so that thousands are tested at once; and each one's part."""
+        firsts = (p.parts[0] if isinstance(p, Junction) and p.is_and and p.parts else p for p in self.parts)
+        boxes = {i: first for i, first in enumerate(firsts) if isinstance(first, Bounds)}
+        owners = np.array(list(boxes), int).repeat([len(box.index) for box in boxes.values()])
+        return Bounds.joined(list(boxes.values())), owners
 
     @cached_property
     def restricts_inputs(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.spec.formula import Formula, Point
-from vere_spec.spec.region import Region
+from vere_spec.spec.region import Region, members
 from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.witness import WrittenRegion
 
@@ -37,17 +37,15 @@ class Property:
     def contains(self, x: np.ndarray) -> np.ndarray:
         """[points]: whether some region contains each row of `x` [points, inputs]."""
         inside = np.zeros(len(x), bool)
-        for region in self.regions:
-            inside |= region.contains(x)
+        for _, rows in members(self.regions, x):
+            inside[rows] = True
         return inside
 
     def margin(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: at most zero where the point violates, and infinite outside every region."""
         margins = np.full(len(x), np.inf)
-        for region in self.regions:
-            inside = np.flatnonzero(region.contains(x))
-            if len(inside):
-                margins[inside] = np.minimum(margins[inside], region.condition.margin(x[inside], y[inside]))
+        for region, rows in members(self.regions, x):
+            margins[rows] = np.minimum(margins[rows], region.condition.margin(x[rows], y[rows]))
         return margins
 
     def is_witness(self, x: np.ndarray, y: np.ndarray) -> bool:

@@ -99,7 +99,7 @@ def _from_prover(falsifier: Falsifier) -> np.ndarray:
         for stuck in search.waves(falsifier.budget):
             found.append(search.inputs(stuck.points))
             search.open += search.halves(stuck)
-            if search.work > 4e10 or sum(map(len, found)) > 256:
+            if search.work > 1.5e9 or sum(map(len, found)) > 256:
                 break
     x = np.concatenate(found)
     return x[region.contains(x)]

@@ -29,11 +29,10 @@ class Chain:
     layers: tuple[Layer, ...]
     """From the free inputs to the atoms."""
     free: np.ndarray
-    lower: np.ndarray  # [all inputs]
-    upper: np.ndarray
     atom_inputs: np.ndarray  # [atoms, free inputs]
     first_constraint: int
     clauses: tuple[np.ndarray, ...]
+    own_error: float
 
 
 def is_chain(network: Network) -> bool:
@@ -41,12 +40,18 @@ def is_chain(network: Network) -> bool:
     return network.is_sequential and all(isinstance(node.operator, kinds) for node in network.nodes[1:])
 
 
-@np.errstate(all="ignore")  # an overflow shows in the ceilings
-def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
-    lower, upper = rounding.box(region.lower, region.upper)
+def free_and_fixed(lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of at least one free input, and a point [inputs] that is zero at those."""
     free = np.flatnonzero(lower < upper) if (lower < upper).any() else np.zeros(1, int)
     fixed = lower.copy()
     fixed[free] = 0
+    return free, fixed
+
+
+@np.errstate(all="ignore")  # an overflow shows in the ceilings
+def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
+    lower, upper = rounding.box(region.lower, region.upper)
+    free, fixed = free_and_fixed(lower, upper)
     layers = _layers(network, rounding, np.equal.outer(free, np.arange(len(fixed))).astype(float), fixed)
 
     condition, atoms = region.condition, len(region.condition.offset)
@@ -57,7 +62,7 @@ def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
     slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-160
     last = Layer(on_outputs, offset + on_inputs @ fixed, rounding.own * np.abs(on_outputs), slack, 1e150)
     clauses = tuple(np.concatenate([clause, np.arange(atoms, len(offset))]) for clause in condition.clauses)
-    return Chain((*layers, last), free, lower, upper, on_inputs[:, free], atoms, clauses)
+    return Chain((*layers, last), free, on_inputs[:, free], atoms, clauses, rounding.own)
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:

@@ -21,30 +21,42 @@ from vere_spec.bounds.compiled.lanes import (
     splat,
     store,
 )
-from vere_spec.bounds.compiled.state import LANES, Floats, Integers, State
+from vere_spec.bounds.compiled.state import CHAIN, LANES, Floats, Integers, Net, State
 
-Side = tuple[Floats, Integers, int, int]
-"""One side of a product: lanes for a layer's neurons, which of them count, how many, and their step in the weights."""
+NEURON_WORK = 12
+"""What passing a neuron costs beside its products."""
+
+Side = tuple[Floats, int, int]
+"""One side of a product: lanes for each neuron, and the first and last layer whose living neurons count."""
 
 
 @kernel
-def multiply(weight: Floats, target: Side, source: Side) -> None:
+def net_in(s: State, slot: int) -> Net:
+    at, folded = slot * s.neurons, slot != CHAIN
+    tables = skip(s.rows, at), skip(s.columns, at), skip(s.biases, at), skip(s.errors, at), skip(s.members, at)
+    return Net(folded, s.fold_weight if folded else s.weight, *tables, skip(s.member_starts, slot * (s.layers + 2)))
+
+
+@kernel
+def multiply(s: State, net: Net, target: Side, source: Side) -> None:
     """`target[j] = sum_k weight[j, k] * source[k]`, six targets at a time to keep the multipliers busy."""
-    results, targets, target_count, target_step = target
-    values, sources, source_count, source_step = source
-    last = target_count - 1
-    for j in range(0, target_count, 6):
-        j0, j1, j2 = targets[j], targets[min(j + 1, last)], targets[min(j + 2, last)]
-        j3, j4, j5 = targets[min(j + 3, last)], targets[min(j + 4, last)], targets[min(j + 5, last)]
+    results, first, last = target[0], s.alive_start[target[1]], s.alive_start[target[2] + 1] - 1
+    values, start, end = source[0], s.alive_start[source[1]], s.alive_start[source[2] + 1]
+    s.counts[2] += (last + 1 - first) * (end - start + NEURON_WORK)
+    for j in range(first, last + 1, 6):
+        j0, j1, j2 = s.alive[j], s.alive[min(j + 1, last)], s.alive[min(j + 2, last)]
+        j3, j4, j5 = s.alive[min(j + 3, last)], s.alive[min(j + 4, last)], s.alive[min(j + 5, last)]
+        row0, row1, row2 = skip(net.weight, net.row[j0]), skip(net.weight, net.row[j1]), skip(net.weight, net.row[j2])
+        row3, row4, row5 = skip(net.weight, net.row[j3]), skip(net.weight, net.row[j4]), skip(net.weight, net.row[j5])
         sum0 = sum1 = sum2 = sum3 = sum4 = sum5 = splat(0.0)
-        for k in range(source_count):
-            value, row = load(values, sources[k]), skip(weight, sources[k] * source_step)
-            sum0 = multiply_add(value, splat(row[j0 * target_step]), sum0)
-            sum1 = multiply_add(value, splat(row[j1 * target_step]), sum1)
-            sum2 = multiply_add(value, splat(row[j2 * target_step]), sum2)
-            sum3 = multiply_add(value, splat(row[j3 * target_step]), sum3)
-            sum4 = multiply_add(value, splat(row[j4 * target_step]), sum4)
-            sum5 = multiply_add(value, splat(row[j5 * target_step]), sum5)
+        for k in range(start, end):
+            value, column = load(values, s.alive[k]), net.column[s.alive[k]]
+            sum0 = multiply_add(value, splat(row0[column]), sum0)
+            sum1 = multiply_add(value, splat(row1[column]), sum1)
+            sum2 = multiply_add(value, splat(row2[column]), sum2)
+            sum3 = multiply_add(value, splat(row3[column]), sum3)
+            sum4 = multiply_add(value, splat(row4[column]), sum4)
+            sum5 = multiply_add(value, splat(row5[column]), sum5)
         store(results, j0, sum0)
         store(results, j1, sum1)
         store(results, j2, sum2)
@@ -54,52 +66,60 @@ def multiply(weight: Floats, target: Side, source: Side) -> None:
 
 
 @kernel
-def side(s: State, array: Floats, layer: int, step: int) -> Side:
-    return skip(array, LANES * s.start[layer]), skip(s.alive, s.start[layer]), s.alive_count[layer], step
-
-
-@kernel
 def if_finite(bound: Lanes) -> Lanes:
     """A bound that overflowed says nothing."""
     return if_less(absolute(bound), splat(1e300), bound, splat(-math.inf))
 
 
 @kernel
-def substitute(s: State, top: int, rows: Integers, count: int, slopes: Floats) -> tuple[Lanes, Lanes, Lanes]:
-    """Carry the rows in `s.coefficient`, on the neurons `rows` of layer `top`, back to the inputs.
+def pick_rows(s: State, layer: int, neurons: Integers, count: int, both_signs: bool) -> None:
+    """Make the rows the values of some neurons of a layer: one lane each, or two for the value and its negative."""
+    first = s.alive_start[layer]
+    for k in range(count):
+        s.alive[first + k] = neurons[k]
+        store(s.coefficient, neurons[k], splat(0.0))
+        lanes = skip(s.coefficient, LANES * neurons[k])
+        if both_signs:
+            lanes[2 * k], lanes[2 * k + 1] = 1.0, -1.0
+        else:
+            lanes[k] = 1.0
+    s.alive_start[layer + 1] = first + count
+
+
+@kernel
+def substitute(s: State, net: Net, top: int, slopes: Floats) -> tuple[Lanes, Lanes, Lanes]:
+    """Carry the rows in `s.coefficient`, on the living neurons of layer `top`, back to the inputs.
 
     Returns their constants less the rounding error, that error, and the best plain interval bound met on the way.
     """
     constant, error, interval = splat(0.0), splat(0.0), splat(-math.inf)
     for layer in range(top, 0, -1):
-        first, below, step = s.start[layer], s.start[layer - 1], s.start[layer + 1] - s.start[layer]
-        for k in range(count):
-            coefficient = load(s.coefficient, first + rows[k])
-            constant = multiply_add(coefficient, splat(s.bias[first + rows[k]]), constant)
-            error = multiply_add(absolute(coefficient), splat(s.error[first + rows[k]]), error)
-        source = skip(s.coefficient, LANES * first), rows, count, 1
-        multiply(skip(s.weight, s.weight_start[layer]), side(s, s.outer, layer - 1, step), source)
-        rows, count, total = skip(s.alive, below), s.alive_count[layer - 1], constant - error
-        for k in range(count):
-            n = below + rows[k]
+        for k in range(s.alive_start[layer], s.alive_start[layer + 1]):
+            coefficient = load(s.coefficient, s.alive[k])
+            constant = multiply_add(coefficient, splat(net.bias[s.alive[k]]), constant)
+            error = multiply_add(absolute(coefficient), splat(net.error[s.alive[k]]), error)
+        multiply(s, net, (s.outer, layer - 1, layer - 1), (s.coefficient, layer, top if net.folded else layer))
+        total = constant - error
+        for k in range(s.alive_start[layer - 1], s.alive_start[layer]):
+            n = s.alive[k]
             outer, zero = load(s.outer, n), splat(0.0)
             total = multiply_add(outer, if_less(outer, zero, splat(s.high[n]), splat(s.low[n])), total)
             constant = multiply_add(least(zero, outer), splat(s.intercept[n]), constant)
             store(s.coefficient, n, outer * if_less(outer, zero, splat(s.chord[n]), load(slopes, n)))
-        interval = most(if_finite(total), interval)
+        if layer == 1 or not net.folded:  # in a fold, the rows still have terms on the layers below
+            interval = most(if_finite(total), interval)
     return constant - error, error, interval
 
 
 @kernel
-def walk(s: State, top: int, slopes: Floats, relaxed: bool) -> None:
+def walk(s: State, net: Net, top: int, slopes: Floats, relaxed: bool) -> None:
     """Run the points in layer 0 of `s.activated` up to layer `top`, through the network or the rows' relaxation."""
     for layer in range(1, top + 1):
-        first, step, leak = s.start[layer], s.start[layer + 1] - s.start[layer], splat(s.leak[layer])
-        source = side(s, s.activated, layer - 1, step)
-        multiply(skip(s.weight, s.weight_start[layer]), side(s, s.value, layer, 1), source)
-        for k in range(s.alive_count[layer]):
-            n = first + s.alive[first + k]
-            value = load(s.value, n) + splat(s.bias[n])
+        multiply(s, net, (s.value, layer, layer), (s.activated, 0 if net.folded else layer - 1, layer - 1))
+        leak = splat(s.leak[layer])
+        for k in range(s.alive_start[layer], s.alive_start[layer + 1]):
+            n = s.alive[k]
+            value = load(s.value, n) + splat(net.bias[n])
             store(s.value, n, value)
             if relaxed:
                 above = multiply_add(value, splat(s.chord[n]), splat(s.intercept[n]))
@@ -116,10 +136,9 @@ def blame_inputs(s: State, top: int, direct_share: float) -> None:
     """
     for i in range(s.inputs):
         store(s.lane_blame, i, absolute(load(s.coefficient, i)) * splat(direct_share * (s.high[i] - s.low[i])))
-    for layer in range(1, top):
-        for k in range(s.unstable_count[layer]):
-            n = s.start[layer] + s.unstable[s.start[layer] + k]
-            slack = most(load(s.outer, n) * splat(-s.intercept[n]), splat(0.0))
-            for i in range(s.inputs):
-                blame = multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_blame, i))
-                store(s.lane_blame, i, blame)
+    for k in range(s.unstable_start[top]):
+        n = s.unstable[k]
+        slack = most(load(s.outer, n) * splat(-s.intercept[n]), splat(0.0))
+        for i in range(s.inputs):
+            store(s.lane_blame, i, multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_blame, i)))
+    s.counts[2] += s.unstable_start[top] * s.inputs

@@ -18,8 +18,8 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.files.writing import write_atomically
 
-Search = Callable[[int, int, int, float], None]
-"""`search.search`, taking the addresses of the state and the box. It releases the GIL."""
+Search = Callable[[int, int, float], None]
+"""`search.search`, taking the address of the state. It releases the GIL."""
 
 _SYMBOL = "vere_spec_search"
 _loaded: list[tuple[Search, llvm.ExecutionEngine]] = []
@@ -58,7 +58,7 @@ def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_double)
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_double)
     return prototype(engine.get_function_address(_SYMBOL)), engine
 
 

@@ -23,7 +23,7 @@ from vere_spec.bounds.compiled.lanes import (
     splat,
     store,
 )
-from vere_spec.bounds.compiled.state import LANES, Floats, Integers, State
+from vere_spec.bounds.compiled.state import LANES, Floats, Integers, Net, State
 
 STEPS = 4
 OVERSHOOT = 1.5
@@ -31,38 +31,40 @@ OVERSHOOT = 1.5
 
 
 @kernel
-def start_rows(s: State, atoms: Integers, count: int) -> None:
+def start_rows(s: State, count: int) -> None:
     """Give each of the first `count` lanes its one atom, and list the atoms of those lanes' clauses as alive."""
-    first, listed = s.start[s.layers], 0
-    for atom in range(s.size[s.layers]):
-        store(s.outer, first + atom, splat(0.0))
-        s.unstable[first + atom] = 0
+    first, end = s.start[s.layers], s.alive_start[s.layers]
     for k in range(count):
         for at in range(s.clause_start[s.lane_clause[k]], s.clause_start[s.lane_clause[k] + 1]):
-            atom = s.clause_atoms[at]
-            s.outer[LANES * (first + atom) + k] = 1.0  # the atoms' `outer` marks which of them a lane may mix in
-            if not s.unstable[first + atom]:
-                s.unstable[first + atom], s.alive[first + listed] = 1, atom
-                store(s.coefficient, first + atom, splat(0.0))
-                listed += 1
-        s.coefficient[LANES * (first + atoms[k]) + k] = 1.0
-    s.alive_count[s.layers] = listed
-    for layer in range(s.layers):
-        for k in range(s.alive_count[layer]):
-            n = s.start[layer] + s.alive[s.start[layer] + k]
-            store(s.tuned_slope, n, load(s.plain_slope, n))
+            n = first + s.clause_atoms[at]
+            if not s.listed[n]:
+                s.listed[n], s.alive[end] = 1, n
+                store(s.coefficient, n, splat(0.0))
+                store(s.outer, n, splat(0.0))
+                end += 1
+            s.outer[LANES * n + k] = 1.0  # the atoms' `outer` marks which of them a lane may mix in
+        s.coefficient[LANES * (first + s.lane_atom[k]) + k] = 1.0
+    s.alive_start[s.layers + 1] = end
+    for k in range(s.alive_start[s.layers], end):
+        s.listed[s.alive[k]] = 0
+    for k in range(s.alive_start[s.layers]):
+        store(s.tuned_slope, s.alive[k], load(s.plain_slope, s.alive[k]))
 
 
 @kernel
-def bound_rows(s: State) -> tuple[Lanes, Lanes, Lanes]:
+def input_factor(s: State, n: int, i: int) -> Lanes:
+    """Of input `i` in the atom that is neuron `n`."""
+    return splat(s.atom_inputs[(n - s.start[s.layers]) * s.inputs + i])
+
+
+@kernel
+def bound_rows(s: State, net: Net) -> tuple[Lanes, Lanes, Lanes]:
     """The rows' constants, rounding errors and interval bounds. Layer 0 of `s.coefficient` gets their slopes."""
-    first, count = s.start[s.layers], s.alive_count[s.layers]
-    constant, error, interval = substitute(s, s.layers, skip(s.alive, first), count, s.tuned_slope)
+    constant, error, interval = substitute(s, net, s.layers, s.tuned_slope)
     for i in range(s.inputs):
         direct = splat(0.0)
-        for k in range(count):
-            atom = s.alive[first + k]
-            direct = multiply_add(load(s.coefficient, first + atom), splat(s.atom_inputs[atom * s.inputs + i]), direct)
+        for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
+            direct = multiply_add(load(s.coefficient, s.alive[k]), input_factor(s, s.alive[k], i), direct)
         store(s.coefficient, i, load(s.coefficient, i) + direct)
         interval = interval + least(direct * splat(s.low[i]), direct * splat(s.high[i]))
     return constant, error, if_finite(interval)
@@ -90,15 +92,13 @@ def cut(s: State, k: int, constant: float, box: Floats) -> float:
 
 
 @kernel
-def walk_to_atoms(s: State, relaxed: bool) -> None:
-    walk(s, s.layers, s.tuned_slope, relaxed)
-    first = s.start[s.layers]
-    for k in range(s.alive_count[s.layers]):
-        atom = s.alive[first + k]
-        value = load(s.value, first + atom)
+def walk_to_atoms(s: State, net: Net, relaxed: bool) -> None:
+    walk(s, net, s.layers, s.tuned_slope, relaxed)
+    for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
+        value = load(s.value, s.alive[k])
         for i in range(s.inputs):
-            value = multiply_add(load(s.activated, i), splat(s.atom_inputs[atom * s.inputs + i]), value)
-        store(s.value, first + atom, value)
+            value = multiply_add(load(s.activated, i), input_factor(s, s.alive[k], i), value)
+        store(s.value, s.alive[k], value)
 
 
 @kernel
@@ -112,43 +112,41 @@ def slope_gradient(s: State, n: int, leak: float) -> Lanes:
 @kernel
 def tune(s: State, bound: Lanes) -> None:
     """One Polyak step towards a bound of zero, once `walk_to_atoms` has run the relaxation from the minimisers."""
-    first, zero = s.start[s.layers], splat(0.0)
+    zero = splat(0.0)
     top, mixed = splat(-math.inf), zero
-    for k in range(s.alive_count[s.layers]):
-        n = first + s.alive[first + k]
+    for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
+        n = s.alive[k]
         top = most(if_less(zero, load(s.outer, n), load(s.value, n), top), top)
         mixed = multiply_add(load(s.coefficient, n), load(s.value, n), mixed)
     gap = most(top - mixed, zero)
     norm = gap * gap + splat(1e-300)
     for layer in range(1, s.layers):
-        for k in range(s.unstable_count[layer]):
-            gradient = slope_gradient(s, s.start[layer] + s.unstable[s.start[layer] + k], s.leak[layer])
+        for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
+            gradient = slope_gradient(s, s.unstable[k], s.leak[layer])
             norm = multiply_add(gradient, gradient, norm)
     step = most(splat(-OVERSHOOT) * bound / norm, zero)
     for layer in range(1, s.layers):
-        for k in range(s.unstable_count[layer]):
-            n = s.start[layer] + s.unstable[s.start[layer] + k]
+        for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
+            n = s.unstable[k]
             slope = multiply_add(step, slope_gradient(s, n, s.leak[layer]), load(s.tuned_slope, n))
             store(s.tuned_slope, n, least(most(slope, splat(s.leak[layer])), splat(1.0)))
     shift = least(most(step * gap, zero), splat(0.5))
-    for k in range(s.alive_count[s.layers]):
-        n = first + s.alive[first + k]
+    for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
+        n = s.alive[k]
         gain = if_less(load(s.value, n), top, zero, shift) * load(s.outer, n)
         store(s.coefficient, n, multiply_add(load(s.coefficient, n), splat(1.0) - shift, gain))
 
 
 @kernel
-def try_minimisers(s: State, count: int, error: Lanes) -> None:
+def try_minimisers(s: State, net: Net, count: int, error: Lanes) -> None:
     """Run the network on the lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
-    walk_to_atoms(s, False)
-    first = s.start[s.layers]
+    walk_to_atoms(s, net, False)
     margin = splat(-math.inf)
-    for k in range(s.alive_count[s.layers]):
-        atom = s.alive[first + k]
-        value = load(s.value, first + atom)
-        if atom >= s.first_constraint:
+    for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
+        value = load(s.value, s.alive[k])
+        if s.alive[k] >= s.start[s.layers] + s.first_constraint:
             value = if_less(splat(0.0), value, splat(math.inf), splat(-math.inf))
-        margin = most(if_less(splat(0.0), load(s.outer, first + atom), value, margin), margin)
+        margin = most(if_less(splat(0.0), load(s.outer, s.alive[k]), value, margin), margin)
     for k in range(count):
         if lane(margin, k) < s.point[0]:
             s.point[0], s.point[1] = lane(margin, k), lane(error, k)
@@ -157,10 +155,10 @@ def try_minimisers(s: State, count: int, error: Lanes) -> None:
 
 
 @kernel
-def refute_lanes(s: State, atoms: Integers, count: int, is_open: Integers) -> None:
-    start_rows(s, atoms, count)
+def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
+    start_rows(s, count)
     for step in range(STEPS):
-        constant, error, interval = bound_rows(s)
+        constant, error, interval = bound_rows(s, net)
         blame_inputs(s, s.layers, 1e-3)
         store(s.scratch, 0, splat(0.0))
         for k in range(count):
@@ -178,13 +176,13 @@ def refute_lanes(s: State, atoms: Integers, count: int, is_open: Integers) -> No
         if not still_open:
             return
         if step < STEPS - 1:
-            walk_to_atoms(s, True)
+            walk_to_atoms(s, net, True)
             tune(s, load(s.scratch, 0))
-    try_minimisers(s, count, error)
+    try_minimisers(s, net, count, error)
 
 
 @kernel
-def refute(s: State, is_open: Integers) -> None:
+def refute(s: State, net: Net, is_open: Integers) -> None:
     """Close the clauses that the relaxation refutes, and find each other one's box, bound and blame."""
     s.point[0], count = math.inf, 0
     for clause in range(s.clauses):
@@ -198,7 +196,7 @@ def refute(s: State, is_open: Integers) -> None:
                 s.lane_clause[count], s.lane_atom[count] = clause, s.clause_atoms[at]
                 count += 1
                 if count == LANES:
-                    refute_lanes(s, s.lane_atom, count, is_open)
+                    refute_lanes(s, net, count, is_open)
                     count = 0
     if count:
-        refute_lanes(s, s.lane_atom, count, is_open)
+        refute_lanes(s, net, count, is_open)

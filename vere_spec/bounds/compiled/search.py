@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import math
 
+from vere_spec.bounds.compiled.crown import net_in
+from vere_spec.bounds.compiled.fold import fold_if_it_pays
 from vere_spec.bounds.compiled.lanes import kernel, skip
 from vere_spec.bounds.compiled.neurons import bound_network
 from vere_spec.bounds.compiled.refute import refute
-from vere_spec.bounds.compiled.state import MAX_DEPTH, OVERFLOW, ROUNDING, UNVISITED, WEAK, Floats, Integers, State
+from vere_spec.bounds.compiled.state import (
+    CHAIN,
+    MAX_DEPTH,
+    OVERFLOW,
+    ROUNDING,
+    UNVISITED,
+    WEAK,
+    Floats,
+    Integers,
+    State,
+)
+
+MAX_WORK = 10**8
+"""Where a search returns, whatever its quota: after some tens of milliseconds."""
 
 
 @kernel
@@ -16,6 +31,8 @@ def hand_back(s: State, bounds: Floats, reason: int, score: float) -> None:
     row[0], row[1] = reason, score
     for i in range(s.inputs):
         row[2 + i], row[2 + s.inputs + i], row[2 + 2 * s.inputs + i] = s.point[2 + i], bounds[i], bounds[s.neurons + i]
+    for n in range(2 * s.neurons):
+        s.returned_bounds[2 * s.neurons * s.counts[1] + n] = bounds[n]
     s.counts[1] += 1
 
 
@@ -64,53 +81,65 @@ def split(s: State, depth: int, chosen: int, score: float) -> None:
     else:
         above[chosen] = below[s.neurons + chosen] = middle
     s.stack_score[depth] = s.stack_score[depth + 1] = score
+    s.stack_slot[depth + 1] = s.stack_slot[depth]
 
 
 @kernel
-def visit(s: State, depth: int, weak: float) -> bool:
-    """Bound the box at `depth`. True if it was split; otherwise it is proved or handed back."""
+def boxes_to_come(margin: float, bound: float) -> float:
+    """A guess. A bound's slack shrinks with the square of the box's width, and must come down to the margin."""
+    slack = 1 - bound / margin
+    return min(2 * slack * slack, 64.0)
+
+
+@kernel
+def visit(s: State, depth: int, weak: float) -> int:
+    """Bound the box at `depth`. Returns how the stack grows: 1 if it was split, -1 if it is proved or handed back."""
     bounds, is_open = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_open, s.clauses * depth)
-    if not bound_network(s, bounds):
+    net = net_in(s, s.stack_slot[depth])
+    if not bound_network(s, net, bounds):
         for i in range(s.inputs):
             s.point[2 + i] = bounds[i]
         hand_back(s, bounds, OVERFLOW, 0.0)
-        return False
-    refute(s, is_open)
+        return -1
+    refute(s, net, is_open)
     bound = shrink(s, bounds, is_open)
     if bound == math.inf:
-        return False
+        return -1
     margin, error = s.point[0], s.point[1]
     if margin < s.worst[0]:
         for i in range(2 + s.inputs):
             s.worst[i] = s.point[i]
     chosen = choose_input(s, bounds, is_open)
-    if margin <= 0 or (margin <= error and bound > -2 * error) or chosen < 0:
+    stuck = (margin <= error and bound > -2 * error) or chosen < 0
+    if margin <= 0 or (stuck and not net.folded):
         hand_back(s, bounds, ROUNDING, margin)
     elif margin < weak:
         hand_back(s, bounds, WEAK, margin)
+    elif stuck:  # a fold's errors are larger than the chain's
+        s.stack_slot[depth] = CHAIN
+        return 0
     else:
+        fold_if_it_pays(s, depth, boxes_to_come(max(margin - error, 0.1 * margin), bound))
         split(s, depth, chosen, margin)
-        return True
-    return False
+        return 1
+    return -1
 
 
 @kernel
-def search(s: State, box: Floats, quota: int, weak: float) -> None:
-    """Try to refute every clause on `box` [2, inputs], and hand back each part of it that is not proved.
+def search(s: State, quota: int, weak: float) -> None:
+    """Try to refute every clause on the stack's first box, and hand back each part of it that is not proved.
 
     A part with a point whose margin is below `weak` is not split further.
     """
-    for n in range(s.neurons):
-        s.stack_bounds[n] = box[n] if n < s.inputs else -math.inf
-        s.stack_bounds[s.neurons + n] = box[s.inputs + n] if n < s.inputs else math.inf
     for clause in range(s.clauses):
         s.stack_open[clause] = 1
     for i in range(s.inputs):
-        s.point[2 + i] = box[i]
-    s.counts[0], s.counts[1], s.worst[0] = 0, 0, math.inf
-    depth = 0
-    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota and not s.stop[0]:
-        depth += 1 if visit(s, depth, weak) else -1
+        s.point[2 + i] = s.stack_bounds[i]
+    s.counts[0], s.counts[1], s.counts[2], s.worst[0] = 0, 0, 0, math.inf
+    depth, s.stack_slot[0] = 0, CHAIN
+    fold_if_it_pays(s, 0, 2.0)
+    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota and s.counts[2] < MAX_WORK and not s.stop[0]:
+        depth += visit(s, depth, weak)
         s.counts[0] += 1
     for left in range(depth + 1):
         hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_score[left])

@@ -1,15 +1,15 @@
-"""Python's side of the compiled search: lays a chain out in memory and reads the results."""
+"""One thread's workspace for the compiled search, and the reading of its results."""
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.bounds.compiled.chain import Chain
+from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.native import Search
-from vere_spec.bounds.compiled.state import LANES, MAX_DEPTH, State
+from vere_spec.bounds.compiled.problem import Problem, aligned
+from vere_spec.bounds.compiled.state import FIELD_TYPES, LANES, MAX_DEPTH, State
 
 MAX_QUOTA = 256
 
@@ -17,92 +17,61 @@ MAX_QUOTA = 256
 @dataclass(frozen=True)
 class Result:
     visited: int
-    returned: np.ndarray
-    """As `State.returned`."""
+    work: int
+    returned: Boxes
     worst: np.ndarray
     """As `State.worst`."""
 
 
-def pack(chain: Chain) -> dict[str, int | np.ndarray]:
-    """The fields of `State` that threads share."""
-    sizes = [len(chain.free), *(len(layer.bias) for layer in chain.layers)]
-    padded = [-(-size // LANES) * LANES for size in sizes]
-    start = np.cumsum([0, *padded])
-    weight_start = np.cumsum([0, 0, *(rows * columns for rows, columns in zip(sizes, padded[1:], strict=False))])
-    weights, biases = [_aligned(weight_start[-1]) for _ in range(2)], [_aligned(start[-1]) for _ in range(2)]
-    for i, layer in enumerate(chain.layers, 1):
-        for target, source in zip(weights, (layer.weight, layer.weight_error), strict=True):
-            target[weight_start[i] : weight_start[i + 1]].reshape(sizes[i - 1], -1)[:, : sizes[i]] = source.T
-        for target, source in zip(biases, (layer.bias, layer.bias_error), strict=True):
-            target[start[i] : start[i] + sizes[i]] = source
-    return {
-        "inputs": sizes[0],
-        "layers": len(chain.layers),
-        "neurons": int(start[-1]),
-        "start": start,
-        "size": np.array(sizes),
-        "weight_start": weight_start,
-        "weight": weights[0],
-        "weight_error": weights[1],
-        "bias": biases[0],
-        "bias_error": biases[1],
-        "leak": np.array([1.0, *(layer.leak for layer in chain.layers)]),
-        "ceiling": np.array([0.0, *(layer.ceiling for layer in chain.layers)]),
-        "atom_inputs": np.ascontiguousarray(chain.atom_inputs),
-        "first_constraint": chain.first_constraint,
-        "clauses": len(chain.clauses),
-        "clause_start": np.array([0, *itertools.accumulate(map(len, chain.clauses))]),
-        "clause_atoms": np.concatenate(chain.clauses).astype(np.int64),
-        "stop": np.zeros(1, np.int64),
-    }
-
-
 class Searcher:
-    """One thread's workspace."""
+    def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
+        """`stop` is as `State.stop`."""
+        fields = problem.fields | {"stop": stop} | {name: _workspace(name, n) for name, n in _sizes(problem).items()}
+        for name, values in problem.net.items():
+            fields[name][: len(values)] = values
+        self._search, self._state = search, State(**fields)
+        self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in self._state])
+        self._address = self._table.ctypes.data
+        self._bounds = self._state.stack_bounds[: 2 * self._state.neurons].reshape(2, -1)
 
-    def __init__(self, search: Search, problem: dict) -> None:
-        inputs, layers, neurons, clauses = (problem[name] for name in ("inputs", "layers", "neurons", "clauses"))
-        floats = {
-            **dict.fromkeys(("error", "low", "high", "chord", "intercept"), neurons),
-            **dict.fromkeys(("plain_slope", "tuned_slope", "coefficient", "outer"), neurons * LANES),
-            **dict.fromkeys(("value", "activated"), neurons * LANES),
-            **dict.fromkeys(("point", "worst"), 2 + inputs),
-            "stack_bounds": MAX_DEPTH * 2 * neurons,
-            "stack_score": MAX_DEPTH,
-            "influence": neurons * inputs,
-            "lane_blame": inputs * LANES,
-            "clause_box": clauses * 2 * inputs,
-            "clause_bound": clauses,
-            "clause_blame": clauses * inputs,
-            "scratch": LANES,
-            "returned": (MAX_QUOTA + MAX_DEPTH) * (2 + 3 * inputs),
-        }
-        integers = {
-            **dict.fromkeys(("alive", "unstable"), neurons),
-            **dict.fromkeys(("alive_count", "unstable_count"), layers + 1),
-            **dict.fromkeys(("lane_clause", "lane_atom"), LANES),
-            "stack_open": MAX_DEPTH * clauses,
-            "counts": 2,
-        }
-        self._search = search
-        fields: dict = {name: _aligned(size) for name, size in floats.items()}
-        fields.update({name: np.zeros(size, np.int64) for name, size in integers.items()})
-        self.state = State(**problem, **fields)
-        self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in self.state])
-        self._box = np.zeros(2 * inputs)
-        self._addresses = self._table.ctypes.data, self._box.ctypes.data
-
-    def run(self, box: np.ndarray, quota: int, weak: float) -> Result:
-        """Visit at most `quota` boxes below `box`, which is the lower corner followed by the upper."""
-        self._box[:] = box
-        self._search(*self._addresses, min(quota, MAX_QUOTA), weak)
-        visited, returned = self.state.counts.tolist()
-        rows = self.state.returned.reshape(-1, 2 + 3 * self.state.inputs)
-        return Result(visited, rows[:returned].copy(), self.state.worst.copy())
+    def run(self, lower: np.ndarray, upper: np.ndarray, known: np.ndarray | None, quota: int, weak: float) -> Result:
+        """Visit at most `quota` boxes below one. `known` is as in `Boxes.bounds`, and may lack the later neurons."""
+        state, self._bounds[0], self._bounds[1] = self._state, -np.inf, np.inf
+        if known is not None:
+            self._bounds[:, : known.shape[1]] = known
+        self._bounds[0, : len(lower)], self._bounds[1, : len(lower)] = lower, upper
+        self._search(self._address, min(quota, MAX_QUOTA), weak)
+        visited, count, work = state.counts.tolist()
+        rows = state.returned.reshape(-1, 2 + 3 * state.inputs)[:count].copy()
+        bounds = np.fromiter(map(np.copy, state.returned_bounds.reshape(-1, 2, state.neurons)[:count]), object, count)
+        return Result(visited, work, Boxes(rows, bounds), state.worst.copy())
 
 
-def _aligned(size: int) -> np.ndarray:
-    """Zeros that start on a cache line."""
-    block = np.zeros(size + LANES)
-    skipped = -block.ctypes.data % 64 // 8
-    return block[skipped : skipped + size]
+def _workspace(name: str, size: int) -> np.ndarray:
+    return aligned(size) if FIELD_TYPES[name] == "Floats" else np.zeros(size, np.int64)
+
+
+def _sizes(problem: Problem) -> dict[str, int]:
+    inputs, neurons, clauses = problem.sizes[0], int(problem.start[-1]), len(problem.chain.clauses)
+    return {
+        **dict.fromkeys(("rows", "columns", "biases", "errors", "members"), MAX_DEPTH * neurons),
+        **dict.fromkeys(("fold_end", "stack_score", "stack_slot"), MAX_DEPTH),
+        **dict.fromkeys(("centre", "radius", "low", "high", "chord", "intercept"), neurons),
+        **dict.fromkeys(("alive", "unstable", "listed"), neurons),
+        **dict.fromkeys(("alive_start", "unstable_start"), len(problem.start)),
+        **dict.fromkeys(("plain_slope", "tuned_slope", "coefficient", "outer", "value", "activated"), neurons * LANES),
+        **dict.fromkeys(("lane_clause", "lane_atom", "scratch"), LANES),
+        **dict.fromkeys(("point", "worst"), 2 + inputs),
+        "member_starts": MAX_DEPTH * len(problem.start),
+        "fold_weight": problem.fold_room,
+        "stack_bounds": MAX_DEPTH * 2 * neurons,
+        "stack_open": MAX_DEPTH * clauses,
+        "influence": neurons * inputs,
+        "lane_blame": inputs * LANES,
+        "clause_box": clauses * 2 * inputs,
+        "clause_bound": clauses,
+        "clause_blame": clauses * inputs,
+        "returned": (MAX_QUOTA + MAX_DEPTH) * (2 + 3 * inputs),
+        "returned_bounds": (MAX_QUOTA + MAX_DEPTH) * 2 * neurons,
+        "counts": 3,
+    }

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 LANES = 8
 MAX_DEPTH = 48
+CHAIN = 0
+"""The slot of the net that is the network itself. Later slots hold folds of it."""
 
 # NumPy arrays on Python's side, and bare pointers to float64 and int64 in compiled code.
 Floats: TypeAlias = Any
@@ -19,17 +21,27 @@ Integers: TypeAlias = Any
 UNVISITED, WEAK, ROUNDING, OVERFLOW = 0, 1, 2, 3
 
 
+class Net(NamedTuple):
+    """What a box is bounded on: the chain, or a fold of it in which every layer reads all those before it."""
+
+    folded: bool
+    weight: Floats  # `weight[row[m] + column[n]]` joins the neurons m and n, in either order
+    row: Integers  # [neurons]
+    column: Integers
+    bias: Floats  # [neurons]
+    error: Floats  # [neurons] rounding error before activation
+    member: Integers  # its neurons, in order
+    member_start: Integers  # [layers + 2] each layer's place in `member`
+
+
 class State(NamedTuple):
     # The problem, read only.
     inputs: int
     layers: int  # the number of the atoms' layer
     neurons: int
     start: Integers  # [layers + 2] each layer's first neuron, a multiple of LANES
-    size: Integers  # [layers + 1]
-    weight_start: Integers  # [layers + 1]
-    weight: Floats  # for each layer, [size of the one before, own size rounded up to LANES]
-    weight_error: Floats  # the same shape: rounding error for each unit of an input's magnitude
-    bias: Floats  # [neurons]
+    weight: Floats  # the chain's, whose columns are the neurons' own numbers
+    weight_error: Floats  # laid out alike: rounding error for each unit of an input's magnitude
     bias_error: Floats  # [neurons]
     leak: Floats  # [layers + 1] the activation's slope below zero; 1 where there is none
     ceiling: Floats  # [layers + 1] the largest input magnitude that cannot overflow
@@ -38,23 +50,39 @@ class State(NamedTuple):
     clauses: int
     clause_start: Integers  # [clauses + 1] into clause_atoms
     clause_atoms: Integers
+    own_error: Floats  # [1] as `Rounding.own`
+    fold_room: int  # the size of `fold_weight`
+    fold_price: int  # the work that one row of a fold is thought to take; zero folds at every split
+
     stop: Integers  # [1] set by Python at any moment: skip all tightening, and return with the box still open
+
+    # The nets, as in `Net`, for each of MAX_DEPTH slots.
+    rows: Integers
+    columns: Integers
+    biases: Floats
+    errors: Floats
+    members: Integers
+    member_starts: Integers
+    fold_weight: Floats  # the folds' weights, end to end
+    fold_end: Integers  # [MAX_DEPTH] where each slot's weights end
 
     # The depth-first stack.
     stack_bounds: Floats  # [MAX_DEPTH, 2, neurons] lower and upper bounds before activation; layer 0's are the box
     stack_open: Integers  # [MAX_DEPTH, clauses] 1 for a clause that is not yet refuted
     stack_score: Floats  # [MAX_DEPTH] the lowest margin seen in the parent
+    stack_slot: Integers  # [MAX_DEPTH] the net to bound it on
 
     # The relaxation of the current box.
-    error: Floats  # [neurons] rounding error before activation
+    centre: Floats  # [neurons] the interval before activation
+    radius: Floats
     low: Floats  # [neurons] bounds after activation
     high: Floats
     chord: Floats  # [neurons] the upper line's slope and intercept
     intercept: Floats
-    alive: Integers  # [neurons] for each layer, its neurons that are not always zero, counted within the layer
-    alive_count: Integers  # [layers + 1]
+    alive: Integers  # [neurons] the net's members that are not always zero; in the top layer, those of the rows
+    alive_start: Integers  # [layers + 2]
     unstable: Integers  # [neurons] the same for those whose sign is open
-    unstable_count: Integers
+    unstable_start: Integers
     influence: Floats  # [neurons, inputs] each input's share in an unstable neuron's width
     plain_slope: Floats  # [neurons] of lanes: the lower line's slope
     tuned_slope: Floats
@@ -64,6 +92,7 @@ class State(NamedTuple):
     outer: Floats  # [neurons] of lanes, on values after activation
     value: Floats  # [neurons] of lanes: a point's values before activation
     activated: Floats  # [neurons] of lanes
+    listed: Integers  # [neurons] 1 for an atom that is in `alive`
     lane_clause: Integers  # [LANES]
     lane_atom: Integers  # [LANES]
     lane_blame: Floats  # [inputs] of lanes
@@ -76,7 +105,8 @@ class State(NamedTuple):
     point: Floats  # [2 + inputs] the lowest margin seen in the current box, its rounding error, and where it is
     worst: Floats  # [2 + inputs] the same over all boxes
     returned: Floats  # [boxes, 2 + 3 * inputs] the reason, a score, a point, and the box's lower and upper corner
-    counts: Integers  # [2] boxes visited and boxes returned
+    returned_bounds: Floats  # [boxes, 2, neurons] as in `stack_bounds`
+    counts: Integers  # [3] boxes visited, boxes returned, and work: about how many vector instructions
 
 
 FIELD_TYPES = {name: annotation.__forward_arg__ for name, annotation in State.__annotations__.items()}
