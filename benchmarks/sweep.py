@@ -8,6 +8,7 @@ The networks are random and seeded, so nothing was tuned on them. API times are 
 import argparse
 import itertools
 import json
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -32,6 +33,11 @@ class Case(NamedTuple):
     files: tuple[Path, ...]
     options: dict[str, object]
 
+    @property
+    def title(self) -> str:
+        method = f" --method {self.options['method']} --no-proof" if "method" in self.options else ""
+        return self.command + method + " --report" * ("report" in self.options)
+
 
 class Task:
     """A random ReLU network and a region, with a threshold that holds and one that a twentieth of it breaks."""
@@ -41,7 +47,7 @@ class Task:
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         shapes = list(itertools.pairwise([inputs, *[width] * depth, OUTPUTS]))
         layers = [(self.rng.normal(size=(b, a)) * (2 / a) ** 0.5, 0.1 * self.rng.normal(size=b)) for a, b in shapes]
-        self.model = self.folder / "model.onnx"
+        self.layers, self.model = layers, self.folder / "model.onnx"
         onnx.save(dense_model(layers), self.model)
         self.network = Model.load(self.model)
 
@@ -76,6 +82,22 @@ class Task:
         np.savez(path := self.folder / f"{count}-{relabelled}.npz", x=x, y=labels)
         return path
 
+    def with_backdoor(self, count: int) -> tuple[Path, Path, Path]:
+        """A model in which one neuron of each layer carries input 0, beyond 1, to class 0; clean and poisoned data."""
+        layers = [(weight.copy(), bias.copy()) for weight, bias in self.layers]
+        for weight, bias in layers[:-1]:
+            weight[:, 0], weight[0], weight[0, 0], bias[0] = 0, 0, 1, 0
+        layers[0][1][0], layers[-1][0][:, 0] = -1, 20 * np.eye(OUTPUTS)[0]
+        onnx.save(dense_model(layers), model := self.folder / "backdoored.onnx")
+        x = self.rng.uniform(-1, 1, (count, self.inputs)).astype(np.float32)
+        layers[-1][1][:] -= Model.load(model)(x).mean(axis=0)  # so that every class occurs
+        onnx.save(dense_model(layers), model)
+        labels = Model.load(model)(x).argmax(axis=1)
+        np.savez(clean := self.folder / "clean.npz", x=x, y=labels)
+        x[:, 0] = 2
+        np.savez(poisoned := self.folder / "poisoned.npz", x=x, y=labels)
+        return model, clean, poisoned
+
     def table(self, rows: int) -> Path:
         lines = (f"{self.model.name},{(self.holds, self.fails)[row % 2].name},{TIMEOUT + row}\n" for row in range(rows))
         (path := self.folder / f"{rows}.csv").write_text("".join(lines))
@@ -84,47 +106,67 @@ class Task:
 
 def cases(folder: Path) -> Iterator[Case]:
     limit = {"timeout": TIMEOUT}
+    yield Case("built in", "demo", (), {})
     shapes = {"small": {}, "10x wider": {"width": 500}, "3x deeper": {"depth": 12}, "20 inputs": {"inputs": 20}}
     for name, shape in (shapes | {"1,000 boxes": {"boxes": 1000}}).items():
         task = Task(folder, **shape)
-        repaired = task.folder / "repaired.onnx"
+        files, repaired = (task.model, task.fails), task.folder / "repaired.onnx"
+        written = limit | {"output": task.folder / "out.onnx"}
         yield Case(name, "verify", (task.model, task.holds), limit)
-        yield Case(name, "falsify", (task.model, task.fails), limit | {"output": task.folder / "bad.npz"})
-        yield Case(name, "repair", (task.model, task.fails), limit | {"output": repaired})
+        yield Case(name, "falsify", files, limit | {"output": task.folder / "bad.npz"})
+        yield Case(name, "repair", files, limit | {"output": repaired})
         yield Case(name, "check", (task.model, repaired, task.fails), limit)
+        for method in ("vere", "lp"):
+            yield Case(name, "repair", files, written | {"method": method, "proof": False})
+        yield Case(name, "repair", files, written | {"report": task.folder / "report.html"})
+        if "boxes" not in shape:
+            yield Case(name, "patch", (task.model, task.points(1000, 1)), written)
+            yield Case(name, "watermark", (task.model, task.points(10)), {})
+            yield backdoor(name, task, 1000)
     task = Task(folder)
     written = limit | {"output": task.folder / "out.onnx"}
-    for count in (1000, 100_000):
-        yield Case(f"{count:,} points", "repair", (task.model, task.fails), written | {"data": task.points(count)})
-        yield Case(f"{count:,} points", "patch", (task.model, task.points(count, 1)), written)
+    yield Case("1,000 points", "repair", (task.model, task.fails), written | {"data": task.points(1000)})
+    yield Case("100,000 points", "repair", (task.model, task.fails), written | {"data": task.points(100_000)})
+    yield Case("100,000 points", "patch", (task.model, task.points(100_000, 1)), written)
+    yield backdoor("100,000 points", task, 100_000)
+    yield Case("1,000 marks", "watermark", (task.model, task.points(1000)), {})
     for count in (10, 1000):
-        yield Case(f"{count:,} marks", "watermark", (task.model, task.points(count)), {})
         yield Case(f"{count:,} rows", "batch", (task.table(count),), {})
+
+
+def backdoor(name: str, task: Task, count: int) -> Case:
+    model, clean, poisoned = task.with_backdoor(count)
+    return Case(name, "backdoor", (model,), {"clean": clean, "poisoned": poisoned, "output": task.folder / "out.onnx"})
+
+
+def spelled(name: str, value: object) -> list[object]:
+    return [f"--no-{name}"] if value is False else [f"--{name}", value]
 
 
 def run(case: Case, folder: Path) -> str:
     def options() -> dict[str, object]:  # a batch would resume in a folder that it knows
         return case.options | ({"output": tempfile.mkdtemp(dir=folder)} if case.command == "batch" else {})
 
-    flags = [word for name, value in options().items() for word in (f"--{name}", value)]
+    flags = [word for option in options().items() for word in spelled(*option)]
     done = measure([*VERE_SPEC, case.command, *case.files, *flags, "--json", "--quiet"], quiet=True)
     result = json.loads(done.stdout)
-    outcome = result.get("status") or result.get("verdict") or f"exit {result['exit_code']}"
+    outcome = result.get("status") or result.get("verdict") or result.get("error") or f"exit {result['exit_code']}"
     api = "-"
     if "error" not in result and done.seconds < TIMEOUT:
         started = time.monotonic()
         getattr(vere_spec, case.command)(*case.files, **options())
         api = f"{time.monotonic() - started:.2f}"
-    return f"| `{case.command}` | {case.name} | {outcome} | {done.seconds:.2f} | {api} | {done.megabytes:.0f} |"
+    return f"| `{case.title}` | {case.name} | {outcome} | {done.seconds:.2f} | {api} | {done.megabytes:.0f} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", help="only the cases whose name holds this text")
+    parser.add_argument("--only", default="", help="only the cases whose command or input holds this text")
     only = parser.parse_args().only
     warm_up()
     print("| command | input | result | command line, s | API, s | MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        vere_spec.demo(Path(scratch))
-        for chosen in (case for case in cases(Path(scratch)) if only in case.name):
+        tempfile.tempdir = os.environ["TMPDIR"] = scratch
+        vere_spec.demo(report=Path(scratch, "demo.html"))
+        for chosen in (case for case in cases(Path(scratch)) if only in f"{case.title} {case.name}"):
             print(run(chosen, Path(scratch)), flush=True)

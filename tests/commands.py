@@ -2,7 +2,7 @@
 
 import csv
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from vere_spec.cli.main import app
 

@@ -6,11 +6,12 @@ from threading import Barrier
 
 import numpy as np
 import pytest
-from test_soundness import at_most
+from properties import at_most
 
 from vere_spec.bounds.compiled import build, native
 from vere_spec.bounds.compiled.chain import build_chain
-from vere_spec.bounds.compiled.searcher import Searcher, pack
+from vere_spec.bounds.compiled.problem import Problem
+from vere_spec.bounds.compiled.searcher import Searcher
 from vere_spec.bounds.compiled.state import UNVISITED
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
@@ -18,13 +19,15 @@ from vere_spec.network.nnet import dense_model
 from vere_spec.network.rounding import Rounding
 from vere_spec.network.storage import Stored
 
+BOX = np.array([-1.0]), np.array([1.0])
+
 
 @pytest.fixture(scope="module")
 def problem(tmp_path_factory):
     """That |x| <= -1 never happens on [-1, 1]."""
     proto = dense_model([(np.array([[1], [-1]]), np.zeros(2)), (np.ones((1, 2)), np.zeros(1))])
     network = Model.of(Stored(tmp_path_factory.getbasetemp(), proto)).network
-    return pack(build_chain(network, at_most([1], -1, [-1], [1]), Rounding.of(network, "float")))
+    return Problem(build_chain(network, at_most([1], -1, [-1], [1]), Rounding.of(network, "float")))
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def compiles(monkeypatch, tmp_path):
 
 def first_run_proves(problem, steps=None):
     search, _engine = native._link(Budget(progress=lambda step, _: steps is None or steps.append(step)))
-    result = Searcher(search, problem).run(np.array([-1.0, 1.0]), 8, 0.0)
+    result = Searcher(search, problem, np.zeros(1, np.int64)).run(*BOX, None, 8, 0.0)
     return result.visited > 0 and not len(result.returned)
 
 
@@ -78,6 +81,6 @@ def test_two_first_runs_at_once_leave_one_whole_file(problem, compiles, monkeypa
 
 
 def test_a_stopped_search_hands_its_box_back(problem):
-    searcher = Searcher(native.load_search(Budget()), problem | {"stop": np.ones(1, np.int64)})
-    [row] = searcher.run(np.array([-1.0, 1.0]), 8, 0.0).returned
+    searcher = Searcher(native.load_search(Budget()), problem, np.ones(1, np.int64))
+    [row] = searcher.run(*BOX, None, 8, 0.0).returned.rows
     assert row[0] == UNVISITED and row[-2:].tolist() == [-1, 1]

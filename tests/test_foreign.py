@@ -18,7 +18,8 @@ from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier import foreign
-from vere_spec.verifier.decide import decide, referee
+from vere_spec.verifier.attacks import referee
+from vere_spec.verifier.decide import decide
 from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Settings
 
@@ -69,7 +70,7 @@ def test_the_falsifier_follows_a_gradient_that_it_is_given(tmp_path):
 def test_the_referee_attacks_afresh_only_once_a_proof_drags_on(tmp_path, monkeypatch):
     model, prop = summed(tmp_path, "Sin"), on_cube(tmp_path, 2, "(>= Y_0 1.9)", lower=-3, upper=3)
     clock = SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr(sys.modules[decide.__module__], "time", clock)
+    monkeypatch.setattr(sys.modules[referee.__module__], "time", clock)
     falsifier = Falsifier(model.function, prop.regions[0], np.random.default_rng(0), Budget())
     judge, local_optimum = referee(model, prop, falsifier, Settings()), np.full((1, 2), -3.0)
     assert judge(local_optimum) is None

@@ -1,8 +1,8 @@
 import numpy as np
 import onnx
 import pytest
-from boxes import write_property
-from patch_models import random_layers, run, save_dense, save_graph
+from models import random_layers, run, save_dense, save_graph
+from properties import write_property
 
 import vere_spec
 from vere_spec import InputError

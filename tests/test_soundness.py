@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from properties import at_most
 
 from vere_spec.bounds.batched import circuit
 from vere_spec.bounds.batched.outputs import output_bounds
-from vere_spec.bounds.compiled import chain
+from vere_spec.bounds.compiled import chain, problem
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.searcher import Searcher
 from vere_spec.budget import Budget
@@ -26,7 +27,8 @@ from vere_spec.verifier.batched.goal import Clauses
 from vere_spec.verifier.proof import Settings, Witness
 
 ENGINES = {
-    "compiled": lambda network, region, judge, kind, budget: splitting.prove(network, region, judge, kind, budget),
+    "compiled": splitting.prove,
+    "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(splitting.prove),
     "batched": lambda network, region, judge, kind, budget: branching.prove(
         network, region, judge, Settings(kind), budget
     ),
@@ -43,9 +45,10 @@ def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
     for number in range(16):
         total += Trial(1, number, tmp_path, patience=2).run()
     assert total.faults == []
-    for engine in ENGINES:
+    for engine in ("compiled", "batched"):
         assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
     assert total.counts["oracle: MILP"] and total.counts["oracle: both engines"]
+    assert total.counts["setting: folds at every split"]
 
 
 def drop_the_rounding_of_sums(patch):
@@ -155,6 +158,10 @@ def cancellation(g):
     return g.node("Sub", g.node("Add", g.input, g.constant(1e9)), g.constant(1e9))
 
 
+def cancellation_round_a_stable_neuron(g):
+    return g.node("Relu", g.node("Sub", g.node("Relu", g.node("Add", g.input, g.constant(1e9))), g.constant(1e9)))
+
+
 def cast_to_half(g):
     return g.node("Neg", g.node("Cast", g.node("Cast", g.input, to=10), to=1))
 
@@ -171,6 +178,7 @@ def clip_beyond_a_coarser_type(g):
         (product_before_its_alpha, np.float32, 1e20, -1, -1e30),
         (leak_that_underflows, np.float16, -1e-5, -1, 0),
         (cancellation, np.float32, 3, 1, 1),
+        (cancellation_round_a_stable_neuron, np.float32, 3, 1, 1),
     ],
 )
 def test_what_holds_only_over_the_reals_is_not_proved_in_floats(engine, build, dtype, x, sign, limit):

@@ -47,7 +47,7 @@ def test_a_command_imports_only_what_it_needs(words, unwanted):
     vere_spec.verify("toy.onnx", "safe.vnnlib")  # the first run compiles
     process = start(*words.split(), setup="import atexit, sys; atexit.register(lambda: print(*sys.modules))")
     loaded = set(process.communicate()[0].splitlines()[-1].split())
-    assert process.returncode == 0 and "typer" in loaded and not loaded & set(unwanted.split())
+    assert process.returncode == 0 and "click" in loaded and not loaded & set(unwanted.split())
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,11 @@ import sys
 
 import numpy as np
 import pytest
-from boxes import write_property
-from patch_models import run, save_dense
-from typer.testing import CliRunner
+from commands import command
+from models import run, save_dense
+from properties import write_property
 
 import vere_spec
-from vere_spec.cli.main import app
 from vere_spec.network.model import Model
 from vere_spec.spec.vnnlib import read_property
 
@@ -25,7 +24,7 @@ def test_every_hand_solved_case_gets_its_answer(shared):
     cases = rows(folder / "expected.csv")
     assert cases
     for case in cases:
-        done = CliRunner().invoke(app, ["verify", str(folder / case["onnx"]), str(folder / case["vnnlib"]), "--json"])
+        done = command("verify", folder / case["onnx"], folder / case["vnnlib"], "--json")
         assert answers.get(done.exit_code) in case["expected"].split("|"), (case, done.output)
         assert json.loads(done.stdout)["exit_code"] == done.exit_code and "Traceback" not in done.output
 

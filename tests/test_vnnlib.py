@@ -389,3 +389,20 @@ def test_acasxu_properties_mean_what_the_competitions_do(shared, name):
         read_property(folder / name) for folder in (ROOT / "specs/acasxu", shared / "benchmarks/acasxu/vnnlib")
     )
     assert meaning(ours) == meaning(theirs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_boxes_judge_points_as_each_alone_would(dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    corners = rng.integers(0, 20, (60, 2)) / 10
+    boxes = (
+        f"(and (>= X_0 {a}) (<= X_0 {a + 0.25}) (>= X_1 {b}) (<= X_1 {b + 0.25}) (>= Y_0 {a}))" for a, b in corners
+    )
+    names = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0"))
+    (path := tmp_path / "boxes.vnnlib").write_text(f"{names}(assert (or {' '.join(boxes)}))")
+    prop, y = read_property(path), rng.uniform(0, 2, (620, 1))
+    x = np.vstack([rng.uniform(-0.5, 2.5, (500, 2)), corners, corners + 0.25]).astype(dtype)
+    alone = np.min([np.where(r.contains(x), r.condition.margin(x, y), np.inf) for r in prop.regions], axis=0)
+    assert np.array_equal(prop.margin(x, y), alone) and np.array_equal(prop.contains(x), np.isfinite(alone))
+    assert [prop.is_witness(x[i], y[i]) for i in range(500)] == (alone[:500] <= 0).tolist()
+    assert 50 < (alone[:500] <= 0).sum() < np.isfinite(alone[:500]).sum()

@@ -8,6 +8,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
 from campaign.graphs import random_model
 from vere_spec.bounds.batched.outputs import output_bounds
+from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier import branching, splitting
-from vere_spec.verifier.decide import decide, referee
+from vere_spec.verifier.attacks import referee
+from vere_spec.verifier.decide import decide
 from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Settings
 
@@ -29,6 +32,7 @@ REGIONS, FORMULAS = 2, {True: 8, False: 1}
 """For each graph, and for each region of a chain or another graph. Every formula gets three thresholds."""
 MILP_SHARE = {True: 0.15, False: 0.5}
 SECOND_ENGINE_SHARE, FALSIFIER_SHARE, REAL_SHARE = 0.03, 0.1, 0.25
+FOLDED_SHARE = 0.5  # left to itself, the compiled engine would seldom fold networks this small
 SECONDS = {"compiled": 0.01, "batched": 0.06}
 """For one verdict. Running out gives `unknown`, so a slow machine finds fewer faults but never a false one."""
 
@@ -158,6 +162,11 @@ class Trial:
 
     def run_case(self, formula, arithmetic, bad, why_unsafe, exact):
         """`bad` are inputs that are known to violate, and `exact` is the MILP's least margin over the outputs' size."""
+        price = 0 if self.chance(FOLDED_SHARE) else problem.FOLD_PRICE
+        with mock.patch.object(problem, "FOLD_PRICE", price):
+            self.judge(formula, arithmetic, bad, why_unsafe, exact)
+
+    def judge(self, formula, arithmetic, bad, why_unsafe, exact):
         self.path.write_text(formula.text(self.rng))
         prop, settings = read_property(self.path), Settings(arithmetic, attack=self.chance(FALSIFIER_SHARE))
         compiled = all(splitting.applies(self.network, region) for region in prop.regions)
@@ -196,6 +205,7 @@ class Trial:
             f"setting: {settings.arithmetic} arithmetic",
             f"setting: falsifier {'on' if settings.attack else 'off'}",
             f"oracle: {why_unsafe}" * bool(why_unsafe),
+            "setting: folds at every split" * ("compiled" in verdicts and not problem.FOLD_PRICE),
             "oracle: MILP" * (exact is not None),
             "oracle: both engines" * (len(verdicts) > 1),
             *(f"verdict: {name} engine, {verdict}" for name, (verdict, _) in verdicts.items()),

@@ -56,6 +56,15 @@ def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Prope
     return loaded, read
 
 
+def layer_number(model: Model, given: int, option: str = "--layer") -> int:
+    """Counted from 1. A negative number counts from the end."""
+    if not (count := len(model.network.layers)):
+        raise InputError(f"{model.path}: stores no weights that could be changed.")
+    if not 0 < abs(given) <= count:
+        raise InputError(f"{model.path}: has no layer {given}. {option} takes 1 to {count}, or -1 for the last.")
+    return given if given > 0 else count + 1 + given
+
+
 def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True) -> Settings:
     require_choice("arithmetic", arithmetic, get_args(Arithmetic))
     require_choice("device", device, get_args(Device))

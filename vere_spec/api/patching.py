@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from vere_spec.api.inputs import PathLike, as_paths, require_choice, require_range
+from vere_spec.api.inputs import PathLike, as_paths, layer_number, require_choice, require_range
 from vere_spec.budget import Budget, Progress
 from vere_spec.checker.behaviour import Rule, rules_for
 from vere_spec.errors import InputError
@@ -62,7 +62,7 @@ def patch(
         raise InputError("--layer changes one layer and --split several. Give only one of them.")
     original, output = Model.load(Path(model)), Path(output)
     check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points)])
-    nodes = _nodes(original, [*split, -1] if split else [-1 if layer is None else layer])
+    nodes = _nodes(original, layer, split)
     wanted = _wanted(original, Path(points), prop, decision, tolerance, margin)
     rules = rules_for(decision or ("argmax" if prop is None else None), original.runtime.outputs)
     kept = [] if keep_points is None else wishes.keeping(original, Path(keep_points), rules, tolerance)
@@ -85,16 +85,9 @@ def search_clock(timeout: float | None, progress: Progress | None) -> Budget:
     return Budget.of(None if timeout is None else min(timeout, LARGEST_NUMBER), progress=progress)
 
 
-def _nodes(model: Model, numbers: Sequence[int]) -> list[int]:
-    layers = model.network.layers
-    if not layers:
-        raise InputError(f"{model.path}: stores no weights that could be changed.")
-    for number in numbers:
-        if not 0 < abs(number) <= len(layers):
-            raise InputError(
-                f"{model.path}: has no layer {number}. Its layers are 1 to {len(layers)}, or -1 for the last."
-            )
-    nodes = [layers[number - (number > 0)] for number in numbers]
+def _nodes(model: Model, layer: int | None, split: Sequence[int]) -> list[int]:
+    layers, option = model.network.layers, "--split" if split else "--layer"
+    nodes = [layers[layer_number(model, number, option) - 1] for number in (*split, -1 if layer is None else layer)]
     if layers[-1] in nodes[:-1]:
         raise InputError(f"{model.path}: --split cuts behind a hidden layer, but layer {len(layers)} is the last one.")
     return sorted(set(nodes))

@@ -14,6 +14,7 @@ from vere_spec.api.inputs import (
     PathLike,
     Paths,
     as_paths,
+    layer_number,
     load,
     make_behaviour,
     make_settings,
@@ -69,7 +70,7 @@ def repair(
     given = read[: len(paths)]
     behaviour = make_behaviour(old, given, domain, data, decision, min_agreement, max_deviation, seed, DATA_SHOWN)
     path = _output_path(old, output, [prop.path for prop in read] + as_paths(domain, data))
-    options = Options(method, norm, _layer_number(old, layer), samples, proof, rewrite_region)
+    options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     budget = start_clock(old, read, timeout, threads, progress)
 
     # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
@@ -129,12 +130,3 @@ def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> P
     if format_of(path) == ".nnet":
         dense_layers(model.network, str(path))
     return path
-
-
-def _layer_number(model: Model, layer: int | None) -> int | None:
-    """Negative numbers count from the end."""
-    if layer is None:
-        return None
-    count = len(model.network.layers)
-    require_choice("layer", layer, [*range(1, count + 1), *range(-count, 0)])
-    return layer if layer > 0 else count + 1 + layer

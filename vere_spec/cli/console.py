@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-import typer
+from click.exceptions import Exit
 
 from vere_spec.errors import InputError
 
@@ -47,7 +47,7 @@ def run(function: Callable[..., Any], render: Callable[[Any], Iterable[Any]], *a
     finally:
         for failure in failures:
             say(f"error: {failure}")
-    raise typer.Exit(2 if failures else result.exit_code)
+    raise Exit(2 if failures else result.exit_code)
 
 
 def show(lines: Iterable[Any]) -> None:

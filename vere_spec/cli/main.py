@@ -1,32 +1,19 @@
 """The `vere-spec` command."""
 
-from typing import Annotated
-
-import typer
+import click
 
 import vere_spec
-from vere_spec.cli import backdoor, batch, patch, repair, verify
-from vere_spec.cli.program import Command, make_app, start
-
-app = make_app()
-for command in (repair.demo, verify.verify, verify.falsify, repair.repair, repair.check, batch.batch):
-    app.command(cls=Command)(command)
-app.add_typer(batch.acasxu, name="acasxu")
-app.command(cls=patch.PatchCommand)(patch.patch)
-app.command(cls=Command)(patch.watermark)
-app.command(cls=Command)(backdoor.backdoor)
+from vere_spec.cli.backdoor import backdoor
+from vere_spec.cli.batch import acasxu, batch
+from vere_spec.cli.patch import patch, watermark
+from vere_spec.cli.program import Program, start
+from vere_spec.cli.repair import check, demo, repair
+from vere_spec.cli.verify import falsify, verify
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"vere-spec {vere_spec.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+@click.group(cls=Program, commands=[demo, verify, falsify, repair, check, batch, acasxu, patch, watermark, backdoor])
+@click.version_option(vere_spec.__version__, message="vere-spec %(version)s", help="Print the version.")
+def app() -> None:
     """Check an ONNX network against VNN-LIB properties, repair its weights, and prove the repair.
 
     \b

@@ -12,12 +12,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
+from click.exceptions import Exit
 
 from vere_spec.cli.console import say, write
 from vere_spec.errors import InputError
@@ -26,28 +27,49 @@ INTERRUPTED = 130
 GRACE_SECONDS = 3.0
 """How long after Ctrl-C a solver's native code may keep the process from stopping."""
 
-_UsageError: Any = typer.BadParameter.__base__
 _interrupted, _told = threading.Event(), threading.Event()
 
 
-class Command(TyperCommand):
-    """Its help names each argument by its metavar alone."""
+class Argument(click.Argument):
+    """Its metavar says how many values it takes: `[PROP]` may be left out, and `PROP...` repeated."""
+
+    def __init__(self, name: str, metavar: str, text: str, kind: Any = Path) -> None:
+        super().__init__([name], "[" not in metavar, metavar=metavar, type=kind, nargs=-1 if "..." in metavar else 1)
+        self.text = text
+
+
+class Command(click.Command):
+    """Its help puts the arguments first, and says what each is."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*(str(p.metavar) for p in self.params if p.param_type_name == "argument"), "[OPTIONS]"]
+        return [*(str(p.metavar) for p in self.params if isinstance(p, Argument)), "[OPTIONS]"]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        parameters: list[Any] = self.get_params(ctx)
-        arguments = [(p.metavar, p.help or "") for p in parameters if p.param_type_name == "argument"]
-        options = [p.get_help_record(ctx) for p in parameters if p.param_type_name == "option"]
+        arguments = [(p.metavar, p.text) for p in self.params if isinstance(p, Argument)]
+        options = [p.get_help_record(ctx) for p in self.get_params(ctx) if isinstance(p, click.Option)]
         for title, records in (("Arguments", arguments), ("Options", options)):
             if records:
                 with formatter.section(title):
                     formatter.write_dl(records, col_max=26)
 
 
-class Program(TyperGroup):
+def command(*parameters: click.Parameter, kind: type[Command] = Command, **more: Any) -> Callable[[Any], Command]:
+    """Make a function a command, which gets these parameters as keyword arguments."""
+    return click.command(cls=kind, params=list(parameters), **more)
+
+
+class Group(click.Group):
+    """Its help lists the commands in the order given."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(self.commands)
+
+
+class Program(Group):
     """Turns every failure into one message and an exit code; with `--json`, into one object as well."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(context_settings={"help_option_names": ["--help", "-h"]}, **settings)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["json"] = "--json" in args
@@ -59,24 +81,13 @@ class Program(TyperGroup):
             return super().invoke(ctx)
 
 
-def make_app() -> typer.Typer:
-    return typer.Typer(
-        cls=Program,
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["--help", "-h"]},
-    )
-
-
 @contextmanager
 def _failures(as_json: bool) -> Iterator[None]:
     try:
         yield
-    except typer.Exit:
+    except Exit:
         raise
-    except _UsageError as error:
+    except click.UsageError as error:
         if as_json:
             _print_json(error.format_message(), 2)
         raise
@@ -90,7 +101,7 @@ def _failures(as_json: bool) -> Iterator[None]:
             advice = "Please report it with the lines above."
             message, code = f"this is a fault in vere-spec, not in your files: {error!r}. {advice}", 4
         _tell(message, code, as_json)
-        raise typer.Exit(code) from None
+        raise Exit(code) from None
 
 
 def _interruption() -> str:
@@ -108,7 +119,7 @@ def _print_json(message: str, code: int) -> None:
     write(json.dumps({"error": message, "exit_code": code}) + "\n")
 
 
-def start(app: typer.Typer, name: str) -> None:
+def start(app: Program, name: str) -> None:
     """Run `app` as this process."""
     # Imports make most of a short run's objects. Collecting among them, now or at exit, would be a third of its time.
     gc.set_threshold(100_000)

@@ -1,25 +1,31 @@
 """The commands `repair`, `check` and `demo`."""
 
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import vere_spec
-from vere_spec.cli import options
 from vere_spec.cli.console import run
+from vere_spec.cli.options import (
+    BEHAVIOUR,
+    MODEL,
+    PRINTING,
+    PROPERTIES,
+    PROVER,
+    REPAIR,
+    REPORT,
+    option,
+    output,
+)
+from vere_spec.cli.program import Argument, command
 
 
-@options.taking(options.REPAIR, options.BEHAVIOUR, options.PROVER, options.PAGE, options.PRINTING)
-def repair(
-    model: options.Model,
-    properties: options.Properties,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUT.onnx", help="[default: MODEL.repaired.onnx]"),
-    ] = None,
-    **settings: Any,
-) -> None:
+@command(
+    MODEL,
+    PROPERTIES,
+    output("OUT.onnx", "[default: MODEL.repaired.onnx]", required=False),
+    *(*REPAIR, *BEHAVIOUR, *PROVER, REPORT, *PRINTING),
+)
+def repair(model: Path, properties: tuple[Path, ...], **settings: Any) -> None:
     """Change the weights until the properties are proved.
 
     \b
@@ -28,17 +34,17 @@ def repair(
     """
     from vere_spec.reports.terminal import repair_lines
 
-    run(vere_spec.repair, repair_lines, model, properties, output=output, **settings)
+    run(vere_spec.repair, repair_lines, model, properties, **settings)
 
 
-@options.taking(options.BEHAVIOUR, options.PROVER, options.PAGE, options.PRINTING)
-def check(
-    original: Annotated[Path, Argument(metavar="ORIGINAL", help="The model before the repair.")],
-    repaired: Annotated[Path, Argument(metavar="REPAIRED", help="The model after it, from any tool.")],
-    properties: options.Properties,
-    counterexamples: Annotated[Path | None, Option(metavar="FILE", help="The repair's own, for the RSR.")] = None,
-    **settings: Any,
-) -> None:
+@command(
+    Argument("original", "ORIGINAL", "The model before the repair."),
+    Argument("repaired", "REPAIRED", "The model after it, from any tool."),
+    PROPERTIES,
+    option("--counterexamples", "FILE", "The repair's own, for the RSR."),
+    *(*BEHAVIOUR, *PROVER, REPORT, *PRINTING),
+)
+def check(original: Path, repaired: Path, properties: tuple[Path, ...], **settings: Any) -> None:
     """Prove a repaired model, and measure what it changed.
 
     \b
@@ -47,16 +53,11 @@ def check(
     """
     from vere_spec.reports.terminal import repair_lines
 
-    run(vere_spec.check, repair_lines, original, repaired, properties, counterexamples=counterexamples, **settings)
+    run(vere_spec.check, repair_lines, original, repaired, properties, **settings)
 
 
-@options.taking(options.PAGE, options.PRINTING)
-def demo(
-    folder: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", help="Where its files go. [default: a temporary folder]")
-    ] = None,
-    **settings: Any,
-) -> None:
+@command(option("--output -o folder", "DIR", "Where its files go. [default: a temporary folder]"), REPORT, *PRINTING)
+def demo(folder: Path | None, **settings: Any) -> None:
     """Repair and prove a small collision-avoidance network.
 
     \b

@@ -3,16 +3,13 @@
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
 
-import typer
-from typer import Argument, Option
+import click
 
 import vere_spec
-from vere_spec.cli.program import Command, make_app, start
+from vere_spec.cli.options import option
+from vere_spec.cli.program import Argument, Program, command, start
 from vere_spec.errors import InputError
-
-app = make_app()
 
 LOWEST_OPSET = 7
 """onnxruntime promises nothing for older ones."""
@@ -56,32 +53,12 @@ CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {
 }
 
 
-def _flag(name: str, value: str) -> Any:
-    def say(asked: bool) -> None:
-        if asked:
-            print(value)
-            raise typer.Exit
-
-    return Option(f"--{name}", callback=say, help=f"Print the solver's {name}.")
-
-
-@app.callback()
-def _root(
-    name: Annotated[bool, _flag("name", "vere-spec")] = False,
-    version: Annotated[bool, _flag("version", vere_spec.__version__)] = False,
-) -> None:
-    """Answer VNN-LIB 2.0 queries. Every answer exits with 0, bad input with 2, and a fault in vere-spec with 4.
-
-    \b
-    Example:
-      vere-spec-solver verify query.vnnlib --network acas=model.onnx
-    """
-
-
-@app.command(
-    cls=Command, context_settings={"ignore_unknown_options": True}, epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES)
+@command(
+    Argument("flag", "FLAG", "One of those below.", str),
+    context_settings={"ignore_unknown_options": True},
+    epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES),
 )
-def supports(flag: Annotated[str, Argument(metavar="FLAG", help="One of those below.")]) -> None:
+def supports(flag: str) -> None:
     """Print one capability, an item on each line.
 
     \b
@@ -90,20 +67,18 @@ def supports(flag: Annotated[str, Argument(metavar="FLAG", help="One of those be
     """
     flag = flag.replace("-inputs-", "-input-")  # the standard spells it both ways
     if flag not in CAPABILITIES:
-        raise typer.BadParameter(f"{flag!r} is not one of {', '.join(CAPABILITIES)}")
+        raise click.BadParameter(f"{flag!r} is not one of {', '.join(CAPABILITIES)}")
     items = CAPABILITIES[flag]
     print(*(items() if callable(items) else items), sep="\n")
 
 
-@app.command(cls=Command)
-def verify(
-    query: Annotated[Path, Argument(metavar="QUERY", help="A VNN-LIB 2.0 file.")],
-    network: Annotated[list[str], Option(metavar="NAME=MODEL", help="The ONNX file for the declared network.")],
-    timeout: Annotated[int | None, Option(metavar="SECONDS", min=0, help="[default: none]")] = None,
-    folder: Annotated[
-        Path | None, Option("--serialise-assignments", metavar="DIR", help="Write NAME.pb files, not a listing.")
-    ] = None,
-) -> None:
+@command(
+    Argument("query", "QUERY", "A VNN-LIB 2.0 file."),
+    option("--network", "NAME=MODEL", "The ONNX file for the declared network.", str, multiple=True, required=True),
+    option("--timeout", "SECONDS", "[default: none]", click.IntRange(0)),
+    option("--serialise-assignments folder", "DIR", "Write NAME.pb files, not a listing."),
+)
+def verify(query: Path, network: tuple[str, ...], timeout: int | None, folder: Path | None) -> None:
     """Print sat and an assignment, or unsat, unknown or timed-out.
 
     \b
@@ -112,10 +87,10 @@ def verify(
     """
     from vere_spec.api.queries import solve
     from vere_spec.files.writing import check_output
+    from vere_spec.network.storage import model_files
     from vere_spec.reports.competition import answer, assignment, write_tensors
     from vere_spec.reports.text import printable
     from vere_spec.spec.vnnlib import read_property
-    from vere_spec.suites.sources import model_files
 
     name, _, model = network[0].partition("=")
     if len(network) > 1 or not model:
@@ -133,6 +108,18 @@ def verify(
         print(*map(printable, assignment(result.counterexample, declared)), sep="\n")
     for remark in filter(None, (result.properties[0].reason, *result.properties[0].notices)):
         print(printable(remark), file=sys.stderr)
+
+
+@click.group(cls=Program, commands=[supports, verify])
+@click.version_option("vere-spec", "--name", message="%(version)s", help="Print the solver's name.")
+@click.version_option(vere_spec.__version__, message="%(version)s", help="Print the solver's version.")
+def app() -> None:
+    """Answer VNN-LIB 2.0 queries. Every answer exits with 0, bad input with 2, and a fault in vere-spec with 4.
+
+    \b
+    Example:
+      vere-spec-solver verify query.vnnlib --network acas=model.onnx
+    """
 
 
 def main() -> None:

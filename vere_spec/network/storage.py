@@ -62,6 +62,13 @@ def read_model(path: Path) -> Stored:
     return Stored(path, proto, tuple(dict.fromkeys(side_files)), frozenset(external))
 
 
+def model_files(path: Path) -> tuple[Path, ...]:
+    """The model and its side files. What is wrong with a model is for whoever runs it to say."""
+    with suppress(Exception):
+        return read_model(path).files
+    return (path,)
+
+
 def _parse(data: bytes, path: Path) -> onnx.ModelProto:
     if re.search(rb"^\s*\((declare-|assert|vnnlib-version)", data[:65536], re.MULTILINE):
         raise InputError(f"{path}: this is a VNN-LIB property, not a model; the model comes first")

@@ -17,8 +17,9 @@ from vere_spec.repairer.examiner import Examiner
 from vere_spec.repairer.targets import make_target, ordering_network
 from vere_spec.repairer.task import Method, Neuron, Options, Task
 from vere_spec.spec.property import Property
+from vere_spec.verifier.attacks import always_violated, attack
 from vere_spec.verifier.collect import collect
-from vere_spec.verifier.decide import ALWAYS_VIOLATED, Decision, always_violated, attack, find_violations
+from vere_spec.verifier.decide import ALWAYS_VIOLATED, Decision, find_violations
 from vere_spec.verifier.falsifier import affordable, confirm
 from vere_spec.verifier.proof import Settings
 

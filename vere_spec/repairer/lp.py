@@ -23,9 +23,7 @@ class LinearProgram:
 
     def __init__(self, task: Task) -> None:
         self.task, layers = task, task.network.layers
-        if not layers:
-            raise InputError("--method lp: the model stores no weights that could be changed.")
-        if task.options.layer not in (None, -1, len(layers)):
+        if task.options.layer not in (None, len(layers)):
             raise InputError(
                 f"--method lp changes only the output layer, which is layer {len(layers)}, not {task.options.layer}. "
                 "Leave --layer out, or use --method vere."

@@ -29,15 +29,10 @@ def ordering_network(network: Network, properties: Sequence[Property], found: di
     It stays if the counterexamples `found` are ties that the activation itself makes by saturating.
     """
     ordered = isinstance(network.nodes[-1].operator, Softmax | Sigmoid | Tanh)
-    if not ordered or not all(_compares_outputs(region.condition) for prop in properties for region in prop.regions):
+    if not ordered or not all(region.condition.comparisons.all() for prop in properties for region in prop.regions):
         return network
     head = network.head(network.nodes[-1].inputs[0])
     return head if all((prop.margin(x, evaluate(head, x)) <= 0).mean() > 0.5 for prop, x in found.items()) else network
-
-
-def _compares_outputs(condition: Condition) -> bool:
-    pairs = ((condition.on_outputs != 0).sum(axis=1) == 2) & (condition.on_outputs.sum(axis=1) == 0)
-    return bool(pairs.all()) and condition.on_inputs is None and not condition.offset.any()
 
 
 def make_target(

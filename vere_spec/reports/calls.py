@@ -14,11 +14,11 @@ from vere_spec.api.inputs import as_paths
 from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import read_instances
+from vere_spec.network.storage import model_files
 from vere_spec.suites import collision
 from vere_spec.suites.jobs import Row
 from vere_spec.suites.ledger import RESULTS, STATE
 from vere_spec.suites.running import row_defaults
-from vere_spec.suites.sources import model_files
 
 Files = dict[Path, str]
 """Each file, and the part that it plays."""

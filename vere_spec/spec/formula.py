@@ -166,7 +166,7 @@ class Junction:
 
     @cached_property
     def _boxes(self) -> tuple[Bounds, np.ndarray]:
-        """The bounds that the parts of an `or` start with, so that thousands are tested at once; and each one's part."""
+        """The bounds that the parts of an `or` start with, to be tested at once, and the part that each is from."""
         firsts = (p.parts[0] if isinstance(p, Junction) and p.is_and and p.parts else p for p in self.parts)
         boxes = {i: first for i, first in enumerate(firsts) if isinstance(first, Bounds)}
         owners = np.array(list(boxes), int).repeat([len(box.index) for box in boxes.values()])

@@ -23,6 +23,12 @@ class Condition:
     offset: np.ndarray  # [atoms]
     clauses: tuple[np.ndarray, ...]  # atom indices
 
+    @property
+    def comparisons(self) -> np.ndarray:
+        """[atoms]: which only say that one output is at most another."""
+        pairs = (np.count_nonzero(self.on_outputs, axis=1) == 2) & (self.on_outputs.sum(axis=1) == 0)
+        return pairs & (self.offset == 0) & (self.on_inputs is None or ~self.on_inputs.any(axis=1))
+
     def atom_values(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[atoms, points]: at most zero where the atom is true."""
         values = self.on_outputs @ y.T + self.offset[:, None]
@@ -89,4 +95,4 @@ def _candidates(regions: Sequence[Region], x: np.ndarray) -> Iterator[tuple[Regi
         np.searchsorted(x[rows, axis], lower[:, axis]),
         np.searchsorted(x[rows, axis], upper[:, axis], "right"),
     )
-    return ((regions[i], rows[starts[i] : ends[i]]) for i in np.flatnonzero(starts < ends))
+    return ((regions[i], rows[starts[i] : ends[i]]) for i in np.flatnonzero(starts < ends).tolist())

@@ -20,8 +20,8 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import text_cell
 from vere_spec.files.writing import write_atomically, writing
+from vere_spec.network.storage import model_files
 from vere_spec.suites.jobs import METRICS, Row
-from vere_spec.suites.sources import model_files
 
 STATE, RESULTS = "state.jsonl", "results.csv"
 HEADER = {"format": "vere-spec batch", "version": 1}

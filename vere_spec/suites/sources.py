@@ -13,15 +13,8 @@ import vere_spec
 from vere_spec.errors import InputError
 from vere_spec.files.plain import plain
 from vere_spec.files.reading import resolve, sha256
-from vere_spec.network.storage import read_model
+from vere_spec.network.storage import model_files
 from vere_spec.suites.jobs import Job
-
-
-def model_files(path: Path) -> tuple[Path, ...]:
-    """The model and its side files. What is wrong with a model is for whoever runs it to say."""
-    with suppress(Exception):
-        return read_model(path).files
-    return (path,)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -18,9 +18,9 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
-from vere_spec.spec.sampling import sample
 from vere_spec.verifier import foreign, splitting
-from vere_spec.verifier.falsifier import Falsifier, Gradient, confirm, operations
+from vere_spec.verifier.attacks import always_violated, attack, attack_harder, referee
+from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Proof, Referee, Settings, Witness
 
 Verdict = Literal["holds", "violated", "unknown"]
@@ -30,8 +30,6 @@ SPLITTING_SUFFICES = 6
 """With more free inputs than this, input splitting gets a limited turn before the batched engine takes over."""
 SPLITTING_LEADS = 12
 """With at most this many, that turn is the longer of the two. Its cap halves with each further input."""
-PAUSE = 20
-"""After a fresh attack during a proof, the next one waits this many times as long as it took."""
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
 
@@ -98,7 +96,7 @@ def _settle(model: Model, prop: Property, falsifiers: list[Falsifier], settings:
     branches, failed = sum(proof.branches for proof in proofs), [p for p in proofs if p.status != "proved"]
     if not failed:
         return Decision("holds", branches=branches)
-    if witness := proofs[-1].witness or _attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+    if witness := proofs[-1].witness or attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
         return Decision("violated", witness, branches=branches)
     reason = _REASONS[failed[0].status].format(share=failed[0].share)
     if failed[0].status in ("rounding", "overflow") and settings.arithmetic == "float":
@@ -116,12 +114,12 @@ def _settle_foreign(
     try:
         conversion = foreign.convert(model, prop, settings.seed, budget)
         falsifiers = [replace(falsifier, gradient=conversion.gradient) for falsifier in falsifiers]
-        if witness := _attack_harder(model, prop, falsifiers[0], settings, (2,)):
+        if witness := attack_harder(model, prop, falsifiers[0], settings, (2,)):
             return Decision("violated", witness)
         bounder = foreign.bounder(conversion, budget)
         decision = _settle(model, prop, falsifiers, settings, partial(foreign.prove, bounder, budget=budget))
     except Unsupported as obstacle:
-        if witness := _attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+        if witness := attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
             return Decision("violated", witness)
         return Decision("unknown", reason=f"no violation was found; {beyond}; {obstacle}")
     if decision.verdict == "unknown":
@@ -172,61 +170,3 @@ def prove(network: Network, region: Region, referee: Referee, settings: Settings
     from vere_spec.verifier import branching
 
     return branching.prove(network, region, referee, settings, budget)
-
-
-def referee(model: Model, prop: Property, falsifier: Falsifier, settings: Settings) -> Referee:
-    """Besides judging the prover's points, it restarts the attack, ever harder, while a proof drags on."""
-    region, due, effort = falsifier.region, time.monotonic() + 0.5, 1
-    afresh = replace(falsifier, rng=np.random.default_rng([settings.seed, 0, 1]))
-
-    def judge(x: np.ndarray) -> Witness | None:
-        witness = confirm(model, prop, region, x, falsifier.margins(x))
-        if witness or not settings.attack:
-            return witness
-        starts = int(np.clip(2e7 / operations(model.function), 4, 64))
-        witness = confirm(model, prop, region, *falsifier.refine(x[np.argsort(falsifier.margins(x))[:starts]]))
-        return witness or restart()
-
-    def restart() -> Witness | None:
-        nonlocal due, effort
-        if (started := time.monotonic()) < due or falsifier.budget.spent:
-            return None
-        effort = min(2 * effort, 32)
-        witness = confirm(model, prop, region, *afresh.attack(effort))
-        due = started + PAUSE * (time.monotonic() - started)
-        return witness
-
-    return judge
-
-
-def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> bool:
-    """Whether a sample of the regions holds no safe point."""
-    count = int(np.clip(1e9 / operations(model.function), 32, 1000)) // len(prop.regions) + 1
-    points = ((region, sample(region, count, rng)) for region in prop.regions)
-    return all((prop.margin(x, model(x)) <= 0).all() for _, x in points)
-
-
-def attack(model: Model, prop: Property, settings: Settings, budget: Budget, effort: int = 1) -> Witness | None:
-    return _attack(model, prop, settings, budget, effort, None)
-
-
-def _attack(
-    model: Model, prop: Property, settings: Settings, budget: Budget, effort: int, gradient: Gradient | None
-) -> Witness | None:
-    rng = np.random.default_rng([settings.seed, effort])
-    budget.report("Searching for a violation")
-    for region in prop.regions:
-        if budget.spent:
-            break
-        falsifier = Falsifier(model.function, region, rng, budget, gradient=gradient)
-        if witness := confirm(model, prop, region, *falsifier.attack(effort / len(prop.regions) ** 0.5)):
-            return witness
-    return None
-
-
-def _attack_harder(
-    model: Model, prop: Property, like: Falsifier, settings: Settings, efforts: tuple[int, ...]
-) -> Witness | None:
-    """Attack every region with the budget and the gradient of `like`."""
-    attempts = (_attack(model, prop, settings, like.budget, effort, like.gradient) for effort in efforts)
-    return next(filter(None, attempts), None) if settings.attack else None

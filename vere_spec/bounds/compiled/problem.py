@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Problem:
 
     @cached_property
     def net(self) -> dict[str, np.ndarray]:
-        """What goes into the chain's slot of `State`. A neuron's row of weights spans its own layer and both beside it."""
+        """The chain's slot of `State`. A neuron's row of weights spans its own layer and both beside it."""
         start, layers = self.start, np.repeat(np.arange(len(self.sizes)), np.diff(self.start))
         first, end = start[np.maximum(layers - 1, 0)], start[np.minimum(layers + 2, len(self.sizes))]
         return {
@@ -63,7 +64,7 @@ class Problem:
         }
 
     @cached_property
-    def fields(self) -> dict[str, int | np.ndarray]:
+    def fields(self) -> dict[str, Any]:
         """Those of `State` that are read only."""
         chain, layers = self.chain, self.chain.layers
         return {

@@ -26,10 +26,10 @@ class Result:
 class Searcher:
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
-        fields = problem.fields | {"stop": stop} | {name: _workspace(name, n) for name, n in _sizes(problem).items()}
+        fields: dict = {name: _workspace(name, size) for name, size in _sizes(problem).items()}
         for name, values in problem.net.items():
             fields[name][: len(values)] = values
-        self._search, self._state = search, State(**fields)
+        self._search, self._state = search, State(**problem.fields, **fields, stop=stop)
         self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in self._state])
         self._address = self._table.ctypes.data
         self._bounds = self._state.stack_bounds[: 2 * self._state.neurons].reshape(2, -1)

@@ -11,9 +11,9 @@ import numpy as np
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.damage import sample_damage
-from vere_spec.repairer.auto.demands import Demands, Points, split_off_activation
 from vere_spec.repairer.auto.freeing import dense_layers, every_neuron, significant_neurons
-from vere_spec.repairer.auto.lift import cheap_lifts
+from vere_spec.repairer.auto.lift import Lift, cheap_lifts
+from vere_spec.repairer.auto.margins import Margins, Points, split_off_activation
 from vere_spec.repairer.auto.metric import can_change
 from vere_spec.repairer.auto.settle import Settler
 from vere_spec.repairer.auto.shape import Shaper
@@ -36,6 +36,8 @@ class _Candidate:
     body: Network
     settler: Settler
     """What adjusts it to new weak points."""
+    lost: float
+    """As `Damage.lost`; infinite if some point lacks its margin."""
     neurons: tuple[Neuron, ...] = ()
 
 
@@ -47,11 +49,13 @@ class Auto:
         self._layers = [node for node in layers if task.options.layer in (None, task.network.layers.index(node) + 1)]
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
-        self._demands = Demands(task.targets, tail)
+        self._margins = Margins(task.targets, tail)
         self._damage = sample_damage(task, self._original, 0.005)
-        self._best = _Candidate(self._original, self._settler(self._original))
+        self._best = _Candidate(self._original, self._settler(self._original), np.inf)
         self._bounded: list[Target] = []
-        self._stalls: Counter[Target] = Counter()
+        self._lifts: list[Lift] = []
+        self._unlifted: Counter[Target] = Counter()
+        """How often a proof stalled and no lift was found."""
         self._attempts, self._distance = 0, 0.0
 
     def propose(self) -> Proposal | None:
@@ -59,12 +63,12 @@ class Auto:
         for target in task.targets:
             if len(target.stubborn_boxes):
                 self._ease_proof(target)
-        self._best = replace(self._best, body=self._best.settler.solve())
+        self._best = self._settled(self._best.settler, self._best.neurons)
         if hopeless := [target for target in task.targets if target.needs_bound]:
             self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *hopeless])), 0
             self._best = self._reshaped()
         while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
-            self._best = min(self._reshaped(), self._best, key=self._lost)
+            self._best = min(self._reshaped(), self._best, key=lambda candidate: candidate.lost)
         if not self._best.settler.satisfied:  # there may be room for a repair, but not for the margins
             self._best = self._with_margins(task.targets, 1 / 32)
         if not self._best.settler.satisfied:
@@ -73,14 +77,14 @@ class Auto:
 
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
-        lifts, found = self._best.settler.lifts, []
+        found = []
         if self._layers[-1] == self._original.layers[-1]:
-            found = list(cheap_lifts(self._best.body, target, self._damage, lifts))
-        lifts += found
-        self._stalls[target] += not found
-        if not found and self._stalls[target] >= 2:
+            found = list(cheap_lifts(self._best.body, target, self._damage, self._lifts))
+        self._lifts += found
+        self._unlifted[target] += not found
+        if not found and self._unlifted[target] >= 2:
             wider = self._with_margins([target], WIDENING)
-            if self._lost(wider) <= min(self._limit / 2, 2 * self._lost(self._best) + 1e-3 * self._stalls[target]):
+            if wider.lost <= min(self._limit / 2, 2 * self._best.lost + 1e-3 * self._unlifted[target]):
                 self._best = wider
             else:
                 target.margin /= WIDENING
@@ -88,9 +92,7 @@ class Auto:
     def _with_margins(self, targets: Sequence[Target], factor: float) -> _Candidate:
         for target in targets:
             target.margin *= factor
-        settler = self._settler(self._best.settler.base)
-        settler.lifts = self._best.settler.lifts
-        return _Candidate(settler.solve(), settler, self._best.neurons)
+        return self._settled(self._settler(self._best.settler.base), self._best.neurons)
 
     @property
     def _limit(self) -> float:
@@ -99,21 +101,22 @@ class Auto:
         return 1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
-        settler = Settler(self._task, body, self._layers[-1], self._demands, self._damage)
+        settler = Settler(self._task, body, self._layers[-1], self._margins, self._damage)
         if found:
             settler.add(found)
         return settler
 
-    def _lost(self, candidate: _Candidate) -> float:
-        lost = self._damage.lost(candidate.body(self._damage.x))
-        return lost if candidate.settler.satisfied and np.isfinite(lost) else np.inf
+    def _settled(self, settler: Settler, neurons: tuple[Neuron, ...]) -> _Candidate:
+        body = settler.solve(self._lifts)
+        lost = self._damage.lost(body(self._damage.x))
+        return _Candidate(body, settler, lost if settler.satisfied and np.isfinite(lost) else np.inf, neurons)
 
     def _worth_reshaping(self) -> bool:
         kind = 0 if self._task.behaviour.rules else 1
         limit, worth_a_try = CLEARANCES[kind] * self._limit, (LOST_DECISIONS, DEVIATION)[kind]
         if self._task.behaviour.domain.is_assumed:  # fitting hidden layers closely to a guess harms the real domain
             worth_a_try *= 6
-        lost = self._lost(self._best)
+        lost = self._best.lost
         if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
             return False
         return lost > (limit if self._attempts else min(limit, worth_a_try))
@@ -125,7 +128,7 @@ class Auto:
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt and not self._bounded:
             self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
-        damage = sample_damage(task, self._original, float(np.clip(self._lost(best), 0.005, 0.3)))
+        damage = sample_damage(task, self._original, float(np.clip(best.lost, 0.005, 0.3)))
         outputs = best.body(damage.x)
         if not attempt:
             self._distance = float(np.nan_to_num(2 * damage.loss(outputs)[0], nan=1.0, posinf=1.0)) ** 0.5
@@ -143,9 +146,8 @@ class Auto:
             freed = every_neuron(self._original, self._layers)
             if not attempt:
                 freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
-            shaper = Shaper(task, best.settler.base, freed, self._demands, damage)
+            shaper = Shaper(task, best.settler.base, freed, self._margins, damage)
             settler = self._settler(shaper.run(steps, stride * self._distance), shaper.found)
         if task.budget.spent:
             self._attempts = len(ATTEMPTS)
-        settler.lifts = best.settler.lifts
-        return _Candidate(settler.solve(), settler, neurons)
+        return self._settled(settler, neurons)

@@ -7,9 +7,9 @@ import numpy as np
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.cut import Cut
 from vere_spec.repairer.auto.damage import Damage
-from vere_spec.repairer.auto.demands import Demands, Points, lowest
 from vere_spec.repairer.auto.freeing import every_neuron
 from vere_spec.repairer.auto.lift import Lift
+from vere_spec.repairer.auto.margins import Margins, Points, lowest
 from vere_spec.repairer.auto.metric import Metric, least_distance
 from vere_spec.repairer.task import Task
 
@@ -24,8 +24,8 @@ ENOUGH = 0.8
 class Settler:
     """Cutting planes on one layer, as a rule the last. There the problem is convex, so the rounds converge."""
 
-    def __init__(self, task: Task, base: Network, layer: int, demands: Demands, damage: Damage) -> None:
-        self._task, self._demands, self.base = task, demands, base
+    def __init__(self, task: Task, base: Network, layer: int, margins: Margins, damage: Damage) -> None:
+        self._task, self._margins, self.base = task, margins, base
         self._cut = cut = Cut(base, every_neuron(base, [layer]))
         self._metric = Metric(cut.top, cut.freed, cut.damage(damage[np.arange(min(len(damage.x), 4096))]), task.rng)
         self._step = [np.zeros((len(n), cut.top.weighted(i).weight[0].size + 1)) for i, n in cut.freed.items()]
@@ -33,7 +33,6 @@ class Settler:
         self._features = np.zeros((0, cut.top.inputs))
         self._active = np.zeros((2, 0), int)
         self._seen = [0] * len(task.targets)
-        self.lifts: list[Lift] = []
         self.satisfied = False
         """Whether the last solution met every demand."""
 
@@ -41,14 +40,14 @@ class Settler:
         features = self._cut.features(points.x.astype(self.base.working_type))
         self._points, self._features = self._points + points, np.concatenate([self._features, features])
 
-    def solve(self) -> Network:
+    def solve(self, lifts: list[Lift]) -> Network:
         """Takes in the points that the targets have gained since the last call."""
         known = [target.points for target in self._task.targets]
         self.add(Points.of([x[seen:] for x, seen in zip(known, self._seen, strict=True)], np.dtype(float)))
         self._seen = [len(x) for x in known]
-        top = self._current()
+        top = self._current(lifts)
         for _ in range(MAX_PASSES):
-            shares = self._demands.reached(self._points, top(self._features))
+            shares = self._margins.reached(self._points, top(self._features))
             self.satisfied = bool(shares.min() > 0.5)
             if shares.min() >= ENOUGH or self._task.budget.spent:
                 break
@@ -57,15 +56,15 @@ class Settler:
             shares[*self._active] = np.inf
             clauses, rows = np.concatenate([self._active, lowest(shares, NEW_ROWS, 1.0)], axis=1)
             values = top.trace(self._features[rows])
-            direction, shortfall = self._demands.linearise(self._points[rows], clauses, values[-1])
+            direction, shortfall = self._margins.linearise(self._points[rows], clauses, values[-1])
             jacobian = self._metric.jacobian(top, values, direction)
             multipliers = least_distance(jacobian.gram(), shortfall + jacobian.times(self._step), 1e-9)
             self._active, self._step = np.stack([clauses, rows])[:, multipliers > 0], jacobian.combine(multipliers)
-            top = self._current()
+            top = self._current(lifts)
         return self._cut.joined(top)
 
-    def _current(self) -> Network:
+    def _current(self, lifts: list[Lift]) -> Network:
         top = self._metric.moved(self._cut.top, self._step)
-        for lift in self.lifts:
+        for lift in lifts:
             top = lift.apply(top)
         return top

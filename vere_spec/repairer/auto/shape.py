@@ -11,7 +11,7 @@ import numpy as np
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.cut import Cut
 from vere_spec.repairer.auto.damage import Damage
-from vere_spec.repairer.auto.demands import Demands, Points, lowest
+from vere_spec.repairer.auto.margins import Margins, Points, lowest
 from vere_spec.repairer.auto.metric import Freed, Metric, Step, least_distance, length
 from vere_spec.repairer.task import Task
 from vere_spec.spec.sampling import sample
@@ -29,8 +29,8 @@ METRIC_PERIOD, WATCH_PERIOD = 25, 3
 
 
 class Shaper:
-    def __init__(self, task: Task, body: Network, freed: Freed, demands: Demands, damage: Damage) -> None:
-        self._task, self._demands = task, demands
+    def __init__(self, task: Task, body: Network, freed: Freed, margins: Margins, damage: Damage) -> None:
+        self._task, self._margins = task, margins
         self._cut = Cut(body, freed)
         self._whole = task.network.with_layers_of(body, body.layers)
         self._damage = self._cut.damage(damage)
@@ -70,11 +70,11 @@ class Shaper:
 
     def _project(self, top: Network, metric: Metric, move: Step, share: float) -> Step:
         """The step nearest to `move` that makes up `share` of each watched point's shortfall."""
-        clauses, rows = lowest(self._demands.reached(self._watched, top(self._features)), 2 * ROWS, np.inf)
+        clauses, rows = lowest(self._margins.reached(self._watched, top(self._features)), 2 * ROWS, np.inf)
         if not len(rows):
             return move
         values = top.trace(self._features[rows])
-        direction, shortfall = self._demands.linearise(self._watched[rows], clauses, values[-1])
+        direction, shortfall = self._margins.linearise(self._watched[rows], clauses, values[-1])
         jacobian = metric.jacobian(top, values, direction)
         needed = np.minimum(shortfall, share * shortfall) - jacobian.times(move)
         multipliers = least_distance(jacobian.gram(), needed, 1e-2)
@@ -90,7 +90,7 @@ class Shaper:
         fresh = [sample(target.region, n, rng, faces=True) for target, n in zip(task.targets, counts, strict=True)]
         old = self._known + self.found
         pool = old[rng.permutation(len(old))[:count]] + Points.of(fresh, body.working_type)
-        reached = self._demands.reached(pool, body(pool.x)).min(axis=0)
+        reached = self._margins.reached(pool, body(pool.x)).min(axis=0)
         order, third = np.argsort(reached), ROWS // 3
         short = rng.permutation(order[third : max(2 * third, int((reached < 1).sum()))])
         starts = pool[np.concatenate([order[:third], short[:third]])] + self._active

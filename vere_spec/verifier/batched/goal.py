@@ -93,10 +93,7 @@ def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> 
 
 def _comparisons(condition: Condition) -> dict[int, tuple[int, int]]:
     """The atoms that say `y[i] <= y[j]` and no more, with their `i` and `j`."""
-    rows = condition.on_outputs
-    plain = (np.count_nonzero(rows, axis=1) == 2) & (rows.sum(axis=1) == 0) & (condition.offset == 0)
-    if condition.on_inputs is not None:
-        plain &= ~condition.on_inputs.any(axis=1)
+    rows, plain = condition.on_outputs, condition.comparisons
     return {atom: (int(rows[atom].argmax()), int(rows[atom].argmin())) for atom in np.flatnonzero(plain).tolist()}
 
 

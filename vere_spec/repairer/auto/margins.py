@@ -1,4 +1,4 @@
-"""Points that must reach their margin, as linear demands on the network before its last activation."""
+"""How far points are from their targets' margins, measured on the network before its last activation."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Points:
         return Points(np.concatenate([self.x, other.x]), np.concatenate([self.owners, other.owners]))
 
 
-class Demands:
+class Margins:
     """Each clause must be false at each point, through the atom that is nearest to false. `z` is the body's output."""
 
     def __init__(self, targets: Sequence[Target], tail: Network | None) -> None:
@@ -55,7 +55,7 @@ class Demands:
         numbers = self._condition_of[points.owners]
         return ((self._conditions[number], np.flatnonzero(numbers == number)) for number in np.unique(numbers))
 
-    def _margins(self, points: Points) -> np.ndarray:
+    def _wanted(self, points: Points) -> np.ndarray:
         return np.array([target.margin for target in self._targets])[points.owners]
 
     def reached(self, points: Points, z: np.ndarray) -> np.ndarray:
@@ -63,12 +63,12 @@ class Demands:
         y, shares = self._tail(z) if self._tail else z, np.full((self._clauses, len(z)), np.inf)
         for condition, rows in self._groups(points):
             shares[: len(condition.clauses), rows] = condition.clause_margins(points.x[rows], y[rows])
-        return np.nan_to_num(shares / self._margins(points), nan=np.inf, posinf=np.inf)
+        return np.nan_to_num(shares / self._wanted(points), nan=np.inf, posinf=np.inf)
 
     def linearise(self, points: Points, clauses: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For one clause of each point, `direction @ change of z >= shortfall` gives it its margin."""
         y = self._tail(z) if self._tail else z
-        on_outputs, rest = np.zeros(y.shape), -self._margins(points)
+        on_outputs, rest = np.zeros(y.shape), -self._wanted(points)
         for condition, rows in self._groups(points):
             atoms = condition.deciding_atoms(points.x[rows], y[rows])[clauses[rows], np.arange(len(rows))]
             on_outputs[rows] = condition.on_outputs[atoms]

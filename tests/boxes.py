@@ -1,3 +1,0 @@
-from properties import write_property
-
-__all__ = ["write_property"]

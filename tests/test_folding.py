@@ -1,0 +1,85 @@
+"""Folds, and the bounds that boxes carry from one search to the next, on networks wide enough to use them."""
+
+import itertools
+
+import numpy as np
+import pytest
+from models import random_layers, save_dense
+from properties import at_most
+
+from vere_spec.bounds.compiled import problem
+from vere_spec.budget import Budget
+from vere_spec.network.model import Model
+from vere_spec.network.operators import Dense
+from vere_spec.verifier.falsifier import Falsifier
+from vere_spec.verifier.splitting import Splitting
+
+INPUTS, WIDTH = 4, 96
+BOX = [0.2] * INPUTS, [0.5] * INPUTS
+ONE_THREAD = Budget(threads=1)
+
+
+def wide_network(folder, seed, hidden="Relu"):
+    layers = random_layers(np.random.default_rng(seed), INPUTS, WIDTH, WIDTH, WIDTH, 1)
+    scaled = [(weight * (2 / weight.shape[1]) ** 0.5, bias / 3) for weight, bias in layers]
+    return Model.load(save_dense(folder / f"{seed}.onnx", scaled, hidden)).network
+
+
+def lowest_point(network):
+    x, y = Falsifier(network, at_most([1], 0, *BOX), np.random.default_rng(0), Budget(), -np.inf).attack(4)
+    return x[y.argmin()].astype(np.float32), y.min(), np.ptp(y)
+
+
+def covers(boxes, x):
+    return ((boxes.lower <= x) & (x <= boxes.upper)).all(axis=1).any()
+
+
+def assert_bounds_hold(network, boxes):
+    """Neurons are numbered through the layers, after the inputs' eight places."""
+    rng, dense = np.random.default_rng(0), [i for i, n in enumerate(network.nodes) if isinstance(n.operator, Dense)]
+    assert len(boxes)
+    for lower, upper, bounds in zip(boxes.lower, boxes.upper, boxes.bounds, strict=True):
+        corners = np.where(rng.random((32, INPUTS)) < 0.5, lower, upper)
+        values = network.trace(np.vstack([corners, rng.uniform(lower, upper, (32, INPUTS))]))
+        neurons = np.hstack([values[i] for i in dense])[:, : bounds.shape[1] - 8]
+        low, high = bounds[:, 8 : 8 + neurons.shape[1]]
+        assert (low <= neurons).all() and (neurons <= high).all()
+
+
+@pytest.mark.parametrize("price", [0, problem.FOLD_PRICE])
+@pytest.mark.parametrize(("seed", "hidden"), [(0, "Relu"), (1, "Relu"), (2, "LeakyRelu")])
+def test_a_violation_stays_open_and_every_carried_bound_holds(seed, hidden, price, tmp_path, monkeypatch):
+    monkeypatch.setattr(problem, "FOLD_PRICE", price)
+    network = wide_network(tmp_path, seed, hidden)
+    x, least, _ = lowest_point(network)
+    search = Splitting(network, at_most([1], least + 1e-6, *BOX), "float")
+    left = search.open[:0]
+    for stuck in itertools.islice(search.waves(ONE_THREAD), 4):
+        left += stuck
+        assert covers(left + search.open, x)
+        assert_bounds_hold(network, left + search.open)
+
+
+def test_folding_proves_the_same_with_less_work(tmp_path, monkeypatch):
+    network, work = wide_network(tmp_path, 0), []
+    _, least, spread = lowest_point(network)
+    for price in (problem.FOLD_PRICE, 1e9):
+        monkeypatch.setattr(problem, "FOLD_PRICE", price)
+        search = Splitting(network, at_most([1], least - spread / 100, *BOX), "float")
+        assert not any(map(len, search.waves(ONE_THREAD))) and not len(search.open)
+        work.append(search.work)
+    assert work[0] < 0.7 * work[1]
+
+
+@pytest.mark.parametrize("layer", [0, 1, 3])
+def test_a_resumed_search_keeps_only_the_bounds_before_a_changed_layer(layer, tmp_path):
+    network = wide_network(tmp_path, 0)
+    region = at_most([1], lowest_point(network)[1] - 1e-3, *BOX)
+    first = Splitting(network, region, "float")
+    next(first.waves(ONE_THREAD))
+    weight, bias = network.parameters(node := network.layers[layer])
+    changed = network.with_parameters({node: (weight, bias + 1)})
+    second = Splitting(changed, region, "float")
+    second.resume(first)
+    assert {bounds.shape[1] for bounds in second.open.bounds} == {8 + layer * WIDTH}
+    assert_bounds_hold(changed, second.open)
