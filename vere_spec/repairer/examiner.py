@@ -38,6 +38,8 @@ class Examiner:
         self._task, self._settings = task, settings
         self._left: dict[Target, Splitting] = {}
         self._stalls: Counter[Target] = Counter()
+        self._work: Counter[Target] = Counter()
+        """Spent on each since it last stalled or was proved."""
         self._setbacks: Counter[Target] = Counter()
         self._seconds = FIRST_SECONDS
         self.boxes = 0
@@ -94,18 +96,25 @@ class Examiner:
         if earlier:
             search.resume(earlier)
         failed, limit, allowance = search.open[:0], np.inf, max(PATIENCE, PATIENT_BOXES * search.root_work)
+        earlier_work, stalled = self._work.pop(target, 0), False
         for stuck in search.waves(budget, weak):
             failed += stuck
             share = 1 - search.share(search.open + failed)
             limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
             budget.report(f"Proving, {self.boxes + search.visited:,} boxes", share)
-            patience = allowance * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
-            if len(failed) >= WEAK_POINTS or search.work > min(limit, patience):
+            stalled = earlier_work + search.work > allowance * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
+            if stalled or len(failed) >= WEAK_POINTS or search.work > limit:
                 break
         self.boxes += search.visited
         if not len(failed) and not len(search.open):
             return True
 
+        if stalled and len(search.open):
+            some = search.open[self._task.rng.permutation(len(search.open))[:WEAK_POINTS]]
+            target.stubborn_boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
+            self._stalls[target] += 1
+        else:
+            self._work[target] = earlier_work + search.work
         self._left[target], search.open = search, search.open + failed
         self.state = f"the last proof covered {1 - search.share(search.open):.1%} of a region"
         if len(failed):
@@ -116,10 +125,6 @@ class Examiner:
             )
             if (failed.margins[failed.reasons != WEAK] > target.margin / 2).any():
                 target.margin *= 2  # it is within the rounding error
-        else:
-            some = search.open[self._task.rng.permutation(len(search.open))[:WEAK_POINTS]]
-            target.stubborn_boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
-            self._stalls[target] += 1
         return False
 
     def _decide(self, model: Model, prop: Property) -> Decision:

@@ -38,7 +38,7 @@ class Target:
     weak_points: np.ndarray
     """[points, inputs]: where earlier proposals fell short, the newest last."""
     stubborn_boxes: np.ndarray
-    """[boxes, 2, inputs]: where input splitting has just stalled, although it found no weak point."""
+    """[boxes, 2, inputs]: where input splitting has just stalled."""
     needs_bound: bool = False
     """Set for one round when points have failed to pin the region down: its bound itself must reach the margin."""
 
