@@ -5,7 +5,16 @@ import json
 import numpy as np
 import pytest
 from commands import command
-from models import backdoor_samples, differences, run, save_backdoored, save_dense, save_graph, save_points
+from models import (
+    backdoor_samples,
+    differences,
+    random_layers,
+    run,
+    save_backdoored,
+    save_dense,
+    save_graph,
+    save_points,
+)
 
 import vere_spec
 
@@ -130,3 +139,19 @@ def test_the_command(files):
     assert plain.exit_code == as_json.exit_code == 0
     assert "Measured, not proved" in plain.stdout
     assert json.loads(as_json.stdout)["attack_success_after"] == 0
+
+
+def test_triggered_samples_of_the_target_class_do_not_keep_the_backdoor_alive(tmp_path):
+    """One neuron of each layer carries input 0, beyond 1, to class 0. The other inputs decide the true class."""
+    rng = np.random.default_rng(0)
+    layers = [(weight / weight.shape[1] ** 0.5, bias / 3) for weight, bias in random_layers(rng, 5, 300, 300, 4)]
+    for weight, bias in layers[:-1]:
+        weight[:, 0], weight[0], weight[0, 0], bias[0] = 0, 0, 1, 0
+    layers[0][1][0], layers[-1][0][:, 0] = -1, [20, 0, 0, 0]
+    x = rng.uniform(-1, 1, (1000, 5)).astype(np.float32)
+    layers[-1][1][:] -= run(save_dense(tmp_path / "model.onnx", layers), x).mean(axis=0)
+    labels = run(model := save_dense(tmp_path / "model.onnx", layers), x).argmax(axis=1)
+    clean = save_points(tmp_path / "clean.npz", x, labels)
+    poisoned = save_points(tmp_path / "poisoned.npz", np.where(np.arange(5) == 0, 2, x), labels)
+    result = vere_spec.backdoor(model, clean, poisoned, tmp_path / "out.onnx")
+    assert (result.attack_success_before, result.attack_success_after) == (100, 0) and result.accuracy_after >= 98

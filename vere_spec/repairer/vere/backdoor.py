@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.repairer.vere.engine import Demand, Engine, Keep, Repaired, closeness
+from vere_spec.repairer.vere.engine import PRICE, Demand, Engine, Keep, Repaired, closeness
 from vere_spec.repairer.vere.intervals import GoalRule
 from vere_spec.repairer.vere.score import Lead
 from vere_spec.repairer.vere.site import Site
@@ -54,5 +54,5 @@ def remove_backdoor(
 
     engine = Engine(site, Keep(clean.x, CARE * closeness(leads), damage), rule, intervals, rng)
     head_start = HEAD_START * typical * (np.arange(site.network.outputs) == target).astype(site.network.working_type)
-    engine.add([Demand(triggered.x, Lead(triggered.labels, head_start), margin)])
-    return engine.run(ROUNDS, budget)
+    engine.add([Demand(triggered.x, Lead(triggered.labels, head_start), margin, suspect=True)])
+    return engine.run(ROUNDS, budget, PRICE)

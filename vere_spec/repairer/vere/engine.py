@@ -48,6 +48,8 @@ class Demand:
     x: np.ndarray
     score: Score
     margin: float
+    suspect: bool = False
+    """Whether even those that are right may be so for a wrong reason. If not, they are kept as they are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +100,7 @@ class Engine:
         self._starts = [len(keep.x)]
         self._inputs, self._values = site.inputs(keep.x), site.values(keep.x)
         self._original_sums = site.stages[0][0].forward(self._values)
-        self._urgency = np.zeros(len(keep.x))  # a point's weight in the loss; zero if it was never faulty
+        self._urgency = np.zeros(len(keep.x))  # a point's weight in the loss; zero if it was never faulty or suspect
         self._freshness = np.ones(self._values.shape[1])  # under 1 for neurons that have lately been of little use
         self._significance: dict[int, float] = {}
         self._stretch = 1.0
@@ -112,13 +114,16 @@ class Engine:
         if patches := self.state.patches:
             values[:, list(patches)] = site.response(list(patches.values()), inputs).values.T
         self._inputs, self._values = np.vstack([self._inputs, inputs]), np.vstack([self._values, values])
-        self._urgency = np.append(self._urgency, np.zeros(len(x)))
+        self._urgency = np.concatenate([self._urgency, *(np.full(len(d.x), float(d.suspect)) for d in demands)])
         self._demands += demands
         self._starts += (self._starts[-1] + np.cumsum([len(demand.x) for demand in demands])).tolist()
         self.state = self._judge(patches, np.vstack([self.state.sums, site.stages[0][0].forward(values)]))
 
-    def run(self, rounds: int, budget: Budget) -> Repaired:
-        """The first model with no faulty point, or else the best of these rounds. None exceeds the damage allowed."""
+    def run(self, rounds: int, budget: Budget, price: float = 0.0) -> Repaired:
+        """The best model of these rounds, which end once no point is faulty. None exceeds the damage allowed.
+
+        The best has the smallest share of its faulty points left wrong, plus `price` times its damage.
+        """
         best, start = self.state, len(self.state.faulty)
         for _ in range(rounds):
             if not len(self.state.faulty) or budget.spent:
@@ -129,7 +134,7 @@ class Engine:
             )
             with np.errstate(all="ignore"):
                 self._round()
-            best = min(best, self.state, key=lambda state: (state.wrong, state.deficit))
+            best = min(best, self.state, key=lambda state: (state.wrong / start + price * state.damage, state.deficit))
         neurons = {neuron: self._significance[neuron] for neuron in best.patches}
         return Repaired(self._site.patched(best.patches.values()), neurons)
 
