@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Examiner:
     """
 
     def __init__(self, task: Task, settings: Settings) -> None:
-        self._task, self._settings = task, settings
+        self._task, self._settings = task, replace(settings, last_attacks=())  # a wider margin is cheaper
         self._left: dict[Target, Splitting] = {}
         self._stalls: Counter[Target] = Counter()
         self._work: Counter[Target] = Counter()

@@ -96,7 +96,7 @@ def _settle(model: Model, prop: Property, falsifiers: list[Falsifier], settings:
     branches, failed = sum(proof.branches for proof in proofs), [p for p in proofs if p.status != "proved"]
     if not failed:
         return Decision("holds", branches=branches)
-    if witness := proofs[-1].witness or attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+    if witness := proofs[-1].witness or attack_harder(model, prop, falsifiers[0], settings, settings.last_attacks):
         return Decision("violated", witness, branches=branches)
     reason = _REASONS[failed[0].status].format(share=failed[0].share)
     if failed[0].status in ("rounding", "overflow") and settings.arithmetic == "float":
@@ -119,7 +119,7 @@ def _settle_foreign(
         bounder = foreign.bounder(conversion, budget)
         decision = _settle(model, prop, falsifiers, settings, partial(foreign.prove, bounder, budget=budget))
     except Unsupported as obstacle:
-        if witness := attack_harder(model, prop, falsifiers[0], settings, (4, 16, 64)):
+        if witness := attack_harder(model, prop, falsifiers[0], settings, settings.last_attacks):
             return Decision("violated", witness)
         return Decision("unknown", reason=f"no violation was found; {beyond}; {obstacle}")
     if decision.verdict == "unknown":

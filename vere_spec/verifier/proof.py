@@ -20,6 +20,8 @@ class Settings:
     seed: int = 0
     attack: bool = True
     """False switches the falsifier off, which leaves the prover alone to face a violated property."""
+    last_attacks: tuple[int, ...] = (4, 16, 64)
+    """The efforts of the attacks that follow a failed proof."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,9 @@ from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.metric import Freed
 
+MOST_ENTRIES = 2**25
+"""Of the freed layers' inputs in one batch. A convolution has a copy of its window for each position."""
+
 
 class Cut:
     def __init__(self, body: Network, freed: Freed) -> None:
@@ -18,6 +21,11 @@ class Cut:
         self.top = body.tail(self.node) or body
         self.freed = {node - self.node: neurons for node, neurons in freed.items()}
         """Numbered as in `top`."""
+
+    @property
+    def largest_batch(self) -> int:
+        layers = ((self.top.nodes[node].size, self.top.weighted(node)) for node in self.freed)
+        return max(64, MOST_ENTRIES // sum(size // len(layer.bias) * layer.weight[0].size for size, layer in layers))
 
     def features(self, x: np.ndarray) -> np.ndarray:
         return self.body(x, self.node)

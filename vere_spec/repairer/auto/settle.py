@@ -27,7 +27,8 @@ class Settler:
     def __init__(self, task: Task, base: Network, layer: int, margins: Margins, damage: Damage) -> None:
         self._task, self._margins, self.base = task, margins, base
         self._cut = cut = Cut(base, every_neuron(base, [layer]))
-        self._metric = Metric(cut.top, cut.freed, cut.damage(damage[np.arange(min(len(damage.x), 4096))]), task.rng)
+        anchors = damage[np.arange(min(len(damage.x), 4096, cut.largest_batch))]
+        self._metric = Metric(cut.top, cut.freed, cut.damage(anchors), task.rng)
         self._step = [np.zeros((len(n), cut.top.weighted(i).weight[0].size + 1)) for i, n in cut.freed.items()]
         self._points = Points.of([np.zeros((0, base.inputs))], np.dtype(float))
         self._features = np.zeros((0, cut.top.inputs))

@@ -66,7 +66,8 @@ class Shaper:
         return self._cut.joined(top)
 
     def _batch(self, top: Network, wanted: int) -> Damage:
-        return self._damage[self._task.rng.permutation(len(self._damage.x))[: affordable(top, wanted, wanted // 8)]]
+        count = min(affordable(top, wanted, wanted // 8), self._cut.largest_batch)
+        return self._damage[self._task.rng.permutation(len(self._damage.x))[:count]]
 
     def _project(self, top: Network, metric: Metric, move: Step, share: float) -> Step:
         """The step nearest to `move` that makes up `share` of each watched point's shortfall."""
