@@ -150,13 +150,20 @@ def run(case: Case, folder: Path) -> str:
     flags = [word for option in options().items() for word in spelled(*option)]
     done = measure([*VERE_SPEC, case.command, *case.files, *flags, "--json", "--quiet"], quiet=True)
     result = json.loads(done.stdout)
-    outcome = result.get("status") or result.get("verdict") or result.get("error") or f"exit {result['exit_code']}"
+    outcome = result.get("status") or result.get("verdict") or result.get("error") or "measured"
     api = "-"
     if "error" not in result and done.seconds < TIMEOUT:
         started = time.monotonic()
         getattr(vere_spec, case.command)(*case.files, **options())
         api = f"{time.monotonic() - started:.2f}"
     return f"| `{case.title}` | {case.name} | {outcome} | {done.seconds:.2f} | {api} | {done.megabytes:.0f} |"
+
+
+def first_run(folder: Path) -> str:
+    """With nothing in the cache, so that the prover is compiled."""
+    task = Task(folder)
+    done = measure(["env", f"VERE_SPEC_CACHE={task.folder}", *VERE_SPEC, "verify", task.model, task.holds], quiet=True)
+    return f"| `verify` | small, first run | {done.stdout.split()[0]} | {done.seconds:.2f} | - | {done.megabytes:.0f} |"
 
 
 if __name__ == "__main__":
@@ -167,6 +174,8 @@ if __name__ == "__main__":
     print("| command | input | result | command line, s | API, s | MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = os.environ["TMPDIR"] = scratch
+        if only in "first run":
+            print(first_run(Path(scratch)), flush=True)
         vere_spec.demo(report=Path(scratch, "demo.html"))
         for chosen in (case for case in cases(Path(scratch)) if only in f"{case.title} {case.name}"):
             print(run(chosen, Path(scratch)), flush=True)

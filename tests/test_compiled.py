@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from properties import at_most
 
-from vere_spec.bounds.compiled import build, native
+from vere_spec.bounds.compiled import native
 from vere_spec.bounds.compiled.chain import build_chain
 from vere_spec.bounds.compiled.problem import Problem
 from vere_spec.bounds.compiled.searcher import Searcher
@@ -40,7 +40,7 @@ def compiles(monkeypatch, tmp_path):
     code, calls = found[0], []
     if code is None:
         pytest.skip("the usual cache cannot be written")
-    monkeypatch.setattr(build, "compile_search", lambda *_: calls.append(1) or code)
+    monkeypatch.setattr(native, "_compile", lambda: calls.append(1) or code)
     monkeypatch.setenv("VERE_SPEC_CACHE", str(tmp_path / "cache"))
     return calls
 
@@ -72,8 +72,8 @@ def test_an_unwritable_cache_only_costs_time(problem, compiles):
 
 
 def test_two_first_runs_at_once_leave_one_whole_file(problem, compiles, monkeypatch):
-    both, compile_search = Barrier(2, timeout=60), build.compile_search
-    monkeypatch.setattr(build, "compile_search", lambda *call: (both.wait(), compile_search(*call))[1])
+    both, compile_search = Barrier(2, timeout=60), native._compile
+    monkeypatch.setattr(native, "_compile", lambda: (both.wait(), compile_search())[1])
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(first_run_proves, [problem] * 2))
     [content] = (path.read_bytes() for path in native.cache_folder().iterdir())

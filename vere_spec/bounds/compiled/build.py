@@ -1,13 +1,16 @@
-"""Compiling the search to a self-contained object file. Only a first run imports this, and numba with it."""
+"""Compiling the search to a self-contained object file. A first run starts this as a program."""
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
 from vere_spec.bounds.compiled.lanes import BARE
+from vere_spec.bounds.compiled.native import SYMBOL, this_machine
 from vere_spec.bounds.compiled.search import search
 from vere_spec.bounds.compiled.state import FIELD_TYPES, State
 
@@ -18,7 +21,7 @@ def _entry(state: Any, quota: int, weak: float) -> None:
     search(state[0], quota, weak)
 
 
-def compile_search(machine: llvm.TargetMachine, symbol: str) -> bytes:
+def compile_search(machine: llvm.TargetMachine) -> bytes:
     state = types.NamedTuple([_TYPES[kind] for kind in FIELD_TYPES.values()], State)
     signature = types.void(types.CPointer(state), types.int64, types.float64)
     compiled = cfunc(signature, **BARE)(_entry)
@@ -26,7 +29,7 @@ def compile_search(machine: llvm.TargetMachine, symbol: str) -> bytes:
     # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.
     for value in (*module.functions, *module.global_variables):
         if value.name == compiled.native_name:
-            value.name = symbol
+            value.name = SYMBOL
         elif not value.is_declaration:
             value.linkage = "internal"
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
@@ -34,3 +37,7 @@ def compile_search(machine: llvm.TargetMachine, symbol: str) -> bytes:
     if needed := [f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")]:
         raise RuntimeError(f"the compiled search is not self-contained: it needs {', '.join(needed)}")
     return machine.emit_object(module)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_bytes(compile_search(this_machine()))

@@ -6,6 +6,9 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +24,7 @@ from vere_spec.files.writing import write_atomically
 Search = Callable[[int, int, float], None]
 """`search.search`, taking the address of the state. It releases the GIL."""
 
-_SYMBOL = "vere_spec_search"
+SYMBOL = "vere_spec_search"
 _loaded: list[tuple[Search, llvm.ExecutionEngine]] = []
 _lock = threading.Lock()
 
@@ -37,21 +40,26 @@ def load_search(budget: Budget) -> Search:
     return _loaded[0][0]
 
 
-def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
+def _processor() -> tuple[str, str]:
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+def this_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, opt=3, jit=True)
+    return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=3, jit=True)
+
+
+def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
+    machine = this_machine()
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((sources, machine.triple, cpu, features, llvmlite.__version__)).encode())
+    key = hashlib.sha256(repr((sources, machine.triple, _processor(), llvmlite.__version__)).encode())
     path = cache_folder() / f"search-{key.hexdigest()[:16]}.o"
 
     code = _read_cached(path)
     if code is None:
         budget.report("Compiling the prover for this processor (first run only)")
-        from vere_spec.bounds.compiled.build import compile_search
-
-        code = compile_search(machine, _SYMBOL)
+        code = _compile()
         with contextlib.suppress(InputError):  # without a writable cache, every run compiles
             write_atomically(path, hashlib.sha256(code).digest() + code)
 
@@ -59,7 +67,19 @@ def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_double)
-    return prototype(engine.get_function_address(_SYMBOL)), engine
+    return prototype(engine.get_function_address(SYMBOL)), engine
+
+
+def _compile() -> bytes:
+    """In another process, because numba's settings are global. Its own optimiser would only repeat ours."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", f"{__package__}.build", "search.o"]
+        done = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(f"the prover did not compile: {done.stderr.decode(errors='replace')[-2000:]}")
+        return Path(folder, "search.o").read_bytes()
 
 
 def _read_cached(path: Path) -> bytes | None:
