@@ -1,11 +1,13 @@
 import json
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -110,6 +112,16 @@ def test_it_resumes_and_redoes_what_changed(toys, ran):
     state = toys / "out" / ledger.STATE
     state.write_bytes(state.read_bytes()[:-20])
     assert len(again(timeout=30)[1]) == 1 and not again(timeout=30)[1]
+
+
+def test_it_resumes_what_the_first_release_saved(tmp_path, in_tmp_path, ran):
+    here = Path(__file__).parent
+    shutil.copytree(here.parent / "specs" / "demo", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "out").mkdir()
+    shutil.copy(here / "stored" / "state-0.1.0.jsonl", tmp_path / "out" / ledger.STATE)
+    write_table(tmp_path, "avoid.onnx head_on.vnnlib 60")
+    [row] = json.loads(command("batch", "instances.csv", "-o", "out", "--json").stdout)["rows"]
+    assert not ran and row["verdict"] == "violated" and row["result"]["properties"][0]["counterexample"]["x"][2] == -12
 
 
 def test_a_file_that_changes_during_the_run_is_not_remembered(toys, ran):

@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import vere_spec
 from vere_spec.errors import InputError
 from vere_spec.files.plain import plain
 from vere_spec.files.reading import resolve, sha256
 from vere_spec.network.storage import model_files
 from vere_spec.suites.jobs import Job
+
+TRUSTED_SINCE = "0.1.0"
+"""The oldest release whose saved rows are used again. One that corrects a verdict must put its own number here."""
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -44,7 +46,7 @@ class Sources:
             self._first_stamp(path)
         roles = {name: len(paths) for name, paths in job.files.items()}
         names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
-        facts = vere_spec.__version__, names, job.options, roles, [self._digest(path) for path in self.of(job)]
+        facts = TRUSTED_SINCE, names, job.options, roles, [self._digest(path) for path in self.of(job)]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=plain).encode()).hexdigest()
 
     def unchanged(self, job: Job) -> bool:
