@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from models import random_layers, save_dense
-from properties import at_most
+from properties import at_most, region
 
-from vere_spec.bounds.compiled import problem
+from vere_spec.bounds.compiled import problem, searcher
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.network.operators import Dense
@@ -74,12 +74,41 @@ def test_folding_proves_the_same_with_less_work(tmp_path, monkeypatch):
 @pytest.mark.parametrize("layer", [0, 1, 3])
 def test_a_resumed_search_keeps_only_the_bounds_before_a_changed_layer(layer, tmp_path):
     network = wide_network(tmp_path, 0)
-    region = at_most([1], lowest_point(network)[1] - 1e-3, *BOX)
-    first = Splitting(network, region, "float")
+    goal = at_most([1], lowest_point(network)[1] - 1e-3, *BOX)
+    first = Splitting(network, goal, "float")
     next(first.waves(ONE_THREAD))
     weight, bias = network.parameters(node := network.layers[layer])
     changed = network.with_parameters({node: (weight, bias + 1)})
-    second = Splitting(changed, region, "float")
+    second = Splitting(changed, goal, "float")
     second.resume(first)
     assert {bounds.shape[1] for bounds in second.open.bounds} == {8 + layer * WIDTH}
     assert_bounds_hold(changed, second.open)
+
+
+def test_a_search_gets_on_even_if_one_fold_takes_all_its_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(searcher, "MAX_WORK", 0)
+    monkeypatch.setattr(problem, "FOLD_PRICE", 0)
+    network = wide_network(tmp_path, 0)
+    _, least, spread = lowest_point(network)
+    search = Splitting(network, at_most([1], least - spread / 10, *BOX), "float")
+    assert not any(map(len, itertools.islice(search.waves(ONE_THREAD), 200))) and not len(search.open)
+
+
+def test_nothing_depends_on_what_a_thread_searched_before(tmp_path, monkeypatch):
+    """The first two clauses are refuted at once, and true only far outside the box."""
+    network = Model.load(save_dense(tmp_path / "m", random_layers(np.random.default_rng(0), INPUTS, 40, 1))).network
+    offsets = [50, 49, 50, 49, -lowest_point(network)[1] - 1e-3]
+    goal = region(*BOX, [[1], [1], [-1], [-1], [1]], offsets, [[0, 1], [2, 3], [4]])
+    run, outcomes = searcher.Searcher.run, set()
+    for leftover in (0.35, 1e3, -1e3):
+
+        def dirty(self, *arguments, leftover=leftover):
+            for name in ("activated", "value", "outer", "coefficient", "influence", "fold_weight", "stack_score"):
+                getattr(self._state, name)[:] = leftover
+            return run(self, *arguments)
+
+        monkeypatch.setattr(searcher.Searcher, "run", dirty)
+        search = Splitting(network, goal, "float")
+        stuck = [boxes.rows.tobytes() for boxes in itertools.islice(search.waves(ONE_THREAD), 3)]
+        outcomes.add((search.visited, search.open.rows.tobytes(), *stuck))
+    assert len(outcomes) == 1

@@ -17,13 +17,13 @@ from vere_spec.bounds.compiled.state import FIELD_TYPES, State
 _TYPES = {"int": types.int64, "Floats": types.CPointer(types.float64), "Integers": types.CPointer(types.int64)}
 
 
-def _entry(state: Any, quota: int, weak: float) -> None:
-    search(state[0], quota, weak)
+def _entry(state: Any, quota: int, work: int, weak: float) -> None:
+    search(state[0], quota, work, weak)
 
 
 def compile_search(machine: llvm.TargetMachine) -> bytes:
     state = types.NamedTuple([_TYPES[kind] for kind in FIELD_TYPES.values()], State)
-    signature = types.void(types.CPointer(state), types.int64, types.float64)
+    signature = types.void(types.CPointer(state), types.int64, types.int64, types.float64)
     compiled = cfunc(signature, **BARE)(_entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.

@@ -21,7 +21,7 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.files.writing import write_atomically
 
-Search = Callable[[int, int, float], None]
+Search = Callable[[int, int, int, float], None]
 """`search.search`, taking the address of the state. It releases the GIL."""
 
 SYMBOL = "vere_spec_search"
@@ -66,7 +66,7 @@ def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_double)
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_double)
     return prototype(engine.get_function_address(SYMBOL)), engine
 
 

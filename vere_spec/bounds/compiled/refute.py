@@ -138,8 +138,8 @@ def tune(s: State, bound: Lanes) -> None:
 
 
 @kernel
-def try_minimisers(s: State, net: Net, count: int, error: Lanes) -> None:
-    """Run the network on the lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
+def try_minimisers(s: State, net: Net, count: int, error: Lanes, is_open: Integers) -> None:
+    """Run the network on the open lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
     walk_to_atoms(s, net, False)
     margin = splat(-math.inf)
     for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
@@ -148,7 +148,7 @@ def try_minimisers(s: State, net: Net, count: int, error: Lanes) -> None:
             value = if_less(splat(0.0), value, splat(math.inf), splat(-math.inf))
         margin = most(if_less(splat(0.0), load(s.outer, s.alive[k]), value, margin), margin)
     for k in range(count):
-        if lane(margin, k) < s.point[0]:
+        if is_open[s.lane_clause[k]] and lane(margin, k) < s.point[0]:
             s.point[0], s.point[1] = lane(margin, k), lane(error, k)
             for i in range(s.inputs):
                 s.point[2 + i] = s.activated[LANES * i + k]
@@ -178,7 +178,7 @@ def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
         if step < STEPS - 1:
             walk_to_atoms(s, net, True)
             tune(s, load(s.scratch, 0))
-    try_minimisers(s, net, count, error)
+    try_minimisers(s, net, count, error, is_open)
 
 
 @kernel

@@ -21,9 +21,6 @@ from vere_spec.bounds.compiled.state import (
     State,
 )
 
-MAX_WORK = 10**8
-"""Where a search returns, whatever its quota: after some tens of milliseconds."""
-
 
 @kernel
 def hand_back(s: State, bounds: Floats, reason: int, score: float) -> None:
@@ -93,7 +90,7 @@ def boxes_to_come(margin: float, bound: float) -> float:
 
 @kernel
 def visit(s: State, depth: int, weak: float) -> int:
-    """Bound the box at `depth`. Returns how the stack grows: 1 if it was split, -1 if it is proved or handed back."""
+    """Bound the box at `depth`. Returns how the stack grows: by 1 if split, -1 if settled, 0 to try again."""
     bounds, is_open = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_open, s.clauses * depth)
     net = net_in(s, s.stack_slot[depth])
     if not bound_network(s, net, bounds):
@@ -126,20 +123,25 @@ def visit(s: State, depth: int, weak: float) -> int:
 
 
 @kernel
-def search(s: State, quota: int, weak: float) -> None:
+def search(s: State, quota: int, work: int, weak: float) -> None:
     """Try to refute every clause on the stack's first box, and hand back each part of it that is not proved.
 
-    A part with a point whose margin is below `weak` is not split further.
+    A part with a point whose margin is below `weak` is not split further. The search returns after `quota` boxes, or
+    after `work` beyond what repays its first fold, but never before it has split or settled a box.
     """
     for clause in range(s.clauses):
         s.stack_open[clause] = 1
     for i in range(s.inputs):
         s.point[2 + i] = s.stack_bounds[i]
     s.counts[0], s.counts[1], s.counts[2], s.worst[0] = 0, 0, 0, math.inf
-    depth, s.stack_slot[0] = 0, CHAIN
+    depth, s.stack_slot[0], s.stack_score[0] = 0, CHAIN, 0.0
     fold_if_it_pays(s, 0, 2.0)
-    while 0 <= depth < MAX_DEPTH - 1 and s.counts[0] < quota and s.counts[2] < MAX_WORK and not s.stop[0]:
-        depth += visit(s, depth, weak)
+    work += 4 * s.counts[2]
+    while 0 <= depth < MAX_DEPTH - 1 and not s.stop[0]:
+        growth = visit(s, depth, weak)
+        depth += growth
         s.counts[0] += 1
+        if growth and (s.counts[0] >= quota or s.counts[2] >= work):
+            break
     for left in range(depth + 1):
         hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_score[left])

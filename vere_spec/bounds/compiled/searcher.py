@@ -12,6 +12,8 @@ from vere_spec.bounds.compiled.problem import Problem, aligned
 from vere_spec.bounds.compiled.state import FIELD_TYPES, LANES, MAX_DEPTH, State
 
 MAX_QUOTA = 256
+MAX_WORK = 10**8
+"""Some tens of milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Searcher:
         if known is not None:
             self._bounds[:, : known.shape[1]] = known
         self._bounds[0, : len(lower)], self._bounds[1, : len(lower)] = lower, upper
-        self._search(self._address, min(quota, MAX_QUOTA), weak)
+        self._search(self._address, min(quota, MAX_QUOTA), MAX_WORK, weak)
         visited, count, work = state.counts.tolist()
         rows = state.returned.reshape(-1, 2 + 3 * state.inputs)[:count].copy()
         bounds = np.fromiter(map(np.copy, state.returned_bounds.reshape(-1, 2, state.neurons)[:count]), object, count)
