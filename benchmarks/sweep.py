@@ -1,8 +1,9 @@
 """Every command's time and memory on generated inputs, small and large, through the command line and the API.
 
-    python benchmarks/sweep.py [--only TEXT]
+    python benchmarks/sweep.py [--only TEXT] [--seed N]
 
-The networks are random and seeded, so nothing was tuned on them. API times are of a warm process.
+The networks are random. Some constants were chosen on those of seed 0, so figures come from another seed.
+API times are of a process that has already run the demo.
 """
 
 import argparse
@@ -42,8 +43,10 @@ class Case(NamedTuple):
 class Task:
     """A random ReLU network and a region, with a threshold that holds and one that a twentieth of it breaks."""
 
-    def __init__(self, folder: Path, inputs: int = 5, width: int = 50, depth: int = 4, boxes: int = 1) -> None:
-        self.rng, self.inputs = np.random.default_rng(0), inputs
+    def __init__(
+        self, folder: Path, seed: int, inputs: int = 5, width: int = 50, depth: int = 4, boxes: int = 1
+    ) -> None:
+        self.rng, self.inputs = np.random.default_rng(seed), inputs
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         shapes = list(itertools.pairwise([inputs, *[width] * depth, OUTPUTS]))
         layers = [(self.rng.normal(size=(b, a)) * (2 / a) ** 0.5, 0.1 * self.rng.normal(size=b)) for a, b in shapes]
@@ -104,12 +107,12 @@ class Task:
         return path
 
 
-def cases(folder: Path) -> Iterator[Case]:
+def cases(folder: Path, seed: int) -> Iterator[Case]:
     limit = {"timeout": TIMEOUT}
     yield Case("built in", "demo", (), {})
     shapes = {"small": {}, "10x wider": {"width": 500}, "3x deeper": {"depth": 12}, "20 inputs": {"inputs": 20}}
     for name, shape in (shapes | {"1,000 boxes": {"boxes": 1000}}).items():
-        task = Task(folder, **shape)
+        task = Task(folder, seed, **shape)
         files, repaired = (task.model, task.fails), task.folder / "repaired.onnx"
         written = limit | {"output": task.folder / "out.onnx"}
         yield Case(name, "verify", (task.model, task.holds), limit)
@@ -123,7 +126,7 @@ def cases(folder: Path) -> Iterator[Case]:
             yield Case(name, "patch", (task.model, task.points(1000, 1)), written)
             yield Case(name, "watermark", (task.model, task.points(10)), {})
             yield backdoor(name, task, 1000)
-    task = Task(folder)
+    task = Task(folder, seed)
     written = limit | {"output": task.folder / "out.onnx"}
     yield Case("1,000 points", "repair", (task.model, task.fails), written | {"data": task.points(1000)})
     yield Case("100,000 points", "repair", (task.model, task.fails), written | {"data": task.points(100_000)})
@@ -159,9 +162,9 @@ def run(case: Case, folder: Path) -> str:
     return f"| `{case.title}` | {case.name} | {outcome} | {done.seconds:.2f} | {api} | {done.megabytes:.0f} |"
 
 
-def first_run(folder: Path) -> str:
+def first_run(folder: Path, seed: int) -> str:
     """With nothing in the cache, so that the prover is compiled."""
-    task = Task(folder)
+    task = Task(folder, seed)
     done = measure(["env", f"VERE_SPEC_CACHE={task.folder}", *VERE_SPEC, "verify", task.model, task.holds], quiet=True)
     return f"| `verify` | small, first run | {done.stdout.split()[0]} | {done.seconds:.2f} | - | {done.megabytes:.0f} |"
 
@@ -169,13 +172,15 @@ def first_run(folder: Path) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="only the cases whose command or input holds this text")
-    only = parser.parse_args().only
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    only, seed = arguments.only, arguments.seed
     warm_up()
     print("| command | input | result | command line, s | API, s | MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = os.environ["TMPDIR"] = scratch
         if only in "first run":
-            print(first_run(Path(scratch)), flush=True)
+            print(first_run(Path(scratch), seed), flush=True)
         vere_spec.demo(report=Path(scratch, "demo.html"))
-        for chosen in (case for case in cases(Path(scratch)) if only in f"{case.title} {case.name}"):
+        for chosen in (case for case in cases(Path(scratch), seed) if only in f"{case.title} {case.name}"):
             print(run(chosen, Path(scratch)), flush=True)
