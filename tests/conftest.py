@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from models import save_toy
-from properties import write_threshold
+from properties import declarations, write_threshold
+
+from vere_spec.spec.vnnlib import read_property
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -31,3 +33,15 @@ def toys(tmp_path, in_tmp_path):
     write_threshold(tmp_path / "safe.vnnlib", 2)
     write_threshold(tmp_path / "unsafe.vnnlib", 0.99)
     return tmp_path
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    """Reads a body that starts on line 2, below the declarations."""
+    path = tmp_path_factory.mktemp("properties") / "p.vnnlib"
+
+    def read(body, inputs=2, reader=read_property):
+        path.write_text(f"{declarations(inputs) if inputs else ''}\n{body}", encoding="utf-8")
+        return reader(path)
+
+    return read

@@ -4,6 +4,13 @@ import numpy as np
 
 from vere_spec.spec.region import Condition, Region
 
+SQUARE = "(assert (<= -1 X_0 1)) (assert (<= -1 X_1 1))"
+BAD = "(assert (>= Y_0 0))"
+
+
+def declarations(inputs):
+    return "".join(f"(declare-const {name} Real)" for name in [*(f"X_{i}" for i in range(inputs)), "Y_0", "Y_1"])
+
 
 def write_property(path, lower, upper, outputs, bad, extra=""):
     """A box, with `bad` as the output condition; a plain box if `bad` is None."""
@@ -44,3 +51,15 @@ def region(lower, upper, rows, offsets, clauses=None, on_inputs=None, normals=No
 def at_most(row, limit, lower, upper):
     """The region in which `row @ y <= limit` is bad."""
     return region(lower, upper, [row], [-limit])
+
+
+def meaning(prop):
+    """Equal for two properties of plain boxes whose regions and clauses differ only in order."""
+
+    def atoms(condition, clause):
+        return frozenset((*condition.on_outputs[atom], condition.offset[atom]) for atom in clause)
+
+    return {
+        (*region.lower, *region.upper, frozenset(atoms(region.condition, c) for c in region.condition.clauses))
+        for region in prop.regions
+    }
