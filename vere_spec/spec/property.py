@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from vere_spec.spec.formula import Formula, Point
-from vere_spec.spec.region import Region, members
+from vere_spec.spec.index import RegionIndex
+from vere_spec.spec.region import Region
 from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.witness import WrittenRegion
+
+FEW_REGIONS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,17 +39,29 @@ class Property:
         first, second = self.network.input.element_type, self.network.output.element_type
         return second if first == "real" else first
 
+    @cached_property
+    def _index(self) -> RegionIndex:
+        return RegionIndex(self.regions)
+
+    def _members(self, x: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
+        """Each region that contains some rows of `x` [points, inputs], with their indices."""
+        if len(self.regions) > FEW_REGIONS and len(x):
+            found = ((region, rows[region.contains(x[rows])]) for region, rows in self._index.candidates(x))
+        else:
+            found = ((region, np.flatnonzero(region.contains(x))) for region in self.regions)
+        return ((region, rows) for region, rows in found if len(rows))
+
     def contains(self, x: np.ndarray) -> np.ndarray:
         """[points]: whether some region contains each row of `x` [points, inputs]."""
         inside = np.zeros(len(x), bool)
-        for _, rows in members(self.regions, x):
+        for _, rows in self._members(x):
             inside[rows] = True
         return inside
 
     def margin(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: at most zero where the point violates, and infinite outside every region."""
         margins = np.full(len(x), np.inf)
-        for region, rows in members(self.regions, x):
+        for region, rows in self._members(x):
             margins[rows] = np.minimum(margins[rows], region.condition.margin(x[rows], y[rows]))
         return margins
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
-FEW_REGIONS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,27 +69,3 @@ class Region:
             slack = np.finfo(x.dtype).eps * (np.abs(x) @ np.abs(self.normals).T)
             inside &= (x @ self.normals.T <= self.limits + slack).all(axis=1)
         return np.asarray(inside)
-
-
-def members(regions: Sequence[Region], x: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
-    """Each region that contains some rows of `x` [points, inputs], with their indices."""
-    if len(regions) > FEW_REGIONS and len(x):
-        found = ((region, rows[region.contains(x[rows])]) for region, rows in _candidates(regions, x))
-    else:
-        found = ((region, np.flatnonzero(region.contains(x))) for region in regions)
-    return ((region, rows) for region, rows in found if len(rows))
-
-
-def _candidates(regions: Sequence[Region], x: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
-    """Regions with the rows that their boxes may contain, from a sort along the input that parts them best."""
-    lower, upper = (np.array(ends).astype(x.dtype) for ends in zip(*((r.lower, r.upper) for r in regions), strict=True))
-    least, most = lower.min(axis=0), upper.max(axis=0)
-    with np.errstate(all="ignore"):
-        axis = np.nan_to_num((upper - lower).mean(axis=0) / (most - least), nan=np.inf).argmin()
-    rows = np.flatnonzero(((x >= least) & (x <= most)).all(axis=1))
-    rows = rows[np.argsort(x[rows, axis])]
-    starts, ends = (
-        np.searchsorted(x[rows, axis], lower[:, axis]),
-        np.searchsorted(x[rows, axis], upper[:, axis], "right"),
-    )
-    return ((regions[i], rows[starts[i] : ends[i]]) for i in np.flatnonzero(starts < ends).tolist())
