@@ -61,6 +61,17 @@ class Region:
         """Indices of the inputs that are not fixed."""
         return np.flatnonzero(self.lower < self.upper)
 
+    def bad_case_on_box(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
+        """The condition's four fields, with the input constraints as last atoms that join every clause."""
+        own, atoms, extra = self.condition, len(self.condition.offset), len(self.limits)
+        on_inputs = np.zeros((atoms, len(self.lower))) if own.on_inputs is None else own.on_inputs
+        return (
+            np.vstack([own.on_outputs, np.zeros((extra, own.on_outputs.shape[1]))]),
+            np.vstack([on_inputs, self.normals]),
+            np.concatenate([own.offset, -self.limits]),
+            tuple(np.concatenate([clause, atoms + np.arange(extra)]) for clause in own.clauses),
+        )
+
     def contains(self, x: np.ndarray) -> np.ndarray:
         """[points]: membership, where a bound counts as met by the nearest number of `x`'s own type."""
         lower, upper = self.lower.astype(x.dtype), self.upper.astype(x.dtype)

@@ -61,12 +61,8 @@ class Atoms:
     """A region's bad case, with its input constraints as further atoms of every clause."""
 
     def __init__(self, region: Region) -> None:
-        condition, extra = region.condition, len(region.limits)
-        self.rows, atoms = condition.on_outputs, len(condition.offset)
-        on_inputs = np.zeros((atoms, len(region.lower))) if condition.on_inputs is None else condition.on_inputs
-        self.on_inputs = np.vstack([on_inputs, region.normals])
-        self.offset = np.concatenate([condition.offset, -region.limits])
-        self.clauses = [np.concatenate([clause, atoms + np.arange(extra)]) for clause in condition.clauses]
+        self.rows = region.condition.on_outputs
+        _, self.on_inputs, self.offset, self.clauses = region.bad_case_on_box()
 
     @np.errstate(all="ignore")
     def weakest(self, slopes: np.ndarray, intercepts: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

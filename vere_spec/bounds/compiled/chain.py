@@ -54,15 +54,10 @@ def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
     free, fixed = free_and_fixed(lower, upper)
     layers = _layers(network, rounding, np.equal.outer(free, np.arange(len(fixed))).astype(float), fixed)
 
-    condition, atoms = region.condition, len(region.condition.offset)
-    on_inputs = np.zeros((atoms, network.inputs)) if condition.on_inputs is None else condition.on_inputs
-    on_inputs = np.vstack([on_inputs, region.normals])
-    on_outputs = np.vstack([condition.on_outputs, np.zeros((len(region.limits), network.outputs))])
-    offset = np.concatenate([condition.offset, -region.limits])
+    on_outputs, on_inputs, offset, clauses = region.bad_case_on_box()
     slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-160
     last = Layer(on_outputs, offset + on_inputs @ fixed, rounding.own * np.abs(on_outputs), slack, 1e150)
-    clauses = tuple(np.concatenate([clause, np.arange(atoms, len(offset))]) for clause in condition.clauses)
-    return Chain((*layers, last), free, on_inputs[:, free], atoms, clauses, rounding.own)
+    return Chain((*layers, last), free, on_inputs[:, free], len(region.condition.offset), clauses, rounding.own)
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:
