@@ -17,6 +17,10 @@ def write_table(folder, *rows):
     return folder / "instances.csv"
 
 
-def read_results(folder):
-    with (folder / "results.csv").open(newline="") as file:
+def read_rows(path):
+    with path.open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def read_results(folder):
+    return read_rows(folder / "results.csv")

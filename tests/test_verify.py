@@ -1,11 +1,10 @@
-import csv
 import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from commands import command
+from commands import command, read_rows
 from models import run, save_dense
 from properties import write_property
 
@@ -14,14 +13,9 @@ from vere_spec.network.model import Model
 from vere_spec.spec.vnnlib import read_property
 
 
-def rows(path):
-    with path.open() as table:
-        return list(csv.DictReader(table))
-
-
 def test_every_hand_solved_case_gets_its_answer(shared):
     answers, folder = {0: "holds", 1: "violated", 2: "error", 3: "unknown"}, shared / "cases"
-    cases = rows(folder / "expected.csv")
+    cases = read_rows(folder / "expected.csv")
     assert cases
     for case in cases:
         done = command("verify", folder / case["onnx"], folder / case["vnnlib"], "--json")
@@ -32,14 +26,14 @@ def test_every_hand_solved_case_gets_its_answer(shared):
 @pytest.mark.parametrize(("benchmark", "step"), [("test", 1), ("acasxu", 1), ("rl_benchmarks", 4)])
 def test_competition_instances_get_the_expected_verdict(benchmark, step, shared):
     folder = shared / "benchmarks" / benchmark
-    instances = rows(folder / "expected.csv")[::step]
+    instances = read_rows(folder / "expected.csv")[::step]
     verdicts = [vere_spec.verify(folder / row["onnx"], folder / row["vnnlib"]).verdict for row in instances]
     assert verdicts == [{"sat": "violated", "unsat": "holds"}[row["verdict"]] for row in instances]
 
 
 def test_the_prover_alone_never_proves_a_violated_instance(shared):
     folder = shared / "benchmarks" / "acasxu"
-    violated = [row for row in rows(folder / "expected.csv") if row["verdict"] == "sat"]
+    violated = [row for row in read_rows(folder / "expected.csv") if row["verdict"] == "sat"]
     results = [
         vere_spec.verify(folder / row["onnx"], folder / row["vnnlib"], attack=False, timeout=3) for row in violated
     ]

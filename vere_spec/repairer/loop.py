@@ -89,10 +89,8 @@ def repair(
     }
     found = {prop: x if len(x) else witnesses[prop] for prop, x in found.items()}
     network = ordering_network(model.network, properties, found)
-    rounding, nothing = (
-        Rounding.of(network, settings.arithmetic if options.proof else "real"),
-        np.zeros((0, network.inputs)),
-    )
+    rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
+    nothing = np.zeros((0, network.inputs))
     targets = tuple(
         make_target(network, region, found.get(prop, nothing), len(prop.regions) ** -0.5, rounding, rng, budget)
         for prop in properties

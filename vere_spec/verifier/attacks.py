@@ -46,8 +46,8 @@ def referee(model: Model, prop: Property, falsifier: Falsifier, settings: Settin
 def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> bool:
     """Whether a sample of the regions holds no safe point."""
     count = int(np.clip(1e9 / operations(model.function), 32, 1000)) // len(prop.regions) + 1
-    points = ((region, sample(region, count, rng)) for region in prop.regions)
-    return all((prop.margin(x, model(x)) <= 0).all() for _, x in points)
+    points = (sample(region, count, rng) for region in prop.regions)
+    return all((prop.margin(x, model(x)) <= 0).all() for x in points)
 
 
 def attack(

@@ -44,11 +44,8 @@ def bound_by_intervals(s: State, chain: Net, layer: int, bounds: Floats) -> bool
             store(chain.error, block, multiply_add(weight_error, size, load(chain.error, block)))
         s.counts[2] += 4 * (end - first)
     for block in range(first, end):
-        centre, reach, upper = (
-            load(s.centre, block),
-            load(s.radius, block) + load(chain.error, block),
-            skip(bounds, s.neurons),
-        )
+        centre, reach = load(s.centre, block), load(s.radius, block) + load(chain.error, block)
+        upper = skip(bounds, s.neurons)
         store(bounds, block, most(centre - reach, load(bounds, block)))
         store(upper, block, least(centre + reach, load(upper, block)))
     return True

@@ -77,10 +77,8 @@ def train(site: Site, patches: Sequence[Patch], sizes: np.ndarray, lesson: Lesso
     reach = 1 / np.maximum(np.abs(out_gain), 1e-12) if isinstance(response.activation, Relu) else np.full_like(sizes, 4)
     reach *= response.gain != 0
     ones = np.full(len(lesson.inputs), site.layer.bias_slot is not None, kind)
-    features, shares = (
-        np.column_stack([basis.even(lesson.inputs[:, basis.columns] - basis.centre), ones]),
-        lesson.shares.astype(kind),
-    )
+    features = np.column_stack([basis.even(lesson.inputs[:, basis.columns] - basis.centre), ones])
+    shares = lesson.shares.astype(kind)
     has_beta = site.network.weighted(site.reader).bias_slot is not None
 
     def loss_and_gradient(now: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
