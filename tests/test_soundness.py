@@ -26,9 +26,14 @@ from vere_spec.verifier import branching, splitting
 from vere_spec.verifier.batched.goal import Clauses
 from vere_spec.verifier.proof import Settings, Witness
 
+
+def compiled(network, region, judge, kind, budget):
+    return splitting.Prover(network, region, judge, kind).advance(budget)
+
+
 ENGINES = {
-    "compiled": splitting.prove,
-    "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(splitting.prove),
+    "compiled": compiled,
+    "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(compiled),
     "batched": lambda network, region, judge, kind, budget: branching.prove(
         network, region, judge, Settings(kind), budget
     ),

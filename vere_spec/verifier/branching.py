@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -21,6 +23,7 @@ from vere_spec.verifier.batched.goal import Clauses, Goal
 from vere_spec.verifier.batched.search import InputSearch, Obstacle, Search
 from vere_spec.verifier.batched.work import Stop, Work
 from vere_spec.verifier.proof import Proof, Referee, Settings
+from vere_spec.verifier.splitting import Prover
 
 Outcome = Literal["proved", "overflow"] | Obstacle
 Strategy = Iterator[Outcome | None]
@@ -36,14 +39,21 @@ GAIN = 1.2
 """A circuit is condensed if that makes it this many times cheaper."""
 
 
-def prove(network: Network, region: Region, referee: Referee, settings: Settings, budget: Budget) -> Proof:
-    work = Work(region, referee, budget, torch.float64 if network.working_type == np.float64 else torch.float32)
+def prove(
+    network: Network, region: Region, referee: Referee, settings: Settings, budget: Budget, rival: Prover | None = None
+) -> Proof:
+    """A `rival` does the splitting of inputs, several times faster than we would. The first to finish decides."""
+    dtype = torch.float64 if network.working_type == np.float64 else torch.float32
+    work = Work(region, referee, budget, dtype, rival)
     try:
         with _torch_settings(budget.threads):
             outcome = _prove(Goal.of(network, region, settings, work.crown), work)
+        proof = Proof(outcome, None, work.branches, 1.0 if outcome == "proved" else work.share)
     except Stop as stop:
-        return Proof("violated" if stop.witness else "timeout", stop.witness, work.branches, work.share)
-    return Proof(outcome, None, work.branches, 1.0 if outcome == "proved" else work.share)
+        proof = Proof("violated" if stop.witness else "timeout", stop.witness, work.branches, work.share)
+    if rival is None:
+        return proof
+    return replace(rival.proof if rival.finished else proof, branches=proof.branches + rival.proof.branches)
 
 
 @contextmanager
@@ -69,9 +79,12 @@ def _prove(goal: Goal, work: Work) -> Outcome:
             if not len(clauses.members):
                 return "proved"
     if not swept.in_range.all():
-        return "overflow"
+        return _in_turns({_leave_to_rival(work): 1.0}, work) if work.rival else "overflow"
     free = torch.from_numpy(work.region.lower < work.region.upper).to(swept.in_range.device)
-    strategies = {_split_neurons(swept.relaxed, free, clauses, work): 1.0}
+    neurons = _split_neurons(swept.relaxed, free, clauses, work)
+    if work.rival:
+        return _in_turns({chain(neurons, _leave_to_rival(work)): 1.0}, work)
+    strategies = {neurons: 1.0}
     if 0 < (count := int(free.sum())) <= FEW_INPUTS:
         strategies = {_split_inputs(swept.relaxed, free, clauses, work): FEW_INPUTS / count} | strategies
     return _in_turns(strategies, work)
@@ -97,6 +110,13 @@ def _to_the_end(search: Search) -> Strategy:
         search.run(TURN)
     if search.decisive:
         yield search.obstacle or "proved"
+
+
+def _leave_to_rival(work: Work) -> Strategy:
+    """Its small boxes have smaller bounds and errors than the whole region. The meter stops us once it has finished."""
+    while True:
+        work.meter(TURN)
+        yield None
 
 
 def _split_inputs(root: Relaxed, free: Tensor, clauses: Clauses, work: Work) -> Strategy:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,9 +28,9 @@ Verdict = Literal["holds", "violated", "unknown"]
 Prover = Callable[[Region, Referee], Proof]
 
 SPLITTING_SUFFICES = 6
-"""With more free inputs than this, input splitting gets a limited turn before the batched engine takes over."""
-SPLITTING_LEADS = 12
-"""With at most this many, that turn is the longer of the two. Its cap halves with each further input."""
+"""With more free inputs than this, compiled input splitting takes turns with the batched engine."""
+HEAD_START = 4e9
+"""The work that it does alone first: about the time that importing torch takes."""
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
 
@@ -160,13 +161,12 @@ def find_violations(
 def prove(network: Network, region: Region, referee: Referee, settings: Settings, budget: Budget) -> Proof:
     if budget.spent:
         return Proof("timeout")
+    rival = None
     if splitting.applies(network, region):
-        free = len(region.free)
-        seconds = min(budget.seconds_left * (2 if free <= SPLITTING_LEADS else 1) / 3, 2.0 ** (20 - free))
-        turn = budget if free <= SPLITTING_SUFFICES else budget.capped(seconds)
-        proof = splitting.prove(network, region, referee, settings.arithmetic, turn)
-        if proof.status != "timeout" or budget.spent:
+        rival = splitting.Prover(network, region, referee, settings.arithmetic)
+        proof = rival.advance(budget, math.inf if len(region.free) <= SPLITTING_SUFFICES else HEAD_START)
+        if rival.finished or budget.spent:
             return proof
     from vere_spec.verifier import branching
 
-    return branching.prove(network, region, referee, settings, budget)
+    return branching.prove(network, region, referee, settings, budget, rival)

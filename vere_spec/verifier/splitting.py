@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic, Rounding
 from vere_spec.spec.region import Region
-from vere_spec.verifier.proof import Proof, Referee
+from vere_spec.verifier.proof import Proof, Referee, Witness
 
 MAX_FREE_INPUTS = 24
 WAVE = 64
@@ -109,26 +110,49 @@ class Splitting:
         return left + right
 
 
-def prove(network: Network, region: Region, referee: Referee, arithmetic: Arithmetic, budget: Budget) -> Proof:
-    splitting = Splitting(network, region, arithmetic)
-    given_up, overflow, abandoned, next_attack = 0, False, False, 4000
-    for stuck in splitting.waves(budget):
+class Prover:
+    """The proof of one region, which can be taken in turns."""
+
+    def __init__(self, network: Network, region: Region, referee: Referee, arithmetic: Arithmetic) -> None:
+        self._splitting, self._referee = Splitting(network, region, arithmetic), referee
+        self._given_up, self._overflow, self._abandoned, self._next_attack = 0, False, False, 4000
+        self.work = 0
+        self.proof = Proof("timeout")
+        """As it stands, if no further turn were taken."""
+        self.finished = False
+
+    def advance(self, budget: Budget, until: float = math.inf) -> Proof:
+        """Go on until the proof is finished, time is up, or the work of all turns together reaches `until`."""
+        splitting, witness = self._splitting, None
+        for stuck in splitting.waves(budget):
+            if witness := self._suspect(stuck):
+                break
+            self._split_further(stuck)
+            if budget.progress:
+                budget.report(f"Proving: {splitting.visited:,} boxes", 1 - splitting.share(splitting.open))
+            if self._given_up > MAX_GIVEN_UP or splitting.work >= until:
+                break
+        self.work, share = splitting.work, 1 - splitting.share(splitting.open)
+        self.finished = bool(witness) or self._given_up > MAX_GIVEN_UP or not len(splitting.open)
+        if witness:
+            self.proof = Proof("violated", witness, splitting.visited)
+        elif self._abandoned:
+            self.proof = Proof("overflow" if self._overflow else "rounding", None, splitting.visited, share)
+        else:
+            self.proof = Proof("timeout" if len(splitting.open) else "proved", None, splitting.visited, share)
+        return self.proof
+
+    def _suspect(self, stuck: Boxes) -> Witness | None:
+        splitting = self._splitting
         suspects = splitting.inputs(stuck.points[np.argsort(stuck.margins)[:WAVE]])
-        if not len(stuck) and splitting.visited >= next_attack and len(splitting.open):
-            suspects, next_attack = splitting.worst_points, splitting.visited * 3 // 2
-        if len(suspects) and (witness := referee(suspects)):
-            return Proof("violated", witness, splitting.visited)
-        # Halves have smaller rounding errors, and may hold a witness that the whole box hid.
-        halves = splitting.halves(stuck)
-        splitting.open += halves
-        given_up += len(stuck)
-        overflow |= bool((stuck.reasons == OVERFLOW).any())
-        abandoned |= len(halves) < 2 * len(stuck) or given_up > MAX_GIVEN_UP
-        if given_up > MAX_GIVEN_UP:
-            break
-        if budget.progress:
-            budget.report(f"Proving: {splitting.visited:,} boxes", 1 - splitting.share(splitting.open))
-    share = 1 - splitting.share(splitting.open)
-    if abandoned:
-        return Proof("overflow" if overflow else "rounding", None, splitting.visited, share)
-    return Proof("timeout" if len(splitting.open) else "proved", None, splitting.visited, share)
+        if not len(stuck) and splitting.visited >= self._next_attack and len(splitting.open):
+            suspects, self._next_attack = splitting.worst_points, splitting.visited * 3 // 2
+        return self._referee(suspects) if len(suspects) else None
+
+    def _split_further(self, stuck: Boxes) -> None:
+        """Halves have smaller rounding errors, and may hold a witness that the whole box hid."""
+        halves = self._splitting.halves(stuck)
+        self._splitting.open += halves
+        self._given_up += len(stuck)
+        self._overflow |= bool((stuck.reasons == OVERFLOW).any())
+        self._abandoned |= len(halves) < 2 * len(stuck) or self._given_up > MAX_GIVEN_UP

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,10 +12,16 @@ from vere_spec.bounds.batched.crown import Objective, Relaxed, crown
 from vere_spec.budget import Budget
 from vere_spec.spec.region import Region
 from vere_spec.verifier.proof import Referee, Witness
+from vere_spec.verifier.splitting import Prover
+
+WORK_PER_EFFORT = 1 / 7
+"""How much of the compiled engine's work takes one core as long as a unit of effort."""
+EVEN_INPUTS = 14
+"""With this many free inputs, a rival gets as much time as we do. Its share falls with the cube of their number."""
 
 
 class Stop(Exception):
-    """Ends a proof at once: with a witness, or else because time is up."""
+    """Ends a proof at once: with a witness, or else because time is up or the rival has finished."""
 
     def __init__(self, witness: Witness | None = None) -> None:
         self.witness = witness
@@ -28,6 +34,8 @@ class Work:
     budget: Budget
     dtype: torch.dtype
     """The type that searches run in."""
+    rival: Prover | None = None
+    """A compiled proof of the same region, which takes its turns whenever effort is metered."""
     effort: int = 0
     """Stages are rationed by this and not by the clock, so that a proof takes the same course in every run."""
     branches: int = 0
@@ -35,7 +43,11 @@ class Work:
 
     def meter(self, effort: int) -> None:
         self.effort += effort
-        if self.budget.spent:
+        if self.rival:
+            share = (EVEN_INPUTS / len(self.region.free)) ** 3
+            if (due := share * WORK_PER_EFFORT * self.effort) > self.rival.work:
+                self.share = max(self.share, self.rival.advance(replace(self.budget, progress=None), due).share)
+        if self.budget.spent or (self.rival and self.rival.finished):
             raise Stop
 
     def crown(self, relaxed: Relaxed, objective: Objective) -> Tensor:
