@@ -135,7 +135,7 @@ class Examiner:
             return decision
         self.state = decision.reason.partition(";")[0] if not decision.witness else f"{prop.path.name} was violated"
         self._seconds *= 1.5 if decision.timed_out else 1
-        for target in (target for target in self._task.targets if target.region in prop.regions):
+        for target in self._task.targets_of(prop):
             if decision.witness and target.region.contains(decision.witness.x[None]):
                 self._note(target, decision.witness.x[None].astype(np.float64), weight=3)
             elif decision.timed_out:

@@ -135,7 +135,7 @@ def _unproved(
     decisions = {}
     for prop in properties:
         witness = attack(repaired, prop, settings, Budget())
-        for target in (target for target in task.targets if target.region in prop.regions):
+        for target in task.targets_of(prop):
             margins = target.region.condition.margin(target.points, repaired(target.points))
             witness = witness or confirm(repaired, prop, target.region, target.points, margins)
         decisions[prop] = Decision("violated" if witness else "unknown", witness)

@@ -10,6 +10,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.network.graph import Network
+from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
 
@@ -59,6 +60,10 @@ class Task:
     rng: np.random.Generator
     budget: Budget
     device: str = "cpu"
+
+    def targets_of(self, prop: Property) -> list[Target]:
+        regions = set(prop.regions)
+        return [target for target in self.targets if target.region in regions]
 
 
 @dataclass(frozen=True)

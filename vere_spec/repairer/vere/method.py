@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -37,6 +38,7 @@ class Vere:
         self._new_engine = partial(Engine, self._site, _keep(task), ideal, INTERVALS, task.rng)
         self._engine = self._new_engine()
         self._seen: dict[Target, int] = {}
+        self._alike = Counter(target.violated for target in task.targets)
         self._failures = 0
 
     def propose(self) -> Proposal | None:
@@ -62,8 +64,7 @@ class Vere:
         """The points that the engine has not seen: at first with the counterexamples and a sample of the region."""
         task, parts = self._task, [target.weak_points[self._seen.get(target, 0) :]]
         if target not in self._seen:
-            alike = sum(other.violated == target.violated for other in task.targets)
-            count = -(-task.samples // alike)
+            count = -(-task.samples // self._alike[target.violated])
             parts += [target.counterexamples, sample(target.region, count, task.rng)]
         self._seen[target] = len(target.weak_points)
         x = np.concatenate(parts)
