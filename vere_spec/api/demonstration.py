@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from vere_spec.api.results import RepairResult
 from vere_spec.budget import Progress
 from vere_spec.errors import InputError
 from vere_spec.files.reading import read_bytes
+from vere_spec.files.shipped import SPECS
 from vere_spec.files.writing import write_atomically
 
 MODEL, PROPERTY, DOMAIN = "avoid.onnx", "head_on.vnnlib", "airspace.vnnlib"
@@ -39,4 +39,4 @@ def demo_options(folder: Path) -> dict[str, Any]:
 
 
 def demo_file(name: str) -> bytes:
-    return (resources.files("vere_spec.specs") / "demo" / name).read_bytes()
+    return (SPECS / "demo" / name).read_bytes()

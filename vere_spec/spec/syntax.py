@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from lark import Lark, Token, Transformer, UnexpectedCharacters
 
 from vere_spec.errors import InputError
+from vere_spec.files.shipped import GRAMMARS
 from vere_spec.spec.limits import MAX_NESTING, MAX_OPEN_PARENTHESES, MAX_PARENTHESES, MAX_TOKENS
 
 COMPARISON = re.compile(r"\(([<>]=?)\s+(\([^)]*\)|\S+)\s+(\([^)]*\)|[^\s)]+)")
@@ -94,8 +94,8 @@ def _term(child: Any) -> Term:
 
 @cache
 def _parser() -> Lark:
-    grammar = pkgutil.get_data("vere_spec.grammars", "vnnlib.lark") or b""
-    return Lark(grammar.decode(), parser="lalr", lexer="basic", transformer=_Forms())
+    grammar = (GRAMMARS / "vnnlib.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", transformer=_Forms())
 
 
 def parse(source: Source) -> list[Term]:

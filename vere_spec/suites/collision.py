@@ -6,7 +6,6 @@ import csv
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from vere_spec.api.inputs import PathLike
 from vere_spec.bounds.compiled.native import cache_folder
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.errors import InputError
+from vere_spec.files import shipped
 from vere_spec.suites.jobs import BatchResult, Job
 from vere_spec.suites.running import REPAIRED, run_jobs, split_options
 
@@ -21,7 +21,7 @@ ADDRESS = (
     "https://raw.githubusercontent.com/stanleybak/vnncomp2021/"
     "90419aadcf06cf543ce5c1706cae1059dc9fa6cf/benchmarks/acasxu"
 )
-SPECS = Path(str(files("vere_spec.specs"))) / "acasxu"
+SPECS = shipped.SPECS / "acasxu"
 DOMAIN = SPECS / "domain.vnnlib"
 
 
@@ -45,7 +45,7 @@ class Entry:
 
 
 def read_table(name: str) -> list[dict[str, str]]:
-    return list(csv.DictReader((files("vere_spec.acasxu_data") / name).read_text("utf-8").splitlines()))
+    return list(csv.DictReader((shipped.ACASXU / name).read_text("utf-8").splitlines()))
 
 
 def entries() -> list[Entry]:
