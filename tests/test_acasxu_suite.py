@@ -1,10 +1,9 @@
-import csv
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from commands import command, read_results
+from commands import command, read_results, read_rows
 
 import vere_spec
 from vere_spec.files.reading import sha256
@@ -18,7 +17,7 @@ def home(shared):
 
 @pytest.fixture
 def expected(home):
-    rows = csv.DictReader((home / "expected.csv").read_text().splitlines())
+    rows = read_rows(home / "expected.csv")
     words = {"sat": "violated", "unsat": "holds"}
     return {(row["onnx"].split("/")[1], row["vnnlib"].split("/")[1]): words[row["verdict"]] for row in rows}
 

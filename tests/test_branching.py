@@ -1,9 +1,8 @@
-import csv
-
 import numpy as np
 import pytest
 import torch
 from batched_networks import BUILDERS, chain
+from commands import read_rows
 from models import Graph
 from properties import region
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -172,8 +171,7 @@ def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
 
 def test_shared_cases(shared):
     """The prover alone, with a referee that only replays."""
-    with open(shared / "cases" / "expected.csv") as table:
-        rows = [row for row in csv.DictReader(table) if row["expected"] in ("holds", "violated")]
+    rows = [row for row in read_rows(shared / "cases" / "expected.csv") if row["expected"] in ("holds", "violated")]
     found = {}
     for row in rows:
         model, regions = (

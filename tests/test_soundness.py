@@ -12,7 +12,7 @@ from campaign.formulas import Atom, Formula
 from campaign.graphs import TYPES, Graph, Refused, dense
 from hypothesis import given
 from hypothesis import strategies as st
-from properties import at_most
+from properties import at_most, replaying
 
 from vere_spec.bounds.batched import circuit
 from vere_spec.bounds.batched.outputs import output_bounds
@@ -24,7 +24,7 @@ from vere_spec.network.operators import Relu
 from vere_spec.network.rounding import Rounding
 from vere_spec.verifier import branching, splitting
 from vere_spec.verifier.batched.goal import Clauses
-from vere_spec.verifier.proof import Settings, Witness
+from vere_spec.verifier.proof import Settings
 
 
 def compiled(network, region, judge, kind, budget):
@@ -106,12 +106,7 @@ def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path
 
 
 def status(engine, model, region, arithmetic="float"):
-    def judge(x):
-        y = model.runtime.replay(x)
-        bad = np.flatnonzero(region.condition.margin(x, y.astype(float)) <= 0)
-        return Witness(x[bad[0]], y[bad[0]]) if len(bad) else None
-
-    return ENGINES[engine](model.network, region, judge, arithmetic, Budget.of(60, 1)).status
+    return ENGINES[engine](model.network, region, replaying(model, region), arithmetic, Budget.of(60, 1)).status
 
 
 @st.composite
