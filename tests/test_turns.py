@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from models import random_layers, save_dense
-from properties import at_most
+from properties import at_most, replaying
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.verifier import branching
 from vere_spec.verifier.batched import work
-from vere_spec.verifier.proof import Settings, Witness
+from vere_spec.verifier.proof import Settings
 from vere_spec.verifier.splitting import Prover
 
 INPUTS = 8
@@ -26,11 +26,7 @@ def task(tmp_path):
 
 
 def in_turns(model, region, seconds=60):
-    def referee(x):
-        y = model.runtime.replay(x)
-        bad = np.flatnonzero(region.condition.margin(x, y) <= 0)
-        return Witness(x[bad[0]], y[bad[0]]) if len(bad) else None
-
+    referee = replaying(model, region)
     rival = Prover(model.network, region, referee, "float")
     return branching.prove(model.network, region, referee, Settings(), Budget.of(seconds, 1), rival), rival
 
@@ -75,3 +71,10 @@ def test_an_unfinished_rival_proves_nothing(task):
     model, region = task
     proof, rival = in_turns(model, region(0.05), seconds=0)
     assert proof.status == "timeout" and not rival.finished
+
+
+def test_a_violated_region_stays_violated(task):
+    model, region = task
+    prover = Prover(model.network, region(-0.05), replaying(model, region(-0.05)), "float")
+    first = prover.advance(Budget())
+    assert first.status == "violated" and prover.advance(Budget()) is first

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
-from typing import Literal
+from typing import Literal, NoReturn
 
 import numpy as np
 import torch
@@ -79,11 +78,11 @@ def _prove(goal: Goal, work: Work) -> Outcome:
             if not len(clauses.members):
                 return "proved"
     if not swept.in_range.all():
-        return _in_turns({_leave_to_rival(work): 1.0}, work) if work.rival else "overflow"
+        return _leave_to_rival(work) if work.rival else "overflow"
     free = torch.from_numpy(work.region.lower < work.region.upper).to(swept.in_range.device)
     neurons = _split_neurons(swept.relaxed, free, clauses, work)
     if work.rival:
-        return _in_turns({chain(neurons, _leave_to_rival(work)): 1.0}, work)
+        return next(filter(None, neurons), None) or _leave_to_rival(work)
     strategies = {neurons: 1.0}
     if 0 < (count := int(free.sum())) <= FEW_INPUTS:
         strategies = {_split_inputs(swept.relaxed, free, clauses, work): FEW_INPUTS / count} | strategies
@@ -112,11 +111,10 @@ def _to_the_end(search: Search) -> Strategy:
         yield search.obstacle or "proved"
 
 
-def _leave_to_rival(work: Work) -> Strategy:
+def _leave_to_rival(work: Work) -> NoReturn:
     """Its small boxes have smaller bounds and errors than the whole region. The meter stops us once it has finished."""
     while True:
         work.meter(TURN)
-        yield None
 
 
 def _split_inputs(root: Relaxed, free: Tensor, clauses: Clauses, work: Work) -> Strategy:

@@ -116,13 +116,18 @@ class Prover:
     def __init__(self, network: Network, region: Region, referee: Referee, arithmetic: Arithmetic) -> None:
         self._splitting, self._referee = Splitting(network, region, arithmetic), referee
         self._given_up, self._overflow, self._abandoned, self._next_attack = 0, False, False, 4000
-        self.work = 0
         self.proof = Proof("timeout")
         """As it stands, if no further turn were taken."""
         self.finished = False
 
+    @property
+    def work(self) -> int:
+        return self._splitting.work
+
     def advance(self, budget: Budget, until: float = math.inf) -> Proof:
         """Go on until the proof is finished, time is up, or the work of all turns together reaches `until`."""
+        if self.finished:  # the boxes that led to a witness are no longer open
+            return self.proof
         splitting, witness = self._splitting, None
         for stuck in splitting.waves(budget):
             if witness := self._suspect(stuck):
@@ -132,7 +137,7 @@ class Prover:
                 budget.report(f"Proving: {splitting.visited:,} boxes", 1 - splitting.share(splitting.open))
             if self._given_up > MAX_GIVEN_UP or splitting.work >= until:
                 break
-        self.work, share = splitting.work, 1 - splitting.share(splitting.open)
+        share = 1 - splitting.share(splitting.open)
         self.finished = bool(witness) or self._given_up > MAX_GIVEN_UP or not len(splitting.open)
         if witness:
             self.proof = Proof("violated", witness, splitting.visited)
