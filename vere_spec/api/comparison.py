@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_behaviour, make_settings, start_clock
+from vere_spec.api.behaviour import make_behaviour, make_domain
+from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_settings, start_clock
 from vere_spec.api.results import EXIT_CODES, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.metrics import measure_drift, measure_safety
+from vere_spec.checker.metrics import Drift, measure_drift, measure_safety
 from vere_spec.files.data import read_data
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
@@ -30,8 +30,10 @@ def check(
     domain: PathLike | None = None,
     data: PathLike | None = None,
     decision: str | None = None,
-    min_agreement: float = 95.0,
+    min_agreement: float | None = None,
+    min_class_agreement: float | None = None,
     max_deviation: float | None = None,
+    max_accuracy_loss: float | None = None,
     counterexamples: PathLike | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     arithmetic: str = "float",
@@ -49,7 +51,8 @@ def check(
     new = Model.load(Path(repaired), old.runtime.input_shape)
     check_sizes(new, read[0])
     given = read[: len(paths)]
-    behaviour = make_behaviour(old, given, domain, data, decision, min_agreement, max_deviation, seed, shown=0)
+    limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
+    behaviour = make_behaviour(old, given, make_domain(old, given, domain, data, seed, shown=0), decision, *limits)
     own = {}
     if counterexamples is not None:
         x = read_data(Path(counterexamples), old.runtime.inputs).x.astype(old.runtime.input_type)
@@ -61,9 +64,10 @@ def check(
     verdict, before = joint_verdict(results), find_violations(old, given, settings, budget.capped(20), every=True)
     witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}
     result = RepairResult(verdict, "passed", "", EXIT_CODES[verdict], old.path, new.path, arithmetic, 0.0, results)
-    result = measured(result, old, new, given, read, behaviour, own, witnesses, None, seed, budget)
-    if shortfall := result.drift and result.drift.shortfall(behaviour):
-        result = replace(result, message=shortfall, exit_code=1)
+    drift = measure_drift(old, new, given, behaviour, seed)
+    result = measured(result, old, new, read, drift, own, witnesses, None, seed, budget)
+    if drift.shortfall:
+        result = replace(result, message=drift.shortfall, exit_code=1)
     return replace(
         result,
         status="missed" if result.exit_code else "passed",
@@ -76,9 +80,8 @@ def measured(
     result: RepairResult,
     old: Model,
     new: Model,
-    repaired: Sequence[Property],
-    everything: Sequence[Property],
-    behaviour: Behaviour,
+    properties: Sequence[Property],
+    drift: Drift,
     counterexamples: dict[Property, np.ndarray],
     witnesses: dict[Property, np.ndarray],
     samples: int | None,
@@ -88,14 +91,13 @@ def measured(
     """`result` with its metrics. They draw on a random stream of their own, so their points are fresh."""
     budget.report("Measuring", stage="")
     rng, count = np.random.default_rng([seed, 2024]), samples or affordable(old.function, 2000, least=200)
-    drift = measure_drift(old, new, repaired, behaviour, rng)
-    safety = measure_safety(old, new, everything, counterexamples, count, rng, budget, witnesses)
+    safety = measure_safety(old, new, properties, counterexamples, count, rng, budget, witnesses)
     return replace(
         result,
         rsr=safety.rsr.percent,
         generalization=safety.generalization.percent,
         drawdown=safety.drawdown.percent,
-        agreement=drift.best.overall.percent if drift.best else None,
+        agreement=drift.worst.overall.percent if drift.worst else None,
         safety=safety,
         drift=drift,
         changes=weight_changes(old, new),

@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vere_spec.budget import Budget, Progress
-from vere_spec.checker.behaviour import Behaviour, rules_for
-from vere_spec.checker.domain import Boxes, Domain, Points, surroundings
 from vere_spec.errors import InputError
-from vere_spec.files.data import read_data
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.property import Property
-from vere_spec.spec.vnnlib import read_domain, read_property
+from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier.decide import check_sizes, prepare
 from vere_spec.verifier.proof import Device, Settings
 
@@ -85,37 +82,3 @@ def start_clock(
     require_range("threads", threads, 1)
     prepare(model, properties, Budget(progress=progress))
     return Budget.of(timeout, threads, progress)
-
-
-def make_behaviour(
-    model: Model,
-    properties: Sequence[Property],
-    domain: PathLike | None,
-    data: PathLike | None,
-    decision: str | None,
-    min_agreement: float,
-    max_deviation: float | None,
-    seed: int,
-    shown: float,
-) -> Behaviour:
-    """`shown` is the share of `data` that a repair may see; the rest is held out."""
-    require_choice("decision", decision, ("argmin", "argmax", "none", None))
-    require_range("min-agreement", min_agreement, 0, 100)
-    require_range("max-deviation", max_deviation, 0)
-    if decision in ("argmin", "argmax") and model.runtime.outputs < 2:
-        raise InputError(f"--decision {decision} needs at least two outputs, and {model.path} has one")
-    if domain is not None and data is not None:
-        raise InputError("give either --domain or --data, not both")
-    where: Domain
-    if data is not None:
-        points = read_data(Path(data), model.runtime.inputs)
-        if shown and len(points.x) < 2:
-            raise InputError(f"{data}: has one point; a repair needs some to learn from and some to be measured on")
-        where = Points.split(points.x, points.y, shown, seed, Path(data).name)
-    elif domain is not None:
-        where = Boxes(read_domain(Path(domain)), f"the region of {Path(domain).name}")
-        if (inputs := len(where.regions[0].lower)) != model.runtime.inputs:
-            raise InputError(f"{domain}: declares {inputs} inputs, but {model.path} has {model.runtime.inputs}")
-    else:
-        where = surroundings([region for prop in properties for region in prop.regions])
-    return Behaviour(where, rules_for(decision, model.runtime.outputs), min_agreement, max_deviation)

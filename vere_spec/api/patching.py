@@ -10,7 +10,7 @@ from typing import get_args
 
 from vere_spec.api.inputs import PathLike, as_paths, layer_number, require_choice, require_range
 from vere_spec.budget import Budget, Progress
-from vere_spec.checker.behaviour import Rule, rules_for
+from vere_spec.checker.reading import RANKINGS, Ranking
 from vere_spec.errors import InputError
 from vere_spec.files.writing import check_output
 from vere_spec.network.model import Model
@@ -41,7 +41,7 @@ def patch(
     reach: int = 2 * EXPECTED_STEPS,
     keep_points: PathLike | None = None,
     biases: bool = False,
-    decision: Rule | None = None,
+    decision: Ranking | None = None,
     tolerance: float | None = None,
     timeout: float | None = None,
     seed: int = 0,
@@ -55,7 +55,7 @@ def patch(
     started, budget = time.monotonic(), search_clock(timeout, progress)
     require_choice("norm", norm, get_args(Norm))
     require_choice("strategy", strategy, tuple(STRATEGIES))
-    require_choice("decision", decision, (*get_args(Rule), None))
+    require_choice("decision", decision, (*get_args(Ranking), None))
     for name, value in ("margin", margin), ("step", step), ("tolerance", tolerance), ("seed", seed), ("reach", reach):
         require_range(name, value, 0, LARGEST_NUMBER)
     if layer is not None and split:
@@ -64,7 +64,7 @@ def patch(
     check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points)])
     nodes = _nodes(original, layer, split)
     wanted = _wanted(original, Path(points), prop, decision, tolerance, margin)
-    rules = rules_for(decision or ("argmax" if prop is None else None), original.runtime.outputs)
+    rules = (decision or "argmax",) if decision or prop is None else RANKINGS
     kept = [] if keep_points is None else wishes.keeping(original, Path(keep_points), rules, tolerance)
     failed = len(failing_points(original, wanted))
     counts = len(wanted.x), len(kept[0].x) if kept else 0, failed
@@ -97,7 +97,7 @@ def _wanted(
     model: Model,
     points: Path,
     prop: PathLike | None,
-    decision: Rule | None,
+    decision: Ranking | None,
     tolerance: float | None,
     margin: float | None,
 ) -> Demands:

@@ -9,6 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from vere_spec.api.behaviour import DATA_SHOWN, make_behaviour, make_domain
 from vere_spec.api.comparison import measured
 from vere_spec.api.inputs import (
     PathLike,
@@ -16,7 +17,6 @@ from vere_spec.api.inputs import (
     as_paths,
     layer_number,
     load,
-    make_behaviour,
     make_settings,
     require_choice,
     require_range,
@@ -30,9 +30,6 @@ from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of
 from vere_spec.repairer import loop
 from vere_spec.repairer.task import Options
-
-DATA_SHOWN = 0.5
-"""The share of `data` that a repair learns from. The rest measures it."""
 
 
 def repair(
@@ -49,8 +46,10 @@ def repair(
     domain: PathLike | None = None,
     data: PathLike | None = None,
     decision: str | None = None,
-    min_agreement: float = 95.0,
+    min_agreement: float | None = None,
+    min_class_agreement: float | None = None,
     max_deviation: float | None = None,
+    max_accuracy_loss: float | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     arithmetic: str = "float",
     device: str = "cpu",
@@ -68,7 +67,8 @@ def repair(
     old, read = load(model, paths and as_paths(paths, keep))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given = read[: len(paths)]
-    behaviour = make_behaviour(old, given, domain, data, decision, min_agreement, max_deviation, seed, DATA_SHOWN)
+    limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
+    behaviour = make_behaviour(old, given, make_domain(old, given, domain, data, seed, DATA_SHOWN), decision, *limits)
     path = _output_path(old, output, [prop.path for prop in read] + as_paths(domain, data))
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     budget = start_clock(old, read, timeout, threads, progress)
@@ -77,7 +77,7 @@ def repair(
     import scipy.linalg  # noqa: F401  # its own BLAS must be loaded to be limited
 
     with threadpool_limits(1, user_api="blas"):
-        outcome = loop.repair(old, read, behaviour, options, settings, budget)
+        outcome = loop.repair(old, given, read[len(paths) :], behaviour, options, settings, budget)
         before = tuple(PropertyResult.of(prop, found, prop not in given) for prop, found in outcome.before.items())
         before = tuple(found for found in before if found.counterexample)
         result = RepairResult(
@@ -95,14 +95,12 @@ def repair(
             boxes=outcome.boxes,
             before=before,
         )
-        if outcome.model:
-            repaired = list(dict.fromkeys([*given, *outcome.counterexamples]))
+        if outcome.model and outcome.drift:
             found = outcome.counterexamples
             count = samples or max(map(len, found.values()), default=None)
-            result = measured(result, old, outcome.model, repaired, read, behaviour, found, {}, count, seed, budget)
-            if shortfall := result.drift and result.drift.shortfall(behaviour):
-                advice = "Try --domain or --data to say what matters, another --method, or a looser limit."
-                result = replace(result, message=f"the best repair changes too much: {shortfall}. {advice}")
+            result = measured(result, old, outcome.model, read, outcome.drift, found, {}, count, seed, budget)
+            if outcome.drift.shortfall:
+                result = replace(result, message=f"the best repair changes too much: {outcome.drift.shortfall}")
             else:
                 outcome.model.save(path)
                 results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)

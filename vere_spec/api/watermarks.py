@@ -14,7 +14,7 @@ import numpy as np
 from vere_spec.api.inputs import PathLike, require_choice
 from vere_spec.api.patching import search_clock
 from vere_spec.budget import Progress
-from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.checker.reading import Ranking, decide
 from vere_spec.errors import InputError
 from vere_spec.files.data import class_labels
 from vere_spec.network.graph import Network
@@ -89,14 +89,14 @@ def watermark(
     norm: Norm = "linf",
     together: int | None = None,
     data: PathLike | None = None,
-    decision: Rule = "argmax",
+    decision: Ranking = "argmax",
     timeout: float | None = None,
     progress: Progress | None = None,
 ) -> WatermarkResult:
     """The exact cost of removing each mark, and of `together` marks at once. Without `y`, labels are the model's."""
     started, budget = time.monotonic(), search_clock(timeout, progress)
     require_choice("norm", norm, get_args(Norm))
-    require_choice("decision", decision, get_args(Rule))
+    require_choice("decision", decision, get_args(Ranking))
     if not marks:
         raise InputError("Give at least one file of marks.")
     original = Model.load(Path(model))
@@ -132,7 +132,7 @@ def _scores(model: Model) -> Network:
 
 
 def _labelled_layer(
-    model: Model, network: Network, path: Path, rule: Rule, needs_labels: bool = False
+    model: Model, network: Network, path: Path, rule: Ranking, needs_labels: bool = False
 ) -> tuple[Layer, np.ndarray]:
     data = read_points(path, model)
     if data.y is None and needs_labels:
@@ -141,7 +141,7 @@ def _labelled_layer(
     return Layer.of(network, network.layers[-1], data.x), labels
 
 
-def _accuracy(layer: Layer, truth: np.ndarray, rule: Rule) -> Accuracy:
+def _accuracy(layer: Layer, truth: np.ndarray, rule: Ranking) -> Accuracy:
     return lambda change: 100 * float((decide(layer.outputs(change), rule) == truth).mean())
 
 

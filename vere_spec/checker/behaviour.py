@@ -2,35 +2,71 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from vere_spec.checker.domain import Domain
-
-Rule = Literal["argmin", "argmax"]
-
-
-def decide(y: np.ndarray, rule: Rule) -> np.ndarray:
-    return y.argmin(axis=1) if rule == "argmin" else y.argmax(axis=1)
+from vere_spec.checker.reading import Reading, Rule, decide
 
 
-def rules_for(decision: str | None, outputs: int) -> tuple[Rule, ...]:
-    """Without a stated decision, a model with one output has none, and any other may have either."""
-    both: tuple[Rule, ...] = ("argmin", "argmax")
-    return tuple(rule for rule in both if rule == decision or (decision is None and outputs > 1))
+@dataclass(frozen=True)
+class Limits:
+    agreement: float
+    """The least percentage of decisions to keep."""
+    class_agreement: float
+    """The same within each class."""
+    deviation: float
+    """The largest root mean square change of any output, over that output's standard deviation."""
+    accuracy_loss: float
+    """In points."""
+
+    def with_options(
+        self, agreement: float | None, class_agreement: float | None, deviation: float | None, accuracy: float | None
+    ) -> Limits:
+        """A looser overall limit loosens those on classes and accuracy in proportion, and zero turns them off."""
+        agreement = self.agreement if agreement is None else agreement
+        times = max(1.0, (100 - agreement) / (100 - self.agreement)) if agreement else math.inf
+        return Limits(
+            agreement,
+            max(0.0, 100 - times * (100 - self.class_agreement)) if class_agreement is None else class_agreement,
+            self.deviation if deviation is None else deviation,
+            min(100.0, times * self.accuracy_loss) if accuracy is None else accuracy,
+        )
+
+    def at_least(self, other: Limits) -> Limits:
+        """The stricter of each pair."""
+        return Limits(
+            max(self.agreement, other.agreement),
+            max(self.class_agreement, other.class_agreement),
+            min(self.deviation, other.deviation),
+            min(self.accuracy_loss, other.accuracy_loss),
+        )
+
+
+def default_limits(domain: Domain) -> Limits:
+    """Real inputs can fare worse than guessed ones, so a guess must show more."""
+    return Limits(97.0, 90.0, 0.08, 3.0) if domain.is_guess else Limits(95.0, 85.0, 0.12, 3.0)
 
 
 @dataclass(frozen=True)
 class Behaviour:
     domain: Domain
-    rules: tuple[Rule, ...]
-    """The decisions to protect. With none, the outputs themselves are protected."""
-    min_agreement: float = 95.0
-    max_deviation: float | None = None
-    """Defaults to 0.05 for a model without a decision, and to no limit otherwise."""
+    reading: Reading
+    limits: Limits
 
     @property
-    def deviation_limit(self) -> float:
-        return self.max_deviation if self.max_deviation is not None else np.inf if self.rules else 0.05
+    def rules(self) -> tuple[Rule, ...]:
+        return self.reading.rules
+
+    @property
+    def limits_decisions(self) -> bool:
+        return bool(self.rules) and (self.limits.agreement > 0 or self.limits.class_agreement > 0)
+
+    @property
+    def limits_values(self) -> bool:
+        return self.reading.values and self.limits.deviation < math.inf
+
+    def decide(self, y: np.ndarray, rule: Rule) -> np.ndarray:
+        return decide(y, rule, self.reading.threshold)

@@ -1,15 +1,31 @@
-"""The inputs on which a repair must keep the model's behaviour."""
+"""The inputs on which a repair must keep the model's behaviour, as the user gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample_regions
+from vere_spec.verifier.collect import fingerprints
+
+LEAST_ROWS = 25
+"""Fewer distinct rows say too little of where the data lies, however many points are put near them."""
+REACH = 0.2, 1.0
+"""The least and the most that a point near a row is moved, in standard deviations of the data."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Points that must keep their behaviour on their own, whatever other parts do."""
+
+    x: np.ndarray
+    name: str = ""
+    labels: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    """[points]: the distinct row that each point is, or lies near. None for points that were drawn independently."""
 
 
 class Domain(Protocol):
@@ -17,13 +33,13 @@ class Domain(Protocol):
     def description(self) -> str: ...
 
     @property
-    def is_assumed(self) -> bool: ...
+    def is_guess(self) -> bool: ...
 
-    def for_repair(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """At most `count` points that a repair may fit."""
+    def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
+        """At most `count` points in all, which a repair may fit."""
 
-    def held_out(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        """Points that no repair has seen, and their true labels if known."""
+    def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
+        """Points that no repair has seen: all the rows of a file, or else `count` in all."""
 
 
 @dataclass(frozen=True)
@@ -32,49 +48,66 @@ class Boxes:
 
     regions: tuple[Region, ...]
     description: str
-    is_assumed: bool = False
+    is_guess = False
 
-    def for_repair(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return sample_regions(self.regions, count, rng)
+    def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
+        return [Part(sample_regions(self.regions, count, rng))]
 
-    def held_out(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        return sample_regions(self.regions, count, rng), None
+    held_out = for_repair
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Points:
-    """A data file, of which the first `shown` points, in random order, may be shown to a repair."""
+    """A data file in random order, of which the first `shown` points may be shown to a repair."""
 
     x: np.ndarray
     labels: np.ndarray | None
+    rows: np.ndarray
+    """[points]: ascending, and equal for copies of one row, which count once as evidence."""
     shown: int
-    description: str
-    is_assumed = False
+    share: float
+    """Of the distinct rows, those that are shown."""
+    name: str
+    is_guess = False
 
     @classmethod
     def split(cls, x: np.ndarray, labels: np.ndarray | None, share: float, seed: int, name: str) -> Points:
-        order, shown = np.random.default_rng(seed).permutation(len(x)), int(share * len(x))
-        description = f"{len(x) - shown:,} {'held-out ' if shown else ''}points of {name}"
-        return cls(x[order], None if labels is None else labels[order], shown, description)
+        distinct, rows = np.unique(fingerprints(x), return_inverse=True)
+        rows = np.random.default_rng(seed).permutation(len(distinct))[rows]
+        order, shown = np.argsort(rows, kind="stable"), int((rows < int(share * len(distinct))).sum())
+        return cls(x[order], None if labels is None else labels[order], rows[order], shown, share, name)
 
-    def for_repair(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.x[rng.permutation(self.shown)[:count]]
+    @property
+    def description(self) -> str:
+        return f"{len(self.x) - self.shown:,} {'held-out ' if self.shown else ''}points of {self.name}"
 
-    def held_out(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.x[self.shown :], None if self.labels is None else self.labels[self.shown :]
+    @property
+    def distinct(self) -> int:
+        return int(self.rows[-1]) + 1
+
+    @property
+    def needed(self) -> int:
+        """How many distinct rows the file must have."""
+        return round(LEAST_ROWS / (1 - self.share))
+
+    def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
+        """The rows shown and, where they are too few to hold a network in place, points near them."""
+        x = self.x[: self.shown]
+        near = _near(x, np.resize(np.arange(len(x)), max(0, count // 4 - len(x))), rng) if len(x) else x
+        return [Part(rng.permutation(np.concatenate([x[rng.permutation(len(x))[:count]], near])))]
+
+    def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
+        labels = None if self.labels is None else self.labels[self.shown :]
+        return [Part(self.x[self.shown :], "", labels, self.rows[self.shown :])]
+
+    def near_held_out(self, origins: np.ndarray, count: int, rng: np.random.Generator) -> Part:
+        """`count` points, near each of these held-out points in turn."""
+        origins = np.resize(origins, count)
+        return Part(_near(self.x[self.shown :], origins, rng), "near the rows", rows=self.rows[self.shown :][origins])
 
 
-def surroundings(regions: Sequence[Region]) -> Boxes:
-    """The domain to assume when none is given. Inputs may be in very different units, so it covers several scales."""
-
-    def box(region: Region, centre: np.ndarray | float, radius: np.ndarray) -> Region:
-        plain = Region(region.lower, region.upper, region.normals[:0], region.limits[:0], region.condition)
-        return replace(plain, lower=centre - radius, upper=centre + radius)
-
-    grown = [box(r, (r.lower + r.upper) / 2, times * (r.upper - r.lower) / 2) for times in (3, 9) for r in regions]
-    reach = np.max([np.maximum(-region.lower, region.upper) for region in regions], axis=0)
-    centred = [box(regions[0], 0.0, reach), box(regions[0], 0.0, np.full_like(reach, reach.max()))]
-    description = (
-        f"an assumed domain: the region grown 3 and 9 times, and two boxes round zero, out to {reach.max():.4g}"
-    )
-    return Boxes((*grown, *centred * len(regions)), description, is_assumed=True)
+def _near(x: np.ndarray, origins: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A smoothed bootstrap of `x[origins]`. Its steps are differences of rows, so they follow the data's shape."""
+    first, second = rng.integers(len(x), size=(2, len(origins)))
+    reach = np.exp(rng.uniform(*np.log(REACH), (len(origins), 1))) / np.sqrt(2)
+    return np.clip(x[origins] + reach.astype(x.dtype) * (x[first] - x[second]), x.min(axis=0), x.max(axis=0))

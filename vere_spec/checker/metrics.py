@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Behaviour, Rule, decide
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.gate import Comparison, Figure, lack_of_evidence, shortfall, worst_figures
+from vere_spec.checker.reading import Rule, class_numbers
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
@@ -48,27 +50,28 @@ class Drift:
     """What a repair changed on the domain."""
 
     domain: str
+    guessed: bool
+    """Whether the domain, and so every figure here, is a guess."""
+    decision_from: str
+    """The evidence for how the outputs are used."""
     agreements: tuple[Agreement, ...]
     deviation: float | None
-    """The root mean square of the outputs' change over that of the outputs, on the same points as `outside`."""
+    """The worst output's root mean square change over its own standard deviation, where the original was safe."""
     deviation_samples: int
-    accuracy_before: Share | None = None
-    accuracy_after: Share | None = None
+    accuracy_before: Share | None
+    accuracy_after: Share | None
+    figures: tuple[Figure, ...]
+    """The worst for each limit."""
+    shortfall: str
+    """Which limit is missed, or why none can be shown to be kept; empty if all are."""
+
+    @property
+    def worst(self) -> Agreement | None:
+        return min(self.agreements, key=lambda agreement: agreement.overall.percent or 0, default=None)
 
     @property
     def best(self) -> Agreement | None:
         return max(self.agreements, key=lambda agreement: agreement.overall.percent or 0, default=None)
-
-    def shortfall(self, behaviour: Behaviour) -> str:
-        """Which limit is missed; empty if none."""
-        kept = [a.outside.percent for a in self.agreements if a.outside.percent is not None]
-        if kept and max(kept) < behaviour.min_agreement:
-            limit = behaviour.min_agreement
-            return f"agreement outside the repaired regions is {max(kept):.2f}%, under --min-agreement {limit:g}"
-        if self.deviation is not None and not self.deviation <= behaviour.deviation_limit:
-            limit = behaviour.deviation_limit
-            return f"outputs deviate by {self.deviation:.3g} outside the regions, over --max-deviation {limit:g}"
-        return ""
 
 
 @dataclass(frozen=True)
@@ -81,37 +84,54 @@ class Safety:
 
 
 def measure_drift(
-    original: Model, repaired: Model, properties: Sequence[Property], behaviour: Behaviour, rng: np.random.Generator
+    original: Model, repaired: Model, properties: Sequence[Property], behaviour: Behaviour, seed: int
 ) -> Drift:
-    """`properties` are the repaired ones."""
+    """`properties` are the repaired ones. The points come from a random stream of their own, so they are fresh."""
+    rng = np.random.default_rng([seed, 2025])
     count = affordable(original.function, DOMAIN_SAMPLES, least=1000)
-    x, labels = behaviour.domain.held_out(count, rng)
-    inner = sample_regions([region for prop in properties for region in prop.regions], count // 10, rng)
-    before, after, inner_before, inner_after = original(x), repaired(x), original(inner), repaired(inner)
-    margins = np.min([prop.margin(x, before) for prop in properties], axis=0)
+    parts = [Comparison.of(original, repaired, properties, part) for part in behaviour.domain.held_out(count, rng)]
+    figures = worst_figures(original, repaired, properties, behaviour, parts, rng)
+    before, after, margins = map(np.concatenate, zip(*((p.before, p.after, p.margins) for p in parts), strict=True))
+    regions = [region for prop in properties for region in prop.regions]
+    inner = sample_regions(regions, count // 10, rng) if regions else parts[0].part.x[:0]
+    inner_outputs = original(inner), repaired(inner)
     outside = np.isposinf(margins) if np.isposinf(margins).mean() >= 0.01 else margins > 0
 
     agreements = []
     for rule in behaviour.rules:
-        decisions = decide(before, rule)
-        kept = (decisions == decide(after, rule)) & np.isfinite(after).all(axis=1)
+        decisions = behaviour.decide(before, rule)
+        kept = (decisions == behaviour.decide(after, rule)) & np.isfinite(after).all(axis=1)
         minority = decisions != np.bincount(decisions).argmax()
-        inside = decide(inner_before, rule) == decide(inner_after, rule)
+        inside = np.equal(*(behaviour.decide(y, rule) for y in inner_outputs))
         agreements.append(Agreement(rule, *map(Share.of, (kept, kept[minority], kept[outside], inside))))
-    outside &= np.isfinite(before).all(axis=1)
-    change, size = (float(np.linalg.norm(y[outside].astype(float))) for y in (after - before, before))
-    deviation = change / (size or before[outside].size ** 0.5) if outside.any() else None
-    accuracies = _accuracies(before, after, labels, behaviour.rules)
-    return Drift(behaviour.domain.description, tuple(agreements), deviation, int(outside.sum()), *accuracies)
+    deviation = next((figure for figure in figures if figure.kind == "deviation"), None)
+    was, now, accuracy = _accuracy(parts[0], behaviour)
+    figures += accuracy
+    same = original.stored.proto == repaired.stored.proto
+    return Drift(
+        behaviour.domain.description,
+        behaviour.domain.is_guess,
+        behaviour.reading.source,
+        tuple(agreements),
+        deviation.value if deviation else None,
+        deviation.samples if deviation else 0,
+        was,
+        now,
+        figures,
+        "" if same else lack_of_evidence(original, properties, behaviour) or shortfall(figures, behaviour),
+    )
 
 
-def _accuracies(
-    before: np.ndarray, after: np.ndarray, labels: np.ndarray | None, rules: tuple[Rule, ...]
-) -> tuple[Share, ...]:
-    if labels is None or not rules or labels.size != len(before):
-        return ()
-    rule = max(rules, key=lambda rule: (decide(before, rule) == labels.ravel()).sum())
-    return tuple(Share.of(decide(y, rule) == labels.ravel()) for y in (before, after))
+def _accuracy(seen: Comparison, behaviour: Behaviour) -> tuple[Share | None, Share | None, tuple[Figure, ...]]:
+    """Before and after, by the rule that fits the labels best. Rows that had to change count too."""
+    classes = class_numbers(seen.part.labels, seen.before.shape[1])
+    if classes is None or not behaviour.rules:
+        return None, None, ()
+    rule = max(behaviour.rules, key=lambda rule: (behaviour.decide(seen.before, rule) == classes).sum())
+    was, now = ((behaviour.decide(y, rule) == classes) & np.isfinite(y).all(axis=1) for y in (seen.before, seen.after))
+    lost = 100 * float(was.mean() - now.mean())
+    figure = Figure("accuracy", rule, None, "", len(was), lost, lost, behaviour.limits.accuracy_loss)
+    return Share.of(was), Share.of(now), (figure,)
 
 
 def measure_safety(

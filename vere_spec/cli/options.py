@@ -54,17 +54,21 @@ REPAIR = (
     flag("--proof/--no-proof", "--no-proof writes the best model without proving it.", default=True),
     flag("--rewrite-region", "Repair even where every point violates."),
 )
+MIN_AGREEMENT = option(
+    "--min-agreement", "PERCENT", "Of decisions; 0 ends all limits on them. [default: 95; guessed 97]", float
+)
+MIN_CLASS_AGREEMENT = option("--min-class-agreement", "PERCENT", "In each class. [default: 85; guessed 90]", float)
 LIMITS = (
-    option("--min-agreement", "PERCENT", "Fail under this agreement outside the regions.", float, 95.0),
-    option(
-        "--max-deviation", "D", "Fail over this relative change in outputs. [default: 0.05 with no decision]", float
-    ),
+    MIN_AGREEMENT,
+    MIN_CLASS_AGREEMENT,
+    option("--max-deviation", "D", "Of any output, over its spread. [default: 0.12; guessed 0.08]", float),
+    option("--max-accuracy-loss", "POINTS", "On labelled --data. [default: 3]", float),
 )
 BEHAVIOUR = (
     option("--keep", "PROP", "Another property that must hold afterwards; repeatable.", multiple=True),
     option("--domain", "BOX.vnnlib", "The inputs on which behaviour is kept."),
     option("--data", "FILE", "Points on which behaviour is kept: .npz, .npy or CSV."),
-    choice("--decision", "argmin|argmax|none", "Which output the model's user acts on. [default: protect both]"),
+    choice("--decision", "argmin|argmax|sign|none", "How the outputs are used. [default: from the evidence]"),
     *LIMITS,
 )
 GATES = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Rule
+from vere_spec.checker.reading import Ranking
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, smallest_change
@@ -26,10 +26,10 @@ class Removal:
 
 
 class Marks:
-    def __init__(self, layer: Layer, labels: np.ndarray, rule: Rule, norm: Norm, budget: Budget) -> None:
+    def __init__(self, layer: Layer, labels: np.ndarray, rule: Ranking, norm: Norm, budget: Budget) -> None:
         self.layer, self.labels, self.norm, self.budget = layer, labels, norm, budget
         self.rivals = layer.network.outputs - 1
-        opposite: Rule = "argmin" if rule == "argmax" else "argmax"
+        opposite: Ranking = "argmin" if rule == "argmax" else "argmax"
         overtaken = Demands.deciding(labels, opposite, layer.x, layer.network.outputs, 0.0)
         self.constraints: Constraints = layer.constraints(overtaken, layer.unchanged)
         """For each mark and each other class: that this class reaches the label."""

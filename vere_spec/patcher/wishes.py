@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.checker.reading import Ranking, decide
 from vere_spec.errors import InputError
 from vere_spec.files.data import Data, class_labels, read_data
 from vere_spec.files.reading import read_text
@@ -33,7 +33,7 @@ def read_points(path: Path, model: Model) -> Data:
     return Data(x, data.y)
 
 
-def labelled(model: Model, path: Path, data: Data, rule: Rule, margin: float) -> Demands:
+def labelled(model: Model, path: Path, data: Data, rule: Ranking, margin: float) -> Demands:
     outputs = model.runtime.outputs
     if outputs > 1:
         return Demands.deciding(_consistent_labels(path, data, outputs), rule, data.x, outputs, margin)
@@ -42,7 +42,7 @@ def labelled(model: Model, path: Path, data: Data, rule: Rule, margin: float) ->
             f"{path}: the model has one output and no classes. Pass --tolerance to take y as the wanted outputs, "
             "or give a property."
         )
-    return _on_side(data.x, _consistent_labels(path, data, 2), margin)
+    return Demands.on_side(data.x, _consistent_labels(path, data, 2), 0.5, margin)
 
 
 def _consistent_labels(path: Path, data: Data, classes: int) -> np.ndarray:
@@ -86,7 +86,7 @@ def _is_strict(formula: Formula) -> bool:
     return not isinstance(formula, Atom) or not formula.outputs or formula.strict
 
 
-def keeping(model: Model, path: Path, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
+def keeping(model: Model, path: Path, rules: tuple[Ranking, ...], tolerance: float | None) -> list[Demands]:
     """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
     x = read_points(path, model).x
     y = model.runtime.replay(x)
@@ -95,7 +95,7 @@ def keeping(model: Model, path: Path, rules: tuple[Rule, ...], tolerance: float 
     if model.runtime.outputs > 1:
         parts = [Demands.deciding(decide(y, rule), rule, x, y.shape[1], 0.0) for rule in rules]
     elif _is_binary(model):
-        parts = [_on_side(x, y[:, 0] > 0.5, 0.0)]
+        parts = [Demands.on_side(x, y[:, 0] > 0.5, 0.5, 0.0)]
     else:
         raise InputError(f"{path}: the model makes no decision to keep. Pass --tolerance to keep its outputs instead.")
     return [replace(part, margin=np.where(part.slack(y) > 0, 0.0, -np.inf)) for part in parts]
@@ -103,11 +103,3 @@ def keeping(model: Model, path: Path, rules: tuple[Rule, ...], tolerance: float 
 
 def _is_binary(model: Model) -> bool:
     return isinstance(model.network.nodes[-1].operator, Sigmoid)
-
-
-def _on_side(x: np.ndarray, labels: np.ndarray, margin: float) -> Demands:
-    """Of a lone Sigmoid output: above one half for class 1, and below it for class 0."""
-    signs, points = 2.0 * labels - 1, np.arange(len(x))
-    return Demands(
-        x, sparse.diags_array(signs, format="csr"), -signs / 2, np.full(len(x), margin), points, points, points < 0
-    )

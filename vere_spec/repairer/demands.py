@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logit
 
-from vere_spec.checker.behaviour import Rule
+from vere_spec.checker.reading import Ranking
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Operator, Relu, Sigmoid, Softmax, Tanh
 from vere_spec.spec.region import Condition
@@ -46,7 +46,7 @@ class Demands:
         )
 
     @classmethod
-    def deciding(cls, labels: np.ndarray, rule: Rule, x: np.ndarray, outputs: int, margin: float) -> Demands:
+    def deciding(cls, labels: np.ndarray, rule: Ranking, x: np.ndarray, outputs: int, margin: float) -> Demands:
         """That each point's label wins against every other output. Of equal outputs, the first wins."""
         point, other = np.nonzero(np.arange(outputs) != labels[:, None])
         atoms, sign = np.arange(len(point)), 1.0 if rule == "argmax" else -1.0
@@ -55,6 +55,13 @@ class Demands:
         return cls(
             x, rows, np.zeros(len(atoms)), np.full(len(atoms), float(margin)), point, atoms, labels[point] < other
         )
+
+    @classmethod
+    def on_side(cls, x: np.ndarray, labels: np.ndarray, threshold: float, margin: float) -> Demands:
+        """That a lone output is above `threshold` for class 1, and below it for class 0."""
+        signs, points = 2.0 * labels - 1, np.arange(len(x))
+        rows = sparse.diags_array(signs, format="csr")
+        return cls(x, rows, -signs * threshold, np.full(len(x), margin), points, points, points < 0)
 
     @classmethod
     def join(cls, parts: Sequence[Demands]) -> Demands:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.gate import lack_of_evidence
+from vere_spec.checker.metrics import Drift, measure_drift
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
@@ -30,7 +32,8 @@ METHODS = ("auto", "vere", "lp")
 @dataclass(frozen=True)
 class Outcome:
     model: Model | None
-    """The repaired model, as loaded again from its bytes; None if there is none."""
+    """The best model, as loaded again from its bytes; None if there is none. It fails if `drift` has a shortfall."""
+    drift: Drift | None = None
     decisions: dict[Property, Decision] = field(default_factory=dict)
     counterexamples: dict[Property, np.ndarray] = field(default_factory=dict)
     before: dict[Property, Decision] = field(default_factory=dict)
@@ -60,26 +63,35 @@ def _method(task: Task) -> Method:
 
 def repair(
     model: Model,
-    properties: Sequence[Property],
+    given: Sequence[Property],
+    kept: Sequence[Property],
     behaviour: Behaviour,
     options: Options,
     settings: Settings,
     budget: Budget,
 ) -> Outcome:
-    """`properties` are those to repair and those to keep alike: all must hold afterwards."""
-    rng = np.random.default_rng(settings.seed)
+    """The properties to repair and those to keep must all hold afterwards."""
+    rng, properties = np.random.default_rng(settings.seed), [*given, *kept]
     decisions = find_violations(model, properties, settings, budget.capped(budget.seconds_left / 2))
     witnesses = {prop: decision.witness.x[None] for prop, decision in decisions.items() if decision.witness}
-    if not witnesses and (not options.proof or all(d.verdict == "holds" for d in decisions.values())):
-        return Outcome(model, decisions)
-    if not witnesses and (budget.spent or not isinstance(model.graph, Network)):
-        reason = next(decision.reason for decision in decisions.values() if decision.reason)
-        return Outcome(None, failure=reason, undecided=True)
+
+    def measure(repaired: Model) -> Drift:
+        budget.report("Measuring", stage="")
+        return measure_drift(model, repaired, list(dict.fromkeys([*given, *witnesses])), behaviour, settings.seed)
+
+    if not witnesses:
+        open_ones = [decision for decision in decisions.values() if decision.verdict != "holds"]
+        if not open_ones or not (options.proof or any(decision.timed_out for decision in open_ones)):
+            return Outcome(model, measure(model), decisions)
+        if budget.spent or not options.proof or not isinstance(model.graph, Network):
+            return Outcome(None, failure=open_ones[0].reason, undecided=True)
     for prop in witnesses:
         if not options.rewrite_region and always_violated(model, prop, rng):
             raise InputError(f"{prop.path}: {ALWAYS_VIOLATED} If it is meant, pass --rewrite-region.")
     if not model.network.layers:
         raise InputError(f"{model.path}: the model has no dense or convolutional layer whose weights could change")
+    if lack := lack_of_evidence(model, properties, behaviour):
+        return Outcome(None, before=decisions, failure=lack)
 
     samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
     budget.report("Collecting counterexamples")
@@ -96,11 +108,13 @@ def repair(
         for prop in properties
         for region in prop.regions
     )
-    task = Task(network, targets, behaviour, options, samples, rng, budget, settings.device)
-    return replace(_run(model, properties, task, settings), counterexamples=found, before=decisions)
+    task = Task(network, targets, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
+    return replace(_run(model, properties, task, settings, measure), counterexamples=found, before=decisions)
 
 
-def _run(model: Model, properties: Sequence[Property], task: Task, settings: Settings) -> Outcome:
+def _run(
+    model: Model, properties: Sequence[Property], task: Task, settings: Settings, measure: Callable[[Model], Drift]
+) -> Outcome:
     method, examiner, budget, rounds = _method(task), Examiner(task, settings), task.budget, 0
     while rounds < MAX_ROUNDS and not budget.spent:
         budget.report("Changing weights", stage=f"Round {rounds + 1}")
@@ -110,18 +124,24 @@ def _run(model: Model, properties: Sequence[Property], task: Task, settings: Set
         if proposal is None or not all(np.isfinite(part).all() for pair in changed.values() for part in pair):
             break
         rounds += 1
-        if task.options.proof and not examiner.attack(proposal.network):
+        withstood = not task.options.proof or examiner.attack(proposal.network)
+        if not withstood and not proposal.doubtful:
             continue
         repaired = model.with_network(model.network.with_parameters(changed))
         if not isinstance(repaired.graph, Network):
             break
+        if proposal.doubtful and (drift := measure(repaired)).shortfall:  # more demands would not lower the damage
+            return Outcome(repaired, drift, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
+        if not withstood:
+            continue
         decisions = (
             examiner.prove(repaired, properties)
             if task.options.proof
             else _unproved(repaired, properties, task, settings)
         )
         if decisions:
-            return Outcome(repaired, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
+            drift = measure(repaired)
+            return Outcome(repaired, drift, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
     advice = "a longer --timeout" if budget.spent else "another --method or --layer"
     cause = "time ran out" if budget.spent else "no provable repair was found"
     failure = f"{cause} after {rounds} rounds: {examiner.state}. Try {advice}, or --no-proof for an unproved repair."

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from vere_spec.checker.behaviour import decide
+from vere_spec.checker.baseline import Baseline
+from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer, changed, rounded
@@ -30,10 +31,10 @@ class LinearProgram:
             )
         self.node = layers[-1]
         self._problem([Demands.avoiding(t.region.condition, t.region.lower[None], t.margin) for t in task.targets])
-        x = task.behaviour.domain.for_repair(affordable(task.network, DOMAIN_SAMPLES, least=100), task.rng)
+        x, parts = task.sample_domain(affordable(task.network, DOMAIN_SAMPLES, least=100))
         self.usage = Layer.of(task.network, self.node, x).usage if len(x) else None
-        inside = np.any([target.region.contains(x) & target.violated for target in task.targets], axis=0)
-        self.outside = x[~inside]
+        y = task.network(x)
+        self.x, self.baseline = x, Baseline(task.behaviour, y, np.where(task.was_safe(x, y), parts, -1))
         self.anchors: list[Demands] = []
         self.change: np.ndarray | None = None
 
@@ -41,7 +42,7 @@ class LinearProgram:
         parts = [Demands.avoiding(t.region.condition, t.points, t.margin) for t in self.task.targets if len(t.points)]
         change = self._solve(parts + self.anchors) if parts else None
         if change is None and self.anchors:
-            self.anchors, self.outside = [], self.outside[:0]
+            self.anchors, self.x = [], self.x[:0]
             change = self._solve(parts)
         count = ANCHORS_AT_ONCE
         while change is not None and count and (anchors := self._wanted_anchors(change, count)):
@@ -66,19 +67,23 @@ class LinearProgram:
             return None
 
     def _wanted_anchors(self, change: np.ndarray, count: int) -> list[Demands]:
-        """The clearest decisions that `change` overturns, if it overturns too many under every rule."""
-        network, behaviour, x = self.task.network, self.task.behaviour, self.outside
-        if not len(x) or not behaviour.rules or len(self.anchors) * ANCHORS_AT_ONCE > len(x):
+        """The clearest decisions that `change` overturns in the group that loses most, if it loses too many."""
+        network, behaviour, x, baseline = self.task.network, self.task.behaviour, self.x, self.baseline
+        if not len(x) or not baseline.groups or len(self.anchors) * ANCHORS_AT_ONCE > len(x):
             return []
-        before, after = network(x), changed(network, {self.node: change})(x)
-        losses = {rule: np.flatnonzero(decide(before, rule) != decide(after, rule)) for rule in behaviour.rules}
-        rule, lost = min(losses.items(), key=lambda loss: len(loss[1]))
-        if 100 * len(lost) <= HEADROOM * (100 - behaviour.min_agreement) * len(x):
+        after = changed(network, {self.node: change})(x)
+        used = baseline.used(after) * [bool(group.rule) for group in baseline.groups]
+        group, threshold = baseline.groups[used.argmax()], behaviour.reading.threshold
+        if not group.rule or not used.max() > HEADROOM or not behaviour.limits_decisions:
             return []
-        best, second = np.sort(before[lost] if rule == "argmin" else -before[lost])[:, :2].T
-        order = np.argsort(best - second)[:count]
-        clearest, margin = lost[order], 1e-3 * (second - best)[order].min()
-        return [Demands.deciding(decide(before[clearest], rule), rule, x[clearest], network.outputs, margin)]
+        decisions = behaviour.decide(baseline.y, group.rule)
+        lost = group.points[(decisions != behaviour.decide(after, group.rule))[group.points]]
+        leads = lead(baseline.y, group.rule, threshold)
+        clearest = lost[np.argsort(-leads[lost])[:count]]
+        margin = 1e-3 * leads[clearest].min()
+        if group.rule == "sign":
+            return [Demands.on_side(x[clearest], decisions[clearest], threshold, margin)]
+        return [Demands.deciding(decisions[clearest], group.rule, x[clearest], network.outputs, margin)]
 
     def _problem(self, parts: list[Demands]) -> tuple[Layer, Demands]:
         network, demands = without_last_activation(self.task.network, Demands.join(parts))

@@ -10,6 +10,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
@@ -60,10 +61,24 @@ class Task:
     rng: np.random.Generator
     budget: Budget
     device: str = "cpu"
+    arithmetic: Arithmetic = "float"
 
     def targets_of(self, prop: Property) -> list[Target]:
         regions = set(prop.regions)
         return [target for target in self.targets if target.region in regions]
+
+    def sample_domain(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """At most `count` points that a method may fit, and the number of each one's part."""
+        parts = [part.x for part in self.behaviour.domain.for_repair(count, self.rng)]
+        return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    def was_safe(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """[points]: whether the original's outputs `y` are finite, and need not change."""
+        safe = np.isfinite(y).all(axis=1)
+        for region in (target.region for target in self.targets if target.violated):
+            inside = np.flatnonzero(region.contains(x))
+            safe[inside] &= region.condition.margin(x[inside], y[inside]) > 0
+        return safe
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,8 @@ class Proposal:
     network: Network
     neurons: tuple[Neuron, ...] = field(default=())
     """The hidden neurons that fault localisation chose."""
+    doubtful: bool = False
+    """Whether the method expects it to miss a limit on behaviour, so that it is measured before any proof."""
 
 
 class Method(Protocol):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.api.demonstration import MODEL, demo_file
-from vere_spec.checker.behaviour import Rule
+from vere_spec.checker.reading import Rule
 from vere_spec.files.reading import read_bytes
 from vere_spec.suites.collision import DOMAIN, entries
 

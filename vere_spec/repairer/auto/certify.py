@@ -100,6 +100,7 @@ class Certifier:
                     axis=1
                 )
             rows = self._tensor(condition.on_outputs)
-            atoms = lower_bounds(self._whole, *box, rows, self._parameters, "float")[0] + self._tensor(rest)
+            atoms = lower_bounds(self._whole, *box, rows, self._parameters, self._task.arithmetic)[0]
+            atoms = atoms + self._tensor(rest)
             shortfalls += [(target.margin - atoms[clause].max()).relu() for clause in condition.clauses]
         return torch.linalg.vector_norm(torch.stack(shortfalls))

@@ -1,12 +1,15 @@
-"""A smooth stand-in for lost agreement, on sample points that crowd round the decision boundaries."""
+"""A smooth stand-in for the gate's figures, on sample points that crowd round the decision boundaries."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.checker.baseline import LEAST_CLASS, Baseline, GroupKey
+from vere_spec.checker.behaviour import default_limits
+from vere_spec.checker.reading import Rule, decide, lead
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.repairer.task import Task
@@ -14,52 +17,49 @@ from vere_spec.spec.sampling import sample_regions
 from vere_spec.verifier.falsifier import affordable
 
 ANCHORS = 8192
-LOCAL_WEIGHT = 0.01
-"""With no decision: the weight of the change relative to the point's own outputs, beside 1 for the overall one."""
 INSIDE_WEIGHT = 0.01
 """The weight of the regions' safe points, beside 1 for the domain."""
+CLASS_WEIGHT = 0.25
+"""What a class weighs at first, beside 1 for the overall agreement: most classes are far from their limit."""
+Emphasis = Mapping[GroupKey, float]
+"""A factor on the weight of each of the gate's groups."""
 
 
 @dataclass(frozen=True)
 class Damage:
-    """The loss is the change in each output's log-scaled gap to the chosen one, so it is steep where gaps are small."""
+    """The loss is the change in each output's log-scaled gap to the chosen one, so it is steep where gaps are small.
+
+    To that comes each output's squared change. A point weighs by the groups that it is in, and by their limits.
+    """
 
     x: np.ndarray  # [anchors, inputs]
-    outputs: np.ndarray  # [anchors, outputs] of the original
-    weights: np.ndarray  # [anchors] with mean 1
+    outputs: np.ndarray  # [anchors, outputs] of the original's body
+    stiffness: np.ndarray  # [anchors, outputs]
+    weights: np.ndarray  # [anchors, rules]
     rules: tuple[Rule, ...]
-    rule_weights: tuple[float, ...]
     scales: tuple[float, ...]
     """For each rule, the gap below which all gaps count alike."""
-    size: float
-    """The outputs' typical size."""
-    mean_square: float
+    baseline: Baseline
+    """Of all the anchors, even in a selection of them."""
+    tail: Network | None
 
     def __getitem__(self, chosen: np.ndarray) -> Damage:
-        return replace(self, x=self.x[chosen], outputs=self.outputs[chosen], weights=self.weights[chosen])
-
-    def _stiffness(self) -> np.ndarray:
-        """[anchors, 1]: each output's change counts relative to the outputs' size, there and over all."""
-        local = 1 / (self.size**2 + (self.outputs**2).mean(axis=1, keepdims=True))
-        return local if self.rules else LOCAL_WEIGHT * local + 1 / (self.mean_square * self.outputs.shape[1])
-
-    def only(self, rule: Rule) -> Damage:
-        """With next to no weight on the other rule."""
-        return replace(self, rule_weights=tuple(1.0 if other == rule else 0.02 for other in self.rules))
+        arrays = self.x, self.outputs, self.stiffness, self.weights
+        return Damage(*(array[chosen] for array in arrays), self.rules, self.scales, self.baseline, self.tail)
 
     def loss(self, y: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean loss when the outputs become `y`, and its gradient."""
-        gradient = self._stiffness() * (y - self.outputs)
-        losses = 0.5 * gradient * (y - self.outputs)
-        for rule, weight, scale in zip(self.rules, self.rule_weights, self.scales, strict=True):
+        gradient = self.stiffness * (y - self.outputs)
+        total = 0.5 * float(np.vdot(gradient, y - self.outputs))
+        for rule, weight, scale in zip(self.rules, self.weights.T, self.scales, strict=True):
             chosen = decide(self.outputs, rule)
             old, new = (_gaps(values, chosen, rule) / scale for values in (self.outputs, y))
             change = np.arcsinh(new) - np.arcsinh(old)
-            weights = weight * _importance(old, change > 0)
+            weights = weight[:, None] * _importance(old, change > 0)
             knee = np.sqrt(1 + change * change)
-            losses += weights * (knee - 1)
+            total += float(np.vdot(weights, knee - 1))
             gradient += _from_gaps(weights * change / (knee * scale * np.sqrt(1 + new * new)), chosen, rule)
-        return float(self.weights @ losses.sum(axis=1)) / len(y), gradient * (self.weights[:, None] / len(y))
+        return total / len(y), gradient / len(y)
 
     def probes(self, rng: np.random.Generator) -> np.ndarray:
         """[anchors, outputs]: random vectors whose outer products sum, on average, to the loss's curvature."""
@@ -67,20 +67,23 @@ class Damage:
         def signs() -> np.ndarray:
             return rng.choice(np.array([-1, 1], self.outputs.dtype), self.outputs.shape)
 
-        probes = np.sqrt(self._stiffness()) * signs()
-        for rule, weight, scale in zip(self.rules, self.rule_weights, self.scales, strict=True):
+        probes = np.sqrt(self.stiffness) * signs()
+        for rule, weight, scale in zip(self.rules, self.weights.T, self.scales, strict=True):
             chosen = decide(self.outputs, rule)
             gaps = _gaps(self.outputs, chosen, rule) / scale
-            curvature = weight / (1 + gaps * gaps)
+            curvature = weight[:, None] / (1 + gaps * gaps)
             probes += _from_gaps(np.sqrt(curvature) / scale * signs(), chosen, rule)
-        return probes * np.sqrt(self.weights[:, None] / len(probes))
+        return probes / len(probes) ** 0.5
 
-    def lost(self, y: np.ndarray) -> float:
-        """The share of decisions that `y` changes, by the rule that fares best; with no rule, the relative change."""
-        if not self.rules:
-            return float(np.sqrt(self.weights @ ((y - self.outputs) ** 2).mean(axis=1) / len(y) / self.mean_square))
-        rules = (rule for rule, weight in zip(self.rules, self.rule_weights, strict=True) if weight == 1)
-        return min(float(self.weights @ (decide(y, r) != decide(self.outputs, r))) / len(y) for r in rules)
+    def used(self, y: np.ndarray) -> np.ndarray:
+        """[groups]: the share of its allowance that each of the gate's groups has used."""
+        return self.baseline.used(self.tail(y) if self.tail else y)
+
+    def emphasised(self, emphasis: Emphasis, y: np.ndarray) -> Emphasis:
+        """With less weight on the groups that `y` leaves further from their limits than the worst."""
+        used = np.nan_to_num(self.used(y))
+        factors = np.clip(used / (used.max(initial=0) or 1), 0.2, 1).tolist()
+        return {g.key: emphasis.get(g.key, 1.0) * f for g, f in zip(self.baseline.groups, factors, strict=True)}
 
 
 def _importance(gaps: np.ndarray, widened: np.ndarray) -> np.ndarray:
@@ -89,57 +92,81 @@ def _importance(gaps: np.ndarray, widened: np.ndarray) -> np.ndarray:
 
 
 def _gaps(y: np.ndarray, chosen: np.ndarray, rule: Rule) -> np.ndarray:
+    if rule == "sign":
+        return np.where(chosen[:, None], y, -y)
     gaps = y - y[np.arange(len(y)), chosen][:, None]
     return gaps if rule == "argmin" else -gaps
 
 
 def _from_gaps(gradient: np.ndarray, chosen: np.ndarray, rule: Rule) -> np.ndarray:
+    if rule == "sign":
+        return _gaps(gradient, chosen, rule)
     gradient[np.arange(len(chosen)), chosen] -= gradient.sum(axis=1)
     return gradient if rule == "argmin" else -gradient
 
 
-def _lead(y: np.ndarray, rule: Rule) -> np.ndarray:
-    """[points]: the gap from the chosen output to the runner-up."""
-    ordered = np.sort(y if rule == "argmin" else -y, axis=1)
-    return ordered[:, 1] - ordered[:, 0]
+def sample_damage(task: Task, body: Network, tail: Network | None, share: float, emphasis: Emphasis) -> Damage:
+    """Draw many points, and keep mostly those that weigh much or lie near a boundary, weighted to keep the means.
 
-
-def sample_damage(task: Task, body: Network, share: float) -> Damage:
-    """Draw many points, and keep mostly those near a boundary, weighted so that the mean stays the domain's."""
-    rng, count = task.rng, affordable(body, 8 * ANCHORS, least=2048)
-    domain = task.behaviour.domain.for_repair(count, rng)
+    It aims for the default limits even where the user allows more.
+    """
+    rng, count, behaviour = task.rng, affordable(body, 8 * ANCHORS, least=2048), task.behaviour
+    behaviour = replace(behaviour, limits=behaviour.limits.at_least(default_limits(behaviour.domain)))
+    domain, parts = task.sample_domain(count)
     inside = sample_regions([target.region for target in task.targets], count // 32, rng)
     x = np.concatenate([domain, inside]).astype(body.working_type)
     y = evaluate(body, x)
-    weights = np.repeat([1 / max(1, len(domain)), INSIDE_WEIGHT / len(inside)], [len(domain), len(inside)])
-    final = y if body is task.network else evaluate(task.network, x)
-    for target in task.targets:
-        if target.violated:
-            near = np.flatnonzero(target.region.contains(x))
-            weights[near[target.region.condition.margin(x[near], final[near]) <= 0]] *= 0.01
-    finite = np.isfinite(y).all(axis=1)
-    x, y, weights = x[finite], y[finite], weights[finite] / weights[finite].sum()
+    final = tail(y) if tail else y
+    finite, safe = np.isfinite(y).all(axis=1), task.was_safe(x, final)
+    parts = np.where(safe, np.append(parts, np.full(len(inside), -1)), -1)
+    floor = np.repeat([0.01 / max(1, len(domain)), INSIDE_WEIGHT / len(inside)], [len(domain), len(inside)])
+    floor[len(domain) :] *= np.where(safe[len(domain) :], 1, 0.01)
+    x, y, final, parts, floor = (array[finite] for array in (x, y, final, parts, floor))
 
-    rules, size = task.behaviour.rules, float(np.sqrt(np.median((y * y).mean(axis=1)))) or 1.0
-    leads = [_lead(y, rule) for rule in rules]
-    scales = tuple(
-        max(float(np.quantile(lead[lead > 0], share)) if lead.any() else size, 1e-5 * size) for lead in leads
-    )
-    chance = weights.copy()
-    for lead, scale in zip(leads, scales, strict=True):
-        closeness = weights / (lead + scale)
-        chance += 2 * closeness / closeness.sum() / len(rules)
+    baseline = Baseline(behaviour, final, parts, LEAST_CLASS // 2)
+    weights, stiffness = _weights(baseline, behaviour.rules, emphasis, floor)
+    if tail and behaviour.reading.values:
+        stiffness = _through(tail, y, stiffness, rng)
+    size, on_values = float(np.sqrt(np.median((y * y).mean(axis=1)))) or 1.0, stiffness @ y.var(axis=0)
+    chance = on_values / (on_values.sum() or 1) + floor
+    if behaviour.rules:
+        stiffness += weights.mean(axis=1, keepdims=True) / (size**2 + (y * y).mean(axis=1, keepdims=True))
+
+    leads = [lead(y, rule) for rule in behaviour.rules]
+    scales = tuple(max(float(np.quantile(g[g > 0], share)) if g.any() else size, 1e-5 * size) for g in leads)
+    for weight, gap, scale in zip(weights.T, leads, scales, strict=True):
+        closeness = weight / (gap + scale)
+        chance += (weight + 2 * closeness / closeness.sum() * weight.sum()) / weights.sum()
     chance = np.minimum(1, chance * ANCHORS / chance.sum()) if len(x) > ANCHORS else np.ones(len(x))
     kept = rng.permutation(np.flatnonzero(rng.random(len(x)) < chance))
-    weights = weights[kept] / chance[kept]
-    mean_square = float(weights @ (y[kept].astype(float) ** 2).mean(axis=1) / weights.sum()) or 1.0
-    return Damage(
-        x[kept],
-        y[kept],
-        (weights / weights.mean()).astype(y.dtype),
-        rules,
-        (1.0,) * len(rules),
-        scales,
-        size,
-        mean_square,
-    )
+    factors = len(kept) / chance[kept, None] / (weights.sum() + on_values.sum() or 1)
+    stiffness, weights = ((factors * array[kept]).astype(y.dtype) for array in (stiffness, weights))
+    baseline = Baseline(behaviour, final[kept], parts[kept], LEAST_CLASS // 2, 1 / chance[kept])
+    return Damage(x[kept], y[kept], stiffness, weights, behaviour.rules, scales, baseline, tail)
+
+
+def _weights(
+    baseline: Baseline, rules: tuple[Rule, ...], emphasis: Emphasis, floor: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """On each point's decisions [points, rules], and on its squared changes [points, outputs]."""
+    on_decisions, on_values = np.zeros((len(floor), len(rules))), np.zeros(baseline.y.shape)
+    flat = 1e-4 * baseline.y.var(axis=0, dtype=float)  # a part where an output is constant must not outweigh all else
+    for group in baseline.groups:
+        weight = emphasis.get(group.key, 1.0) / len(group.points)
+        if group.rule:
+            weight *= 1 if group.index is None else CLASS_WEIGHT
+            on_decisions[group.points, rules.index(group.rule)] += weight / max(group.allowed, 1e-4)
+        else:
+            on_values[group.points, group.index] += weight / max(group.allowed, 1e-4) ** 2 / max(group.variance, flat[group.index])
+    if not baseline.groups:
+        on_decisions += floor[:, None]
+        on_values += floor[:, None] * (not rules)
+    return tuple(array + floor[:, None] * array.sum(axis=0) for array in (on_decisions, on_values))
+
+
+def _through(tail: Network, y: np.ndarray, stiffness: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The same stiffness in front of a last activation. Where that is flat, a large change would still show."""
+    values = tail.trace(y.astype(float))
+    probes = (np.sqrt(stiffness) * rng.choice([-1.0, 1.0], y.shape) for _ in range(4))
+    pulled = np.mean([tail.gradients(values, probe)[0] ** 2 for probe in probes], axis=0)
+    return pulled + 0.05 * stiffness * (pulled.sum() / stiffness.sum() or 1)

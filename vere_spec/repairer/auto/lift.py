@@ -17,8 +17,8 @@ from vere_spec.network.operators import Dense, Relu
 from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.task import Target
 
-ALLOWANCE = 2e-4
-"""The share of decisions that one lift may cost."""
+ALLOWANCE = 0.02
+"""The share of a limit that one lift may use up."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lif
 
     def cost(candidate: Network) -> tuple[float, float]:
         y = candidate.weighted(-1).forward(features)
-        return damage.lost(y), damage.loss(y)[0]
+        return float(damage.used(y).max(initial=0)), damage.loss(y)[0]
 
     centres, lost = target.stubborn_boxes.mean(axis=1), cost(network)[0]
     margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)

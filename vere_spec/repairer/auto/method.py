@@ -10,7 +10,7 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.damage import sample_damage
+from vere_spec.repairer.auto.damage import Emphasis, sample_damage
 from vere_spec.repairer.auto.freeing import dense_layers, every_neuron, significant_neurons
 from vere_spec.repairer.auto.lift import Lift, cheap_lifts
 from vere_spec.repairer.auto.margins import Margins, Points, split_off_activation
@@ -20,10 +20,11 @@ from vere_spec.repairer.auto.shape import Shaper
 from vere_spec.repairer.task import Neuron, Proposal, Target, Task
 from vere_spec.verifier.falsifier import FEW_INPUTS
 
-LOST_DECISIONS, DEVIATION = 0.003, 0.02
-"""Beyond these, the output layer alone costs too much."""
-CLEARANCES = 0.75, 0.92
-"""Longer attempts are made only until those two are under these shares of what the user allows."""
+import os
+CHEAP = float(os.environ.get("CHEAP", 0.1))
+"""Beyond this share of an allowance, the output layer alone costs too much."""
+CLEARANCE = float(os.environ.get("CLEAR", 0.6))
+"""Longer attempts are made only until each figure has used less than this share of its allowance."""
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over that is not worth a third."""
@@ -37,26 +38,27 @@ class _Candidate:
     settler: Settler
     """What adjusts it to new weak points."""
     lost: float
-    """As `Damage.lost`; infinite if some point lacks its margin."""
+    """The largest share of an allowance that it uses; infinite if some point lacks its margin."""
     neurons: tuple[Neuron, ...] = ()
 
 
 class Auto:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._original, tail = split_off_activation(task.network)
+        self._original, self._tail = split_off_activation(task.network)
         layers = [node for node in self._original.layers if can_change(self._original, node)]
         self._layers = [node for node in layers if task.options.layer in (None, task.network.layers.index(node) + 1)]
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
-        self._margins = Margins(task.targets, tail)
-        self._damage = sample_damage(task, self._original, 0.005)
+        self._margins = Margins(task.targets, self._tail)
+        self._emphasis: Emphasis = {}
+        self._damage = sample_damage(task, self._original, self._tail, 0.005, self._emphasis)
         self._best = _Candidate(self._original, self._settler(self._original), np.inf)
         self._bounded: list[Target] = []
         self._lifts: list[Lift] = []
         self._unlifted: Counter[Target] = Counter()
         """How often a proof stalled and no lift was found."""
-        self._attempts, self._distance = 0, 0.0
+        self._attempts, self._unshaped = 0, self._original
 
     def propose(self) -> Proposal | None:
         task = self._task
@@ -73,7 +75,8 @@ class Auto:
             self._best = self._with_margins(task.targets, 1 / 32)
         if not self._best.settler.satisfied:
             return None
-        return Proposal(task.network.with_layers_of(self._best.body, self._layers), self._best.neurons)
+        network = task.network.with_layers_of(self._best.body, self._layers)
+        return Proposal(network, self._best.neurons, doubtful=self._best.lost > 1)
 
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
@@ -84,7 +87,7 @@ class Auto:
         self._unlifted[target] += not found
         if not found and self._unlifted[target] >= 2:
             wider = self._with_margins([target], WIDENING)
-            if wider.lost <= min(self._limit / 2, 2 * self._best.lost + 1e-3 * self._unlifted[target]):
+            if wider.lost <= min(0.5, 2 * self._best.lost + 0.02 * self._unlifted[target]):
                 self._best = wider
             else:
                 target.margin /= WIDENING
@@ -94,12 +97,6 @@ class Auto:
             target.margin *= factor
         return self._settled(self._settler(self._best.settler.base), self._best.neurons)
 
-    @property
-    def _limit(self) -> float:
-        """The damage that the user allows."""
-        behaviour = self._task.behaviour
-        return 1 - behaviour.min_agreement / 100 if behaviour.rules else behaviour.deviation_limit
-
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._margins, self._damage)
         if found:
@@ -108,33 +105,28 @@ class Auto:
 
     def _settled(self, settler: Settler, neurons: tuple[Neuron, ...]) -> _Candidate:
         body = settler.solve(self._lifts)
-        lost = self._damage.lost(body(self._damage.x))
+        lost = float(self._damage.used(body(self._damage.x)).max(initial=0))
         return _Candidate(body, settler, lost if settler.satisfied and np.isfinite(lost) else np.inf, neurons)
 
     def _worth_reshaping(self) -> bool:
-        kind = 0 if self._task.behaviour.rules else 1
-        limit, worth_a_try = CLEARANCES[kind] * self._limit, (LOST_DECISIONS, DEVIATION)[kind]
-        if self._task.behaviour.domain.is_assumed:  # fitting hidden layers closely to a guess harms the real domain
-            worth_a_try *= 6
         lost = self._best.lost
-        if self._attempts >= 2 and OUT_OF_REACH * limit < lost < np.inf:
+        if self._attempts >= 2 and OUT_OF_REACH < lost < np.inf:
             return False
-        return lost > (limit if self._attempts else min(limit, worth_a_try))
+        return lost > (CLEARANCE if self._attempts else CHEAP)
 
     def _reshaped(self) -> _Candidate:
-        """Attempts grow bolder: the most significant neurons, then all of them, then one decision rule at a time."""
+        """Attempts grow bolder: the most significant neurons, then all of them. Each stresses the worst figures."""
         budget, best, attempt = self._task.budget, self._best, self._attempts
         task = replace(self._task, budget=budget.capped(budget.seconds_left / 2))  # leave time for the proof
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt and not self._bounded:
             self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
-        damage = sample_damage(task, self._original, float(np.clip(best.lost, 0.005, 0.3)))
-        outputs = best.body(damage.x)
+        self._emphasis = self._damage.emphasised(self._emphasis, best.body(self._damage.x))
+        share = float(np.clip(best.lost / 20, 0.005, 0.3))
+        damage = sample_damage(task, self._original, self._tail, share, self._emphasis)
         if not attempt:
-            self._distance = float(np.nan_to_num(2 * damage.loss(outputs)[0], nan=1.0, posinf=1.0)) ** 0.5
-        if attempt >= 2 and damage.rules:
-            ranked = sorted(damage.rules, key=lambda rule: damage.only(rule).lost(outputs))
-            damage = damage.only(ranked[attempt % len(ranked)])
+            self._unshaped = best.body
+        distance = float(np.nan_to_num(2 * damage.loss(self._unshaped(damage.x))[0], nan=1.0, posinf=1.0)) ** 0.5
 
         neurons: tuple[Neuron, ...] = ()
         if self._bounded:
@@ -147,7 +139,7 @@ class Auto:
             if not attempt:
                 freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
             shaper = Shaper(task, best.settler.base, freed, self._margins, damage)
-            settler = self._settler(shaper.run(steps, stride * self._distance), shaper.found)
+            settler = self._settler(shaper.run(steps, stride * distance), shaper.found)
         if task.budget.spent:
             self._attempts = len(ATTEMPTS)
         return self._settled(settler, neurons)

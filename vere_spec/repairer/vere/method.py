@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from vere_spec.checker.behaviour import decide
+from vere_spec.checker.baseline import Baseline
+from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
@@ -87,27 +88,14 @@ def _choose_site(network: Network, layer: int | None) -> Site:
 
 
 def _keep(task: Task) -> Keep:
-    """The domain outside the violated regions or, if they cover it, where the original is safe."""
-    behaviour = task.behaviour
-    x = behaviour.domain.for_repair(affordable(task.network, DOMAIN_SAMPLES, least=500), task.rng)
+    """The domain, where the original is safe."""
+    behaviour, (x, parts) = task.behaviour, task.sample_domain(affordable(task.network, DOMAIN_SAMPLES, least=500))
     y = evaluate(task.network, x)
-    outside, safe = np.ones(len(x), bool), np.isfinite(y).all(axis=1)
-    for region in (target.region for target in task.targets if target.violated):
-        inside = region.contains(x)
-        outside &= ~inside
-        safe[inside] &= region.condition.margin(x[inside], y[inside]) > 0
-    chosen = safe & outside if outside.sum() >= 0.01 * len(x) else safe
-    x, y = x[chosen], y[chosen]
-    decisions = {rule: decide(y, rule) for rule in behaviour.rules}
-    losable = max(1 - behaviour.min_agreement / 100, 1e-9)
-    movable = max(behaviour.deviation_limit * float(np.linalg.norm(y)), 1e-30)
+    x, y, parts = (array[task.was_safe(x, y)] for array in (x, y, parts))
+    baseline = Baseline(behaviour, y, parts)
 
     def damage(new: np.ndarray) -> float:
-        lost = min(((decide(new, rule) != old).mean() for rule, old in decisions.items()), default=0.0)
-        return float(np.maximum(lost / losable, np.linalg.norm(new - y) / movable)) / ALLOWANCE
+        return float(baseline.used(new).max(initial=0)) / ALLOWANCE
 
-    if not decisions or not len(x):
-        return Keep(x, np.full(len(x), CARE), damage)
-    gaps = np.diff(np.sort(y, axis=1), axis=1)
-    cares = [closeness(gaps[:, 0 if rule == "argmin" else -1]) for rule in decisions]
-    return Keep(x, CARE * np.mean(cares, axis=0), damage)
+    cares = [closeness(lead(y, rule, behaviour.reading.threshold)) for rule in behaviour.rules if len(x)]
+    return Keep(x, CARE * np.mean(cares + [np.ones(len(x))] * (behaviour.reading.values or not cares), axis=0), damage)

@@ -1,0 +1,72 @@
+"""From the options that say what a repair must keep, to a `Behaviour`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vere_spec.api.inputs import PathLike, require_choice, require_range
+from vere_spec.checker.behaviour import Behaviour, default_limits
+from vere_spec.checker.domain import Boxes, Domain, Points
+from vere_spec.checker.guess import guess_domain
+from vere_spec.checker.reading import RANKINGS, read_decision
+from vere_spec.errors import InputError
+from vere_spec.files.data import read_data
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
+from vere_spec.spec.property import Property
+from vere_spec.spec.vnnlib import read_domain
+
+DATA_SHOWN = 0.5
+"""The share of `data` that a repair learns from. The rest measures it."""
+
+
+def make_domain(
+    model: Model,
+    properties: Sequence[Property],
+    domain: PathLike | None,
+    data: PathLike | None,
+    seed: int,
+    shown: float,
+) -> Domain:
+    """`shown` is the share of `data` that a repair may see; the rest is held out."""
+    if domain is not None and data is not None:
+        raise InputError("give either --domain or --data, not both")
+    if data is not None:
+        points = read_data(Path(data), model.runtime.inputs)
+        return Points.split(points.x, points.y, shown, seed, Path(data).name)
+    if domain is None:
+        network = model.graph if isinstance(model.graph, Network) else None
+        return guess_domain(network, [region for prop in properties for region in prop.regions])
+    boxes = Boxes(read_domain(Path(domain)), f"the region of {Path(domain).name}")
+    if (inputs := len(boxes.regions[0].lower)) != model.runtime.inputs:
+        raise InputError(f"{domain}: declares {inputs} inputs, but {model.path} has {model.runtime.inputs}")
+    return boxes
+
+
+def make_behaviour(
+    model: Model,
+    properties: Sequence[Property],
+    domain: Domain,
+    decision: str | None,
+    min_agreement: float | None = None,
+    min_class_agreement: float | None = None,
+    max_deviation: float | None = None,
+    max_accuracy_loss: float | None = None,
+) -> Behaviour:
+    """A limit that is given applies even where the evidence would not have called for it."""
+    require_choice("decision", decision, ("argmin", "argmax", "sign", "none", None))
+    require_range("min-agreement", min_agreement, 0, 100)
+    require_range("min-class-agreement", min_class_agreement, 0, 100)
+    require_range("max-deviation", max_deviation, 0)
+    require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
+    rows = (domain.x, domain.labels) if isinstance(domain, Points) else (None, None)
+    reading = read_decision(model, properties, decision, *rows)
+    if max_deviation is not None and max_deviation < math.inf:
+        reading = replace(reading, values=True)
+    if (min_agreement or min_class_agreement) and reading.source == "the property" and model.runtime.outputs > 1:
+        reading = replace(reading, rules=RANKINGS)
+    limits = default_limits(domain).with_options(min_agreement, min_class_agreement, max_deviation, max_accuracy_loss)
+    return Behaviour(domain, reading, limits)

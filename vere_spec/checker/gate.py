@@ -1,0 +1,225 @@
+"""Whether a changed model keeps the limits on behaviour: in the worst class, output and part, and with confidence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from vere_spec.checker.baseline import LEAST_CLASS, Baseline, Group
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.confidence import upper_bound
+from vere_spec.checker.domain import LEAST_ROWS, Part, Points
+from vere_spec.checker.guess import Guess
+from vere_spec.checker.reading import Rule
+from vere_spec.network.model import Model
+from vere_spec.spec.property import Property
+from vere_spec.verifier.falsifier import affordable
+
+NEAR_POINTS = 10_000
+GIVE_DATA = "Pass --data with some real rows, or --domain with the inputs' ranges"
+OPTIONS = {
+    "agreement": "--min-agreement",
+    "class": "--min-class-agreement",
+    "deviation": "--max-deviation",
+    "accuracy": "--max-accuracy-loss",
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    """What one limit is judged by: a percentage of decisions kept, a deviation, or the points of accuracy lost."""
+
+    kind: Literal["agreement", "class", "deviation", "accuracy"]
+    rule: Rule | None
+    index: int | None
+    """The class or the output."""
+    part: str
+    """Of the domain; empty where it has only one."""
+    samples: int
+    value: float
+    bound: float
+    """The worst that the value may be, with 95% confidence."""
+    limit: float
+
+    @property
+    def is_floor(self) -> bool:
+        return self.kind in ("agreement", "class")
+
+    def meets(self, value: float) -> bool:
+        return round(value - self.limit, 9) >= 0 if self.is_floor else value <= self.limit + 1e-12
+
+    @property
+    def met(self) -> bool:
+        return self.meets(self.bound)
+
+    @property
+    def subject(self) -> str:
+        by = f" ({self.rule})" * bool(self.rule)
+        return {
+            "agreement": f"agreement{by}",
+            "class": f"agreement{by} on class {self.index}",
+            "deviation": f"the deviation of Y_{self.index}",
+            "accuracy": "the loss of accuracy",
+        }[self.kind]
+
+    def text(self, value: float) -> str:
+        return f"{value:.2f}%" if self.is_floor else f"{value:.3g}" + " points" * (self.kind == "accuracy")
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Two models' outputs on one part of the domain."""
+
+    part: Part
+    before: np.ndarray
+    after: np.ndarray
+    margins: np.ndarray
+    """[points], of the original: at most zero where it violated and so had to change, infinite outside the regions."""
+
+    @classmethod
+    def of(cls, old: Model, new: Model, properties: Sequence[Property], part: Part) -> Comparison:
+        before = old(part.x)
+        return cls(part, before, before if new is old else new(part.x), _margins(properties, part.x, before))
+
+
+def _margins(properties: Sequence[Property], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.min([np.full(len(x), np.inf), *(prop.margin(x, y) for prop in properties)], axis=0)
+
+
+class _Estimate(NamedTuple):
+    group: Group
+    part: str
+    value: float
+    bound: float
+
+    def figure(self) -> Figure:
+        group, numbers = self.group, (self.value, self.bound, self.group.allowed)
+        place = group.rule, group.index, self.part, len(group.points)
+        if not group.rule:
+            return Figure("deviation", *place, *numbers)
+        return Figure("agreement" if group.index is None else "class", *place, *(100 - 100 * n for n in numbers))
+
+
+def worst_figures(
+    old: Model,
+    new: Model,
+    properties: Sequence[Property],
+    behaviour: Behaviour,
+    comparisons: Sequence[Comparison],
+    rng: np.random.Generator,
+) -> tuple[Figure, ...]:
+    """For each rule the worst agreement and the worst class, and the worst deviation even where it has no limit."""
+    if not behaviour.reading.values:
+        unlimited = replace(behaviour.limits, deviation=math.inf)
+        behaviour = Behaviour(behaviour.domain, replace(behaviour.reading, values=True), unlimited)
+    if isinstance(behaviour.domain, Points):
+        estimates = _on_rows(old, new, properties, behaviour, comparisons[0], rng)
+    else:
+        estimates = [found for each in comparisons for found in _estimates(behaviour, each, LEAST_CLASS).values()]
+    worst: dict[tuple[str, Rule | None], Figure] = {}
+    for estimate in sorted(estimates, key=lambda found: (found.bound > found.group.allowed, found.value)):
+        figure = estimate.figure()
+        worst[figure.kind, figure.rule] = figure
+    return tuple(sorted(worst.values(), key=lambda figure: (not figure.rule, figure.rule, figure.kind)))
+
+
+def _estimates(behaviour: Behaviour, seen: Comparison, least: int) -> dict[tuple[Rule | None, int | None], _Estimate]:
+    """No sample shows that nothing at all changes, so an allowance of zero is judged by the sample itself."""
+    baseline, rows, found = Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least), seen.part.rows, {}
+    for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
+        value = group.figure(float(losses.mean()))
+        bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points]))
+        found[group.rule, group.index] = _Estimate(group, seen.part.name, value, bound if group.allowed else value)
+    return found
+
+
+def _on_rows(
+    old: Model,
+    new: Model,
+    properties: Sequence[Property],
+    behaviour: Behaviour,
+    rows: Comparison,
+    rng: np.random.Generator,
+) -> list[_Estimate]:
+    """Where the rows meet a limit but are too few for confidence, points near them decide.
+
+    Those points also stand in for a class that no row has.
+    """
+    points, count = behaviour.domain, affordable(old.function, NEAR_POINTS, least=1000)
+    assert isinstance(points, Points)
+
+    def near(origins: np.ndarray, count: int) -> dict[tuple[Rule | None, int | None], _Estimate]:
+        part = points.near_held_out(origins, count, rng)
+        return _estimates(behaviour, Comparison.of(old, new, properties, part), 1)
+
+    found = _estimates(behaviour, rows, 1)
+    overall = near(rng.permutation(len(rows.before)), count)
+    for key, own in found.items():
+        if own.value <= own.group.allowed < own.bound:
+            is_class = own.group.rule and own.group.index is not None
+            if other := (near(own.group.points, count // 10) if is_class else overall).get(key):
+                found[key] = own._replace(bound=min(own.bound, max(own.value, other.bound)))
+    unseen = (each for key, each in overall.items() if key not in found and len(each.group.points) >= LEAST_CLASS)
+    return [*found.values(), *unseen]
+
+
+def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
+    """Why the domain cannot show that any change keeps the limits, and what to pass; empty if it can."""
+    domain, rng = behaviour.domain, np.random.default_rng(0)
+    if not (behaviour.limits_decisions or behaviour.limits_values):
+        return ""
+    if isinstance(domain, Points) and domain.distinct < domain.needed:
+        return (
+            f"{domain.name} has {domain.distinct} distinct {'row' if domain.distinct == 1 else 'rows'}, too few to "
+            f"show that the model's behaviour is kept. At least {domain.needed} are needed, and hundreds are better."
+        )
+    count = affordable(model.function, NEAR_POINTS, least=1000)
+    if isinstance(domain, Guess):
+        if not domain.own:
+            return f"the model's inputs cannot be guessed from its first layer. {GIVE_DATA}."
+        y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
+        for rule in behaviour.rules if behaviour.limits_decisions else ():
+            if (np.bincount(behaviour.decide(y, rule)) >= LEAST_CLASS).sum() < 2:
+                other = "" if behaviour.reading.source == "--decision" else "; or --decision, if it is not used so"
+                return (
+                    f"the model always gives one answer by {rule} on the guess at its inputs, so the guess is no "
+                    f"evidence that a repair keeps its decisions. {GIVE_DATA}{other}."
+                )
+        return ""
+    x = domain.held_out(count, rng)[0].x[:count]
+    y = model(x)
+    if ((_margins(properties, x, y) > 0) & np.isfinite(y).all(axis=1)).sum() < min(LEAST_ROWS, len(x)):
+        return (
+            f"the original is safe at fewer than {LEAST_ROWS} points of {domain.description}, too few to show that "
+            "its behaviour is kept. Pass --data or --domain with inputs that need not change."
+        )
+    return ""
+
+
+def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
+    """The limit that is missed most clearly, and what to pass next; empty if none is."""
+    if not (missed := [figure for figure in figures if not figure.met]):
+        return ""
+    figure, domain = min(missed, key=lambda each: each.meets(each.value)), behaviour.domain
+    where = " on a guess at the inputs" * domain.is_guess + f" ({figure.part})" * bool(figure.part)
+    found = f"{figure.subject} is {figure.text(figure.value)}{where}"
+    limit = f"{'under' if figure.is_floor else 'over'} {OPTIONS[figure.kind]} {figure.limit:g}"
+    if not figure.meets(figure.value):
+        return f"{found}, {limit}. {_ways_on(behaviour) or 'Loosen the limit if that loss is acceptable.'}"
+    doubt = f"{found}, but on {figure.samples:,} points it may be {figure.text(figure.bound)}, {limit}."
+    if isinstance(domain, Points):
+        times = ((figure.bound - figure.value) / max(abs(figure.limit - figure.value), 1e-9)) ** 2
+        doubt += f" About {float(f'{min(times + 0.5, 100) * domain.distinct:.2g}'):,.0f} rows would tell."
+    return f"{doubt} {_ways_on(behaviour)}".strip()
+
+
+def _ways_on(behaviour: Behaviour) -> str:
+    reading, ways = behaviour.reading, [f"{GIVE_DATA}."] * behaviour.domain.is_guess
+    if len(reading.rules) + reading.values > 1 and reading.source != "--decision":
+        kinds = " and ".join([*reading.rules, *["the values"] * reading.values])
+        ways.append(f"Say with --decision how the outputs are used; without it, {kinds} must be kept.")
+    return " ".join(ways)

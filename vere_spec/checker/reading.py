@@ -1,0 +1,140 @@
+"""How a model's outputs are used: which decision is taken from them, or whether the values themselves matter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vere_spec.errors import InputError
+from vere_spec.network.model import Model
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Condition
+
+Ranking = Literal["argmin", "argmax"]
+Rule = Literal["argmin", "argmax", "sign"]
+RANKINGS: tuple[Ranking, ...] = ("argmin", "argmax")
+LABELS_READ = 2000
+_LAYOUT_ONLY = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class Reading:
+    rules: tuple[Rule, ...]
+    """The decisions to protect."""
+    values: bool = False
+    """Whether the outputs themselves are protected."""
+    source: str = "--decision"
+    """The evidence: --decision, the labels, the last operator or the property."""
+    threshold: float = 0.0
+    """Where `sign` changes."""
+
+
+def scores(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
+    """[points, classes]: the highest wins, and of equal ones the first."""
+    if rule == "sign":
+        return np.column_stack([np.zeros_like(y), y - threshold])
+    return -y if rule == "argmin" else y
+
+
+def decide(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
+    return scores(y, rule, threshold).argmax(axis=1)
+
+
+def lead(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
+    """[points]: how far the chosen class is ahead of the next."""
+    ordered = np.sort(scores(y, rule, threshold), axis=1)
+    return ordered[:, -1] - ordered[:, -2]
+
+
+def class_numbers(labels: np.ndarray | None, outputs: int) -> np.ndarray | None:
+    """[points], or None if the labels are no classes. Other numbers than 0, 1, 2... count in ascending order."""
+    if labels is None:
+        return None
+    rows, classes = labels.reshape(len(labels), -1), max(2, outputs)
+    if rows.shape[1] > 1:
+        one_hot = rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+        return rows.argmax(axis=1) if one_hot else None
+    distinct, ranks = np.unique(rows[:, 0], return_inverse=True)
+    if np.isin(distinct, np.arange(classes)).all():
+        return rows[:, 0].astype(int)
+    return ranks if len(distinct) == classes else None
+
+
+def read_decision(
+    model: Model, properties: Sequence[Property], stated: str | None, x: np.ndarray | None, labels: np.ndarray | None
+) -> Reading:
+    """From the best evidence that there is. Where none tells, every plausible reading."""
+    outputs, head = model.runtime.outputs, _last_operator(model)
+    threshold = 0.5 if head == "Sigmoid" else 0.0
+    if stated == "none":
+        return Reading((), True, threshold=threshold)
+    if stated:
+        if rules := tuple(rule for rule in possible_rules(outputs) if rule == stated):
+            return Reading(rules, threshold=threshold)
+        needs = "one output" if stated == "sign" else "at least two outputs"
+        raise InputError(f"--decision {stated} needs {needs}, and {model.path} has {outputs}")
+    if x is not None and labels is not None:
+        y, classes = model(x[:LABELS_READ]), class_numbers(labels, outputs)
+        rule, predicted = _rule_of_labels(y, classes, threshold), _are_values(y, labels)
+        if classes is not None and outputs == 1:  # a regressor may have been fitted to 0 and 1
+            regressor = predicted and head != "Sigmoid"
+            return Reading(("sign",) * bool(rule or not regressor), regressor, "the labels", threshold)
+        if rule or predicted:
+            return Reading((rule,) if rule else (), not rule, "the labels", threshold)
+
+    conditions = list(dict.fromkeys(region.condition for prop in properties for region in prop.regions))
+    compares = any(condition.comparisons.any() for condition in conditions)
+    bounds = any((~condition.comparisons & condition.on_outputs.any(axis=1)).any() for condition in conditions)
+    at_threshold = [found for condition in conditions for found in _bounds_at(condition, threshold)]
+    if head in ("Softmax", "LogSoftmax") and outputs > 1:
+        return Reading(("argmax",), False, f"the last {head}")
+    if head == "Sigmoid" and outputs == 1:  # a bound elsewhere than at a half may be on a value, such as a throttle
+        return Reading(("sign",), not all(at_threshold), "the last Sigmoid", threshold)
+    if outputs == 1:
+        return Reading(("sign",) * any(at_threshold), True, "the property")
+    return Reading(RANKINGS * (compares or not conditions), bounds or not compares, "the property")
+
+
+def possible_rules(outputs: int) -> tuple[Rule, ...]:
+    return RANKINGS if outputs > 1 else ("sign",)
+
+
+def _last_operator(model: Model) -> str:
+    graph = model.stored.proto.graph
+    name = graph.output[0].name
+    for node in reversed(graph.node):
+        if name in node.output:
+            if node.op_type not in _LAYOUT_ONLY:
+                return str(node.op_type)
+            name = node.input[0]
+    return ""
+
+
+def _rule_of_labels(y: np.ndarray, classes: np.ndarray | None, threshold: float) -> Rule | None:
+    """The rule that agrees with the labels beyond chance, by three standard errors of Cohen's kappa."""
+    if classes is None:
+        return None
+    classes, count = classes[: len(y)], max(2, y.shape[1])
+    for rule in possible_rules(y.shape[1]):
+        decisions = decide(y, rule, threshold)
+        chance = np.bincount(decisions, minlength=count) @ np.bincount(classes, minlength=count) / len(y) ** 2
+        gain = (decisions == classes).mean() - chance
+        if gain > max(3 * np.sqrt(chance * (1 - chance) / len(y)), (1 - chance) / 5):
+            return rule
+    return None
+
+
+def _are_values(y: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the labels are what the outputs predict: nearer to them than to their own mean."""
+    wanted = labels[: len(y)].reshape(len(y), -1).astype(float)
+    return wanted.shape == y.shape and bool((np.square(y - wanted).mean(axis=0) < wanted.var(axis=0)).all())
+
+
+def _bounds_at(condition: Condition, threshold: float) -> np.ndarray:
+    """For each atom on the outputs, whether it bounds the first of them at `threshold`."""
+    factors = condition.on_outputs[:, 0]
+    plain = True if condition.on_inputs is None else ~condition.on_inputs.any(axis=1)
+    return np.asarray(((factors * threshold + condition.offset == 0) & plain)[factors != 0])
