@@ -45,3 +45,12 @@ def read(tmp_path_factory):
         return reader(path)
 
     return read
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(content, name="file.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return saved

@@ -3,23 +3,12 @@ import gzip
 import hashlib
 import os
 
-import numpy as np
 import pytest
 
 from vere_spec.errors import InputError
-from vere_spec.files.data import read_data
 from vere_spec.files.reading import MEGABYTE, read_bytes, read_text, resolve, sha256
 from vere_spec.files.tables import read_instances, text_cell
 from vere_spec.files.writing import check_output, write_atomically
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def saved(content, name="file.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return saved
 
 
 def test_a_plain_name_finds_its_gzipped_file(saved, tmp_path):
@@ -105,6 +94,7 @@ def test_instances_as_people_save_them(saved, text):
     ("text", "message"),
     [
         ("onnx,vnnlib,timeout\n", "no instance"),
+        pytest.param("a.onnx,p.vnnlib\n" * 100_001, "several batches", id="too long"),
         ("\na.onnx\nb.onnx,p.vnnlib,1", ":2: expected"),
         ("a.onnx;p.vnnlib;1\nb.onnx,q.vnnlib,1\nc.onnx,r.vnnlib,1", ":1: expected"),
         ("a.onnx p.vnnlib 1\nb.onnx,q.vnnlib,1", ":1: expected"),
@@ -127,72 +117,3 @@ def test_a_first_row_with_unusual_names_is_no_header(saved):
 
 def test_cells_never_start_a_formula():
     assert [text_cell(text) for text in ("=1+1", " @a", "-a", "a=b")] == ["'=1+1", "' @a", "'-a", "a=b"]
-
-
-@pytest.mark.parametrize(
-    ("text", "labels"),
-    [
-        ("0.5,-1\n2,0.25", None),
-        ("# from savetxt\n5e-01  -1.0\n2.0 0.25 \n", None),
-        ("Points\na;b;class\n0,5;-1;3\n;;\n2;0,25;4\n", [3, 4]),
-        ("label,a,b\n3,0.5,-1\n4,2,0.25\n", [3, 4]),
-        ("X_1,kind,X_0\n-1,3,0.5\n0.25,4,2\n", [3, 4]),
-        (",a,b\n0,0.5,-1\n1,2,0.25\n", None),
-        (",0,1\n0,0.5,-1\n1,2,0.25\n", None),
-    ],
-)
-def test_points_as_people_save_them(saved, text, labels):
-    data = read_data(saved(text), 2)
-    assert data.x.tolist() == [[0.5, -1], [2, 0.25]] and (None if data.y is None else data.y.tolist()) == labels
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a,b\n", "no points"),
-        ("1,2,3,4\n", "takes 2 inputs"),
-        ("0.5 1.5\n3,4\n", ":1: the row has 1"),
-        ("0.5;1.5\n3,4\n5,6\n", ":1: the row has 1"),
-        ("1,2\n3\n", ":2: the row has 1"),
-        ("1,x\n3,4\n", ":1: column 2"),
-        ("1,2\n3,nan\n", ":2: column 2"),
-        ("#DIV/0!,2\n3,4\n", ":1: column 1"),
-        ("a,label\n3,4\n", "beside 'label'"),
-        ("1.234;0,5\n", "thousands"),
-        ("1,234;2\n", "thousands"),
-        ("0,1,2\n3,4,5\n", "header or a point"),
-        (",2,3\n4,5,6\n", ":2: column 1"),
-    ],
-)
-def test_bad_points(saved, text, message):
-    with pytest.raises(InputError, match=message):
-        read_data(saved(text), 2)
-
-
-def test_arrays_are_flattened_and_keep_their_type(tmp_path):
-    np.savez_compressed(tmp_path / "a.npz", x=np.ones((3, 1, 2, 2), np.uint8), y=[1, 2, 3])
-    np.save(tmp_path / "b.npy", np.ones(4, np.float32))
-    many, one = read_data(tmp_path / "a.npz", 4), read_data(tmp_path / "b.npy", 4)
-    assert (many.x.shape, many.x.dtype, many.y.tolist()) == ((3, 4), np.float64, [1, 2, 3])
-    assert (one.x.shape, one.x.dtype, one.y) == ((1, 4), np.float32, None)
-
-
-@pytest.mark.parametrize(
-    ("arrays", "message"),
-    [
-        ({"x": np.ones((2, 3))}, "shape"),
-        ({"x": np.ones((0, 2))}, "no points"),
-        ({"x": [[1, np.inf]]}, "infinity"),
-        ({"x": np.ones((3, 2)), "y": [1]}, "1 labels"),
-        ({"x": np.array([[{}, {}]])}, "pickled"),
-        ({"x": [["a", "b"]]}, "real numbers"),
-        ({"points": np.ones((3, 2))}, "no array named x"),
-    ],
-)
-def test_bad_arrays(tmp_path, arrays, message):
-    np.savez(tmp_path / "a.npz", **arrays)
-    with pytest.raises(InputError, match=message):
-        read_data(tmp_path / "a.npz", 2)
-    (tmp_path / "a.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:-9])
-    with pytest.raises(InputError, match="not a NumPy file"):
-        read_data(tmp_path / "a.npz", 2)

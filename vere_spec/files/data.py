@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import io
 import math
-import re
 import zipfile
 import zlib
-from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
+from vere_spec.files.csv_data import read_csv
 from vere_spec.files.reading import MAX_BYTES, check_size, read_bytes
-from vere_spec.files.tables import Row, number, read_rows
 
 MAX_DATA_BYTES = MAX_BYTES * 3 // 4
-MAX_TABLE_NUMBERS = 50_000_000
-_LABEL_NAMES = ("label", "labels", "class")
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 _DAMAGED = (ValueError, OSError, EOFError, RuntimeError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
@@ -33,10 +27,10 @@ class Data:
     y: np.ndarray | None  # [points, ...], as stored
 
 
-def read_data(path: Path, inputs: int) -> Data:
-    """The points in `path`, for a model with this many inputs."""
+def read_data(path: Path, inputs: int, columns: Columns = Columns()) -> Data:
+    """The points in `path`, for a model with this many inputs. Only a CSV file has `columns`."""
     stored_as_arrays = path.name.lower().removesuffix(".gz").endswith((".npz", ".npy"))
-    x, y = _read_arrays(path) if stored_as_arrays else _read_table(path, inputs)
+    x, y = _read_arrays(path) if stored_as_arrays else read_csv(path, inputs, columns)
     x = _as_points(path, x, inputs)
     if y is not None:
         y = np.atleast_1d(y)
@@ -100,97 +94,3 @@ def _read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     except _DAMAGED as error:
         cause = "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
         raise InputError(f"{path}: not a NumPy file of plain numbers: {cause}.") from None
-
-
-def _read_table(path: Path, inputs: int) -> tuple[np.ndarray, np.ndarray | None]:
-    rows = read_rows(path)
-    header: list[str] = []
-    for first in rows:
-        if any(map(_holds_numbers, first.cells)) and not _is_numbered_header(path, first):
-            break
-        header = first.cells
-    else:
-        raise InputError(f"{path}: holds no points. Each row should hold {inputs} numbers.")
-    names = [name.lower() for name in header] if len(header) == len(first.cells) else []
-    # An empty margin, or the unnamed column of row numbers that pandas and R write.
-    skipped = next(column for column, cell in enumerate(names or first.cells) if cell)
-    width = len(first.cells) - skipped
-    if width not in (inputs, inputs + 1):
-        raise InputError(
-            f"{path}:{first.line}: the row has {width} columns, but the model takes {inputs} inputs "
-            "(one more column would be labels)."
-        )
-    table = _numbers(path, chain([first], rows), skipped, width, numbered=bool(names))
-    columns, label = _columns(path, names[skipped:] or [""] * width, inputs)
-    if label is None:
-        return table[:, columns], None
-    labels = table[:, label]
-    whole = (labels == np.round(labels)).all() and np.abs(labels).max() < 2**53
-    return table[:, columns], labels.astype(np.int64) if whole else labels
-
-
-def _holds_numbers(cell: str) -> bool:
-    """One, or a whole point that has another separator than the rest of the table and must not pass for a title."""
-    parts = re.split(r"[\s,;|]+", cell.strip(",;|"))
-    return number(cell) is not None or None not in map(number, parts)
-
-
-def _columns(path: Path, names: list[str], inputs: int) -> tuple[list[int], int | None]:
-    """The column of each input, and that of the labels: in the file's order, unless the header says otherwise."""
-    positions = {name: column for column, name in enumerate(names)}
-    label = next((positions[name] for name in _LABEL_NAMES if name in positions), None)
-    if len(names) == inputs and label is not None:
-        raise InputError(f"{path}: has {inputs - 1} columns beside {names[label]!r}, but the model takes {inputs}.")
-    if len(names) > inputs and label is None:
-        label = 0 if names[0] == "y" else inputs
-    if all(f"x_{index}" in positions for index in range(inputs)):
-        columns = [positions[f"x_{index}"] for index in range(inputs)]
-        return columns, next(iter(set(range(len(names))) - set(columns)), None)
-    return [column for column in range(len(names)) if column != label], label
-
-
-def _is_numbered_header(path: Path, row: Row) -> bool:
-    """Whether the row is pandas' default header above row numbers. Without them it could be a point as well."""
-    names = row.cells if row.cells[0] else row.cells[1:]
-    if names != [str(column) for column in range(len(names))]:
-        return False
-    if row.cells[0] and len(names) > 2:
-        raise InputError(
-            f"{path}:{row.line}: `0,1,2...` could be a header or a point. Remove a header; in a point, write 0.0."
-        )
-    return not row.cells[0]
-
-
-def _numbers(path: Path, rows: Iterable[Row], skipped: int, width: int, numbered: bool) -> np.ndarray:
-    values = array("d")
-    for row in rows:
-        cells = row.cells[skipped:]
-        if skipped and not numbered and any(row.cells[:skipped]):
-            raise InputError(f"{path}:{row.line}: column 1 holds a value here, but is empty in the first point.")
-        if len(cells) != width:
-            raise InputError(f"{path}:{row.line}: the row has {len(cells)} columns, but the first point has {width}.")
-        try:
-            point = list(map(float, cells))
-        except ValueError:
-            point = [math.nan]
-        values.extend(point if math.isfinite(sum(point)) else _spelled_numbers(path, row, skipped))
-        if len(values) > MAX_TABLE_NUMBERS:
-            raise InputError(f"{path}: holds over {MAX_TABLE_NUMBERS:,} numbers. Use a .npz file.")
-    return np.frombuffer(values).reshape(-1, width)
-
-
-def _spelled_numbers(path: Path, row: Row, skipped: int) -> Iterable[float]:
-    for column, cell in enumerate(row.cells[skipped:], skipped + 1):
-        value = number(cell)
-        if value is None or not math.isfinite(value):
-            raise InputError(f"{path}:{row.line}: column {column} holds {cell[:40]!r}, which is not a finite number.")
-        if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == ".") == _shows_decimal_commas(row):
-            raise InputError(
-                f"{path}:{row.line}: column {column} holds {cell!r}, where the separator could mark decimals or "
-                "thousands. Write numbers with a decimal point and no grouping."
-            )
-        yield value
-
-
-def _shows_decimal_commas(row: Row) -> bool:
-    return any(re.search(r"^-?0,|,(\d{1,2}|\d{4,})$", cell) for cell in row.cells)

@@ -17,6 +17,8 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import read_text
 
 MAX_LINE_LENGTH = 16_000_000
+MAX_HEADINGS = 1000
+MAX_INSTANCES = 100_000
 _NO_DATA = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|sep=.\s*$|$)")  # a spreadsheet's #DIV/0! is no comment
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}|[1-9]\.\d\d0")
 _FILE_NAMES = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$|\w\.(onnx|nnet)\b.*\w\.(vnnlib|smt2?)\b", re.IGNORECASE)
@@ -26,6 +28,8 @@ _FILE_NAMES = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$|\w\.(onnx|nnet)\b.
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    width: int
+    """The number of cells with the empty ones at the end."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,8 @@ class Instance:
     line: int
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def split_rows(path: Path, text: str) -> Iterator[Row]:
     """The rows that hold anything, without `#` comment lines, spaces round a cell, or empty cells at the end."""
-    text = read_text(path)
     delimiter = _delimiter(text)
     lines = (line.strip() if delimiter == " " else line for line in _lines(path, text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -50,9 +53,14 @@ def read_rows(path: Path) -> Iterator[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield Row(reader.line_num, cells)
+                yield Row(reader.line_num, cells, len(raw))
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: not a CSV row: {error}.") from None
+
+
+def count_lines(text: str) -> int:
+    """No fewer than the rows, and found without splitting any."""
+    return text.count("\n") - text.count("\n\n") + (not text.endswith("\n"))
 
 
 def _lines(path: Path, text: str) -> Iterator[str]:
@@ -85,7 +93,10 @@ def number(cell: str) -> float | None:
 
 def read_instances(path: Path) -> list[Instance]:
     """The rows `model,property[,timeout]`, below any title or header."""
-    rows = dropwhile(lambda row: _is_heading(path, row), read_rows(path))
+    text = read_text(path)
+    if count_lines(text) > MAX_INSTANCES:
+        raise InputError(f"{path}: has over {MAX_INSTANCES:,} lines. Split it into several batches.")
+    rows = dropwhile(lambda row: _is_heading(path, row), split_rows(path, text))
     instances = [_instance(path, row) for row in rows]
     if not instances:
         raise InputError(f"{path}: lists no instance. Each row should read `model.onnx,property.vnnlib,seconds`.")
