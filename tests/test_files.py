@@ -2,11 +2,14 @@ import errno
 import gzip
 import hashlib
 import os
+import subprocess
+import sys
 
 import pytest
 
 from vere_spec.errors import InputError
 from vere_spec.files.reading import MEGABYTE, read_bytes, read_text, resolve, sha256
+from vere_spec.files.scratch import scratch_file
 from vere_spec.files.tables import read_instances, text_cell
 from vere_spec.files.writing import check_output, write_atomically
 
@@ -62,6 +65,19 @@ def test_a_full_disk_leaves_the_old_file_alone(saved, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space"):
         write_atomically(path, "new")
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+@pytest.mark.parametrize("later", [lambda path: check_output(path, []), lambda path: write_atomically(path, "new")])
+def test_only_a_killed_run_s_temporary_file_is_cleared(saved, tmp_path, later):
+    script = "import os, sys, pathlib; from vere_spec.files.writing import write_atomically as write\n"
+    script += "os.fsync = lambda _: os.kill(os.getpid(), 9); write(pathlib.Path(sys.argv[1]), 'lost')"
+    kept = {saved("old"), saved("", "notes.tmp"), saved("", ".vere-spec-mine.tmp")}
+    (link := tmp_path / f".vere-spec-{'0' * 16}.tmp").symlink_to("notes.tmp")
+    with scratch_file(tmp_path) as (live, _):
+        subprocess.run([sys.executable, "-c", script, tmp_path / "file.csv"])
+        assert len(set(tmp_path.iterdir()) - {*kept, link, live}) == 1
+        later(tmp_path / "file.csv")
+        assert set(tmp_path.iterdir()) == {*kept, link, live}
 
 
 def test_outputs_are_checked_before_the_work(saved, tmp_path):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vere_spec.errors import InputError
+from vere_spec.files.scratch import scratch_file
 
 
 @contextmanager
@@ -18,16 +20,6 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror or error}.") from None
-
-
-@contextmanager
-def _scratch_file(folder: Path) -> Iterator[Path]:
-    scratch = folder / f".vere-spec-{os.urandom(8).hex()}.tmp"
-    try:
-        yield scratch
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
 
 
 def _standard_stream(path: Path) -> int | None:
@@ -54,13 +46,14 @@ def write_atomically(path: Path, data: bytes | str) -> None:
             return
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch_file(target.parent) as scratch:
-            with scratch.open("xb") as file:
-                with suppress(OSError):  # nothing to replace, or a file system without modes
-                    shutil.copymode(target, scratch)
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+        with scratch_file(target.parent) as (scratch, file):
+            with suppress(OSError):  # nothing to replace, or a file system without modes
+                shutil.copymode(target, scratch)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # it renames no open file; elsewhere the lock must last
+                file.close()
             os.replace(scratch, target)
 
 
@@ -71,6 +64,7 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Refuse, before any work is done, an output that cannot be written or would replace an input."""
     taken = {identity: source for source in set(inputs) for identity in _input_identities(source)}
+    tried: set[Path] = set()
     for path in outputs:
         with writing(path):
             target = Path(os.path.realpath(path))
@@ -81,9 +75,11 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
             refuse_to_replace(path, "property", ".vnnlib")
             if path.exists() and not os.access(path, os.W_OK):
                 raise InputError(f"{path}: cannot be written: the file is read-only.")
-            if not _is_stream(path):
-                with _scratch_file(next(folder for folder in target.parents if folder.exists())) as scratch:
-                    scratch.write_bytes(b"\0")
+            folder = next(folder for folder in target.parents if folder.exists())
+            if not _is_stream(path) and folder not in tried:
+                tried.add(folder)
+                with scratch_file(folder) as (_, file):
+                    file.write(b"\0")
 
 
 def refuse_to_replace(path: Path, kind: str, *suffixes: str) -> None:

@@ -9,7 +9,6 @@ import csv
 import io
 import json
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from typing import IO, Any
 
 from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
+from vere_spec.files.scratch import lock
 from vere_spec.files.tables import text_cell
 from vere_spec.files.writing import write_atomically, writing
 from vere_spec.network.storage import model_files
@@ -46,14 +46,10 @@ def open_ledger(folder: Path, repairs: bool) -> Iterator[Ledger]:
         folder.mkdir(parents=True, exist_ok=True)
         state = (folder / STATE).open("a+b", buffering=0)
     with state:
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):  # a file system without locks
-                try:
-                    fcntl.flock(state, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(f"{folder}: another batch is writing here. Wait, or choose another -o.") from None
+        try:
+            lock(state)
+        except BlockingIOError:
+            raise InputError(f"{folder}: another batch is writing here. Wait, or choose another -o.") from None
         yield Ledger(folder, state, repairs)
 
 
