@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from vere_spec.errors import InputError
 from vere_spec.network import storage
 from vere_spec.network.model import Model
-from vere_spec.network.nnet import dense_model
+from vere_spec.network.nnet import LINE_LENGTH, dense_model
 
 NNET = """// Two inputs, two hidden neurons, one output
 2,2,1,2,
@@ -225,6 +225,31 @@ def test_nnet_keeps_its_header_and_every_bit_through_onnx(tmp_path):
         list(map(float, line.split(",")[:-1])) for line in old
     ]
     assert Model.load(tmp_path / "out.nnet").stored.proto == changed.stored.proto
+
+
+@pytest.mark.parametrize("scale", [1, 0.03, 1e-4, 1e-30])
+def test_nnet_lines_of_an_mnist_layer_fit_the_reference_reader(tmp_path, scale):
+    weight = scale * np.random.default_rng(0).standard_normal((3, 784))
+    weight[0, :5] = np.finfo(np.float32).max, 7.038531e-26, 1e-45, -0.0, 100
+    onnx.save(dense_model([(weight, np.ones(3))]), tmp_path / "m.onnx")
+    (model := Model.load(tmp_path / "m.onnx")).save(tmp_path / "out.nnet")
+    assert Model.load(tmp_path / "out.nnet").stored.proto.graph == model.stored.proto.graph
+    assert scale < 0.01 or max(map(len, (tmp_path / "out.nnet").read_text().splitlines())) <= LINE_LENGTH
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<int64[2] s = {40000000000, 2}> {e = Expand(x, s)",
+        "<int64[2] s = {40000000000, 1}> {e = Tile(x, s)",
+        "<float[2] s = {9000000, 2}> {t = Cast<to = 7>(s) e = Expand(x, t)",
+    ],
+)
+def test_a_huge_tensor_is_refused(tmp_path, body):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[1,2] x) => (float[1,1] y) {body} y = ReduceMax(e)}}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"000,000 entries, from (Expand|Tile)"):
+        Model.load(tmp_path / "m.onnx")
 
 
 def other_activation(graph):

@@ -8,11 +8,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from vere_spec.errors import InputError
 from vere_spec.network import lower_activations, lower_linear, lower_windows
 from vere_spec.network.builder import Activation, Builder, Call, Unsupported, Value
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Relu, Scale, Sigmoid, Softmax, Tanh
 from vere_spec.network.runtime import FLOAT_TYPES, open_session
+from vere_spec.network.sizes import check_node_sizes
 
 
 def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype) -> Network:
@@ -29,6 +31,8 @@ def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dt
             raise call.unsupported("over an empty tensor")
         try:
             values.update(zip(node.output, _lower(builder, call), strict=False))
+        except InputError:
+            raise
         except (ValueError, TypeError, IndexError) as error:  # onnxruntime lets some invalid shapes and attributes pass
             raise call.unsupported("in this form") from error
 
@@ -73,6 +77,7 @@ def _lower(builder: Builder, call: Call) -> list[Value]:
 def _evaluate(builder: Builder, call: Call, arguments: list[np.ndarray | None]) -> list[np.ndarray]:
     """Run one node in onnxruntime, which knows every opset's form of it."""
     feed = {name: value for name, value in zip(call.proto.input, arguments, strict=True) if value is not None}
+    check_node_sizes(builder.model, call.proto, feed)
     inputs = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(v.dtype), None) for n, v in feed.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in call.proto.output]
     graph = helper.make_graph([call.proto], "node", inputs, outputs)

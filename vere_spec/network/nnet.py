@@ -8,6 +8,7 @@ back unchanged.
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,7 +21,12 @@ from vere_spec.network.operators import Dense, Relu
 
 UNITS = ".nnet inputs and outputs are in normalised units: the header's limits, means and ranges are not applied"
 
+LINE_LENGTH = 10_238
+"""The longest line that the format's reference reader, in C++, can take."""
+
 _HEADER_KEY = "nnet_normalisation"
+_NO_LIMIT = 3e38
+_DECIMAL = re.compile(r"(\d+)\.?(\d*)(?:e([-+]\d+))?")
 
 
 def parse(text: str, label: str) -> onnx.ModelProto:
@@ -83,21 +89,20 @@ def dense_model(parameters: list[tuple[np.ndarray, np.ndarray]]) -> onnx.ModelPr
 def render(model: onnx.ModelProto, network: Network | None, label: str) -> str:
     layers = dense_layers(network, label)
     sizes = [layers[0].weight.shape[1], *(len(layer.weight) for layer in layers)]
-    widest = float(np.finfo(np.float32).max)
     neutral: list[list[float]] = [
         [0],
-        [-widest] * sizes[0],
-        [widest] * sizes[0],
+        [-_NO_LIMIT] * sizes[0],
+        [_NO_LIMIT] * sizes[0],
         [0] * (sizes[0] + 1),
         [1] * (sizes[0] + 1),
     ]
     header = next((entry.value for entry in model.metadata_props if entry.key == _HEADER_KEY), None)
     lines = ["// Written by vere-spec. The weights work on normalised inputs and outputs."]
     lines += [_line([len(layers), sizes[0], sizes[-1], max(sizes)]), _line(sizes)]
-    lines.append(header or "\n".join(map(_line, neutral)))
+    lines += header.split("\n") if header else map(_line, neutral)
     for layer in layers:
-        lines += map(_line, [*layer.weight.tolist(), *layer.bias[:, None].tolist()])
-    return "\n".join(lines) + "\n"
+        lines += map(_single_line, [*layer.weight, *layer.bias[:, None]])
+    return "".join(f"{_DECIMAL.sub(_tightest, line) if len(line) > LINE_LENGTH else line}\n" for line in lines)
 
 
 def dense_layers(network: Network | None, label: str) -> list[Dense]:
@@ -117,4 +122,17 @@ def _is_single(values: np.ndarray) -> bool:
 
 
 def _line(values: Iterable[float]) -> str:
-    return "".join(f"{value:.17g}," for value in values)
+    return "".join(f"{repr(value).removesuffix('.0')}," for value in values)
+
+
+def _single_line(values: np.ndarray) -> str:
+    """The fewest digits that give these float32 values back, also to a reader that goes by way of float64."""
+    short = values.astype(np.float32).astype(str).astype(np.float64)
+    exact = (short.astype(np.float32) == values) & (np.abs(short) <= np.finfo(np.float32).max)
+    return _line(np.where(exact, short, values).tolist())
+
+
+def _tightest(number: re.Match[str]) -> str:
+    """The same number in the fewest characters, such as .0125 or 125e-8."""
+    digits, exponent = int(number[1] + number[2]), int(number[3] or 0) - len(number[2])
+    return min(number[0][number[0].startswith("0.") :], f"{digits}e{exponent}", key=len)

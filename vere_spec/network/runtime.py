@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 
 from vere_spec.errors import InputError
+from vere_spec.network.sizes import check_tensor_sizes
 
 FLOAT_TYPES = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 _VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
@@ -47,6 +48,7 @@ class Runtime:
         self.inputs = math.prod(self.input_shape)
         if self.inputs > 2**26:
             raise InputError(f"{label}: the input has {self.inputs:,} entries; the limit is {2**26:,}")
+        check_tensor_sizes(model, port, self.input_shape, label)
         self._has_open_batch = declared[:1] == (0,) and self.input_shape[0] == 1
         try:
             self._session = open_session(model.SerializeToString())
