@@ -13,14 +13,15 @@ import pytest
 from models import Graph
 from properties import region, write_property
 
+import vere_spec
 from vere_spec.budget import Budget
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier import foreign
 from vere_spec.verifier.attacks import referee
-from vere_spec.verifier.decide import decide
-from vere_spec.verifier.falsifier import Falsifier
+from vere_spec.verifier.decide import BRIEF_SECONDS, decide
+from vere_spec.verifier.falsifier import RUNTIME_POINTS, Falsifier
 from vere_spec.verifier.proof import Settings
 
 extra = pytest.mark.skipif(not all(map(find_spec, foreign.INSTALL)), reason="needs the lirpa extra and auto_LiRPA")
@@ -252,3 +253,28 @@ def test_torch_exports_are_proved(dynamo, approximate, tmp_path):
     for step, expected in ((1e-3, "holds"), (-1e-3, "violated")):
         found = verdict(model, on_cube(tmp_path, 2, f"(>= Y_0 {highest + step})"), attack=False)
         assert found.verdict == expected, found.reason
+
+
+def sine(folder):
+    graph = Graph([1, 2])
+    graph("Sin", "x")
+    return graph.save(folder / "sine.onnx"), write_property(folder / "sine.vnnlib", [0, 0], [1, 1], 2, "(>= Y_0 2)")
+
+
+def test_an_attack_stops_between_parts_of_its_sample(tmp_path):
+    model, prop = sine(tmp_path)
+    falsifier = Falsifier(
+        Model.load(model).runtime, read_property(prop).regions[0], np.random.default_rng(0), Budget(0)
+    )
+    assert np.isfinite(falsifier.margins(np.zeros((1000, 2)))).sum() == RUNTIME_POINTS
+
+
+def test_a_graph_that_cannot_be_bounded_is_attacked_briefly(tmp_path, monkeypatch):
+    seconds, attack = [], Falsifier.attack
+    monkeypatch.setattr(foreign, "find_spec", lambda name: None)
+    monkeypatch.setattr(
+        Falsifier, "attack", lambda f, effort: seconds.append(f.budget.seconds_left) or attack(f, effort)
+    )
+    (found,) = vere_spec.verify(*sine(tmp_path)).properties
+    assert found.verdict == "unknown" and "Sin" in found.reason and not found.timed_out
+    assert max(seconds) <= BRIEF_SECONDS

@@ -31,6 +31,8 @@ SPLITTING_SUFFICES = 6
 """With more free inputs than this, compiled input splitting takes turns with the batched engine."""
 HEAD_START = 4e9
 """The work that it does alone first: about the time that importing torch takes."""
+BRIEF_SECONDS = 2.0
+"""For each stage of the attack on a graph that we cannot bound. No proof follows that could use more time."""
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
 
@@ -72,7 +74,8 @@ def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
 def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> Decision:
     started, rng = time.monotonic(), np.random.default_rng(settings.seed)
     falsifiers = [Falsifier(model.function, region, rng, budget) for region in prop.regions]
-    if settings.attack and (witness := attack(model, prop, settings, budget)):
+    attacking = budget if isinstance(model.graph, Network) else budget.capped(BRIEF_SECONDS)
+    if settings.attack and (witness := attack(model, prop, settings, attacking)):
         decision = Decision("violated", witness)
     elif isinstance(model.graph, Network):
         network = model.graph
@@ -120,7 +123,8 @@ def _settle_foreign(
         bounder = foreign.bounder(conversion, budget)
         decision = _settle(model, prop, falsifiers, settings, partial(foreign.prove, bounder, budget=budget))
     except Unsupported as obstacle:
-        if witness := attack_harder(model, prop, falsifiers[0], settings, settings.last_attacks):
+        brief = replace(falsifiers[0], budget=budget.capped(BRIEF_SECONDS))
+        if witness := attack_harder(model, prop, brief, settings, settings.last_attacks):
             return Decision("violated", witness)
         return Decision("unknown", reason=f"no violation was found; {beyond}; {obstacle}")
     if decision.verdict == "unknown":

@@ -19,6 +19,8 @@ from vere_spec.verifier.proof import Witness
 
 FEW_INPUTS = 32
 """Up to this many free inputs, sampling and random steps are worth as much as gradients."""
+RUNTIME_POINTS = 64
+"""How many points onnxruntime gets between looks at the clock, since we cannot tell what its graph costs."""
 
 Gradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From points [points, inputs] and a gradient at their outputs [points, outputs] to the gradient at the points."""
@@ -50,10 +52,21 @@ class Falsifier:
     gradient: Gradient | None = None
     """For a function that is not a `Network`."""
 
+    def _outputs(self, x: np.ndarray) -> np.ndarray:
+        """[points, outputs], in parts; NaN for those after the first that there is no time for."""
+        size = affordable(self.function, len(x)) if isinstance(self.function, Network) else RUNTIME_POINTS
+        parts = [evaluate(self.function, x[:size])]
+        for start in range(size, len(x), size or 1):
+            if self.budget.spent:
+                parts.append(np.full((len(x) - start, parts[0].shape[1]), np.nan, parts[0].dtype))
+                break
+            parts.append(evaluate(self.function, x[start : start + size]))
+        return np.concatenate(parts)
+
     def margins(self, x: np.ndarray) -> np.ndarray:
-        """[points]; +inf where the model's output is not a number."""
+        """[points]; +inf where the model's output is not a number, or time ran out."""
         with np.errstate(invalid="ignore"):
-            return np.nan_to_num(self.region.condition.margin(x, evaluate(self.function, x)), nan=np.inf, posinf=np.inf)
+            return np.nan_to_num(self.region.condition.margin(x, self._outputs(x)), nan=np.inf, posinf=np.inf)
 
     def attack(self, effort: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
         """Sample the region with its faces and corners, and descend from the best points of each clause."""
@@ -61,7 +74,7 @@ class Falsifier:
         count = int(np.clip(effort * min(2048 if few else 64, 1e9 / cost), 16, 2**24 // len(self.region.lower)))
         x = sample(self.region, count, self.rng, faces=True)
         with np.errstate(invalid="ignore"):
-            by_clause = np.nan_to_num(self.region.condition.clause_margins(x, evaluate(self.function, x)), nan=np.inf)
+            by_clause = np.nan_to_num(self.region.condition.clause_margins(x, self._outputs(x)), nan=np.inf)
         margins = by_clause.min(axis=0)
         if margins.min() < self.goal or effort < 0.1:  # one of hundreds of regions: leave the rest to the prover
             return x, margins
@@ -75,7 +88,7 @@ class Falsifier:
     def refine(self, x: np.ndarray, steps: int = 12, reach: float = 0.05) -> tuple[np.ndarray, np.ndarray]:
         """Descend from points that are already promising."""
         x = pull_inside(self.region, x)
-        clauses = self.region.condition.clause_margins(x, evaluate(self.function, x)).argmin(axis=0)
+        clauses = self.region.condition.clause_margins(x, self._outputs(x)).argmin(axis=0)
         return self.descend(x, clauses, steps, reach)
 
     def descend(self, x: np.ndarray, clauses: np.ndarray, steps: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
