@@ -85,6 +85,7 @@ CASES: dict[str, tuple[str, Callable[[], Iterable[str]]]] = {
     **{f"{count:,} boxes of 2 inputs": (".vnnlib", partial(boxes, count, 2)) for count in (5000, 50_000)},
     **{f"{count:,} slices of 12,000 inputs": (".vnnlib", partial(slices, count, 12_000)) for count in (400, 4000)},
     **{f"{count:,} CSV points": (".csv", partial(points, count)) for count in (100_000, 1_000_000)},
+    "55 million CSV cells": (".csv", lambda: ["0,0,0,0,0\n" * 10**6] * 11),
     "2^40 branches": (".vnnlib", many_branches),
     "a million levels": (".vnnlib", lambda: ["(not " * 10**6]),
     "20 million tokens": (".vnnlib", lambda: ["(assert (<= (+ ", *["Y_0 " * 10**6] * 20, ") 0))"]),

@@ -135,7 +135,7 @@ def _mismatch(
 ) -> InputError:
     beside = f" beside {header.listed(labels + skipped)}" if labels or skipped else ""
     text = f"{header.path}: has {len(rest)} column(s){beside}, but the model takes {inputs} inputs."
-    if rest:
+    if any(header.names[index] for index in rest):
         text += f" They are {header.listed(rest)}."
     if missing:
         text += f" It has no column {', '.join(map(repr, missing))}."

@@ -29,15 +29,16 @@ _DECIMAL_COMMA = re.compile(r"-?0,\d+|-?\d+,(\d{1,2}|\d{4,})")
 def read_csv(path: Path, inputs: int, columns: Columns) -> tuple[np.ndarray, np.ndarray | None]:
     """[points, inputs], and any labels: [points], or [points, k] from k columns."""
     text = read_text(path)
-    rows = split_rows(path, text)
+    lines = count_lines(text)
+    _check_cells(path, (lines - MAX_HEADINGS) * inputs)
+    rows = split_rows(path, text, inputs)
     headings, first = _headings(path, rows, columns)
     if first is None:
         raise InputError(f"{path}: holds no points. Each row should hold {inputs} numbers.")
     sample = [first, *islice(rows, _FIRST_ROWS - 1)]
     usual = max(multimode(row.width for row in sample))
     width = max(len(row.cells) for row in sample if row.width == usual)
-    if (count_lines(text) - len(headings)) * width > MAX_CELLS:
-        raise InputError(f"{path}: holds over {MAX_CELLS:,} cells. Use a .npz file.")
+    _check_cells(path, (lines - len(headings)) * width)
     header = _header(path, [*_commented_header(text, width, columns), *headings], sample, width, columns)
     layout = choose(header, inputs, columns)
     commas = any(_shows_decimal_commas(row, layout) for row in sample)
@@ -49,6 +50,11 @@ def read_csv(path: Path, inputs: int, columns: Columns) -> tuple[np.ndarray, np.
         return x, None
     y = y.astype(np.int64 if is_whole(y) and np.abs(y).max() < 2**53 else np.float64)
     return x, y[:, 0] if len(layout.labels) == 1 else y
+
+
+def _check_cells(path: Path, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"{path}: holds over {MAX_CELLS:,} cells. Use a .npz file.")
 
 
 def _headings(path: Path, rows: Iterator[Row], columns: Columns) -> tuple[list[list[str]], Row | None]:

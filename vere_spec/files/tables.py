@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,9 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import read_text
 
 MAX_LINE_LENGTH = 16_000_000
-MAX_HEADINGS = 1000
+MAX_HEADINGS = 100
+SPARE_COLUMNS = 20_000
+"""How many columns a row may have beyond those that are needed: more than a spreadsheet can add."""
 MAX_INSTANCES = 100_000
 _NO_DATA = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|sep=.\s*$|$)")  # a spreadsheet's #DIV/0! is no comment
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}|[1-9]\.\d\d0")
@@ -42,13 +44,17 @@ class Instance:
     line: int
 
 
-def split_rows(path: Path, text: str) -> Iterator[Row]:
+def split_rows(path: Path, text: str, needed: int) -> Iterator[Row]:
     """The rows that hold anything, without `#` comment lines, spaces round a cell, or empty cells at the end."""
     delimiter = _delimiter(text)
     lines = (line.strip() if delimiter == " " else line for line in _lines(path, text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for raw in reader:
+            if len(raw) > needed + SPARE_COLUMNS:
+                raise InputError(
+                    f"{path}:{reader.line_num}: the row has {len(raw):,} columns, but {needed:,} are needed."
+                )
             cells = [cell.strip() for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
@@ -96,8 +102,9 @@ def read_instances(path: Path) -> list[Instance]:
     text = read_text(path)
     if count_lines(text) > MAX_INSTANCES:
         raise InputError(f"{path}: has over {MAX_INSTANCES:,} lines. Split it into several batches.")
-    rows = dropwhile(lambda row: _is_heading(path, row), split_rows(path, text))
-    instances = [_instance(path, row) for row in rows]
+    rows = split_rows(path, text, 3)
+    first = next((row for row in islice(rows, MAX_HEADINGS) if not _is_heading(path, row)), None)
+    instances = [_instance(path, row) for row in chain([first], rows)] if first else []
     if not instances:
         raise InputError(f"{path}: lists no instance. Each row should read `model.onnx,property.vnnlib,seconds`.")
     return instances
