@@ -10,7 +10,7 @@ import numpy as np
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.checker.reading import Rule
 
-LEAST_CLASS = 50
+LEAST_CLASS = 100
 """Of points that are drawn, a class with fewer is too rare in its part to be measured."""
 FLAT = 1e-5
 """The least spread of an output, as a share of the outputs' size, so that rounding is not taken for a change."""
@@ -41,41 +41,30 @@ class Group:
 
 
 class Baseline:
-    """`y` is the original's [points, outputs], and `parts` [points] their parts, or -1 for points that may change.
+    """`y` is the original's [points, outputs], and `parts` [points] their parts, or -1 for points that may change."""
 
-    Each point stands for `weights` [points] drawn ones.
-    """
-
-    def __init__(
-        self,
-        behaviour: Behaviour,
-        y: np.ndarray,
-        parts: np.ndarray,
-        least: int = LEAST_CLASS,
-        weights: np.ndarray | None = None,
-    ) -> None:
-        self._behaviour, self.y, self._weights = behaviour, y, np.ones(len(y)) if weights is None else weights
+    def __init__(self, behaviour: Behaviour, y: np.ndarray, parts: np.ndarray, least: int = LEAST_CLASS) -> None:
+        self.behaviour, self.y = behaviour, y
         self._decisions = {rule: behaviour.decide(y, rule) for rule in behaviour.rules}
         parts = np.where(np.isfinite(y).all(axis=1), parts, -1)
         members = {part: np.flatnonzero(parts == part) for part in np.unique(parts[parts >= 0]).tolist()}
         self.groups = [group for part, points in members.items() for group in self._groups(part, points, least)]
 
     def _groups(self, part: int, points: np.ndarray, least: int) -> Iterator[Group]:
-        limits, weights = self._behaviour.limits, self._weights[points]
+        limits = self.behaviour.limits
         for rule, decisions in self._decisions.items():
             yield Group(part, rule, None, points, 1 - limits.agreement / 100)
-            for index in np.flatnonzero(np.bincount(decisions[points], weights) >= least).tolist():
+            for index in np.flatnonzero(np.bincount(decisions[points]) >= least).tolist():
                 yield Group(part, rule, index, points[decisions[points] == index], 1 - limits.class_agreement / 100)
-        if self._behaviour.reading.values:
+        if self.behaviour.reading.values:
             y = self.y[points].astype(float)
-            variances = np.average(np.square(y - np.average(y, 0, weights)), 0, weights)
-            for index, variance in enumerate(np.maximum(variances, np.square(FLAT * np.abs(y).mean(axis=0) + 1e-15))):
+            for index, variance in enumerate(np.maximum(y.var(axis=0), np.square(FLAT * np.abs(y).mean(axis=0) + 1e-15))):
                 yield Group(part, None, index, points, limits.deviation, float(variance))
 
     def losses(self, after: np.ndarray) -> Iterator[np.ndarray]:
         """For each group, at each of its points: whether the decision changed, or the squared change in variances."""
         broken = ~np.isfinite(after).all(axis=1)
-        changed = {rule: (self._behaviour.decide(after, rule) != old) | broken for rule, old in self._decisions.items()}
+        changed = {rule: (self.behaviour.decide(after, rule) != old) | broken for rule, old in self._decisions.items()}
         for group in self.groups:
             if group.rule:
                 yield changed[group.rule][group.points]
@@ -87,8 +76,5 @@ class Baseline:
 
     def used(self, after: np.ndarray) -> np.ndarray:
         """[groups]: the share of its allowance that each has used."""
-        used = []
-        for group, losses in zip(self.groups, self.losses(after), strict=True):
-            weights = self._weights[group.points]
-            used.append(group.figure(float(weights @ losses / weights.sum())) / max(group.allowed, 1e-9))
-        return np.array(used)
+        pairs = zip(self.groups, self.losses(after), strict=True)
+        return np.array([group.figure(float(losses.mean())) / max(group.allowed, 1e-9) for group, losses in pairs])

@@ -180,7 +180,7 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
     count = affordable(model.function, NEAR_POINTS, least=1000)
     if isinstance(domain, Guess):
         if not domain.own:
-            return f"the model's inputs cannot be guessed from its first layer. {GIVE_DATA}."
+            return f"the first layer does not show where the model's inputs lie, so a guess is no evidence. {GIVE_DATA}."
         y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
         for rule in behaviour.rules if behaviour.limits_decisions else ():
             if (np.bincount(behaviour.decide(y, rule)) >= LEAST_CLASS).sum() < 2:

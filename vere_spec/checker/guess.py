@@ -1,8 +1,11 @@
-"""Guessing where a model's inputs lie, when the user gives neither rows nor a domain."""
+"""Guessing where a model's inputs lie, when the user gives neither rows nor a domain.
+
+The first layer shows the centre and scale of standardised inputs. A rule's region shows the range of each input that
+the rule does not narrow. Neither is sure, so the guess is several clouds, and the worst of them counts.
+"""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,51 +15,76 @@ from vere_spec.checker.domain import Part
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Affine, Conv, Dense
 from vere_spec.spec.region import Region
-from vere_spec.spec.sampling import sample_regions
 
-SCALES = eval(os.environ.get("SCALES", "0.5, 1.0, 2.0"))
-GROWN = eval(os.environ.get("GROWN", "3,"))
+SCALES = 0.5, 1.0, 2.0
+RANGE = 6
+"""An input's whole range, in standard deviations."""
+FAR = 30
+"""A region so many of the first layer's scales from its centre shows that the layer was trained on raw units."""
+THIN = 0.1
+"""A region's side under this share of the scale stands for one value, such as a flag's, that many inputs have."""
 PROBES = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
-    """An equal mixture of Gaussians."""
+    """A Gaussian for each region."""
 
     name: str
-    centres: np.ndarray  # [Gaussians, inputs]
-    scales: np.ndarray  # [Gaussians, inputs]
+    centres: np.ndarray  # [regions, inputs]
+    scales: np.ndarray  # [regions, inputs]
+    atoms: np.ndarray
+    """[regions, inputs]: a value that half of the points have exactly, or NaN."""
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         chosen = rng.integers(len(self.centres), size=count) if len(self.centres) > 1 else 0
-        return self.centres[chosen] + self.scales[chosen] * rng.standard_normal((count, self.centres.shape[1]))
+        x = self.centres[chosen] + self.scales[chosen] * rng.standard_normal((count, self.centres.shape[1]))
+        if np.isnan(self.atoms).all():
+            return x
+        return np.where(np.isnan(self.atoms[chosen]) | (rng.random(x.shape) < 0.5), x, self.atoms[chosen])
 
 
 @dataclass(frozen=True)
 class Guess:
     own: tuple[Cloud, ...]
-    """From the model alone."""
-    around: tuple[Cloud, ...]
-    """Round the properties' regions."""
+    """From the first layer alone; none if it tells nothing."""
+    fitted: tuple[Cloud, ...]
+    """Fitted to the regions' ranges."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
-        clouds = self.own + self.around
+        clouds = self.own + self.fitted
         return [Part(cloud.sample(count // len(clouds), rng), cloud.name) for cloud in clouds]
 
     held_out = for_repair
 
 
 def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
-    own: tuple[Cloud, ...] = ()
-    if network and (found := _standardisation(network)):
-        centre, scale = found
-        own = tuple(Cloud(f"the first layer's scale x{t:g}", centre[None], t * scale[None]) for t in SCALES)
     lower, upper = np.array([region.lower for region in regions]), np.array([region.upper for region in regions])
-    centres, radii = lower / 2 + upper / 2, upper / 2 - lower / 2
-    around = tuple(Cloud(f"the region's size x{t:g}", centres, t * radii / 3**0.5) for t in GROWN)
-    return Guess(own, around)
+    middles, spreads, no_atoms = lower / 2 + upper / 2, (upper - lower) / RANGE, np.full(lower.shape, np.nan)
+    unknown = Guess((), (Cloud("round the region", middles, RANGE * spreads, no_atoms),))
+    if not network or not (found := _standardisation(network)):
+        return unknown
+    centre, scale = (np.broadcast_to(each, lower.shape) for each in found)
+    with np.errstate(all="ignore"):
+        sizes, shifts = (np.where(scale > 0, each / scale, 0) for each in (spreads, middles - centre))
+    if (np.abs(shifts) + sizes).max() > FAR:
+        return unknown
+    thin = RANGE * sizes < THIN
+    atoms = np.where(thin & ~thin.all(axis=1, keepdims=True), middles, np.nan)
+    own = tuple(Cloud(f"{times:g} times the first layer's scale", centre, times * scale, atoms) for times in SCALES)
+
+    # The widest sides are taken for whole ranges. They say how far off the first layer is, for the narrow ones too.
+    size = np.quantile(sizes, 0.75, axis=1, keepdims=True)
+    whole = np.minimum(sizes / (size + 1e-300), 1) ** 2
+    shift = (whole * shifts).sum(axis=1, keepdims=True) / (whole.sum(axis=1, keepdims=True) + 1)
+    spreads = np.maximum(spreads, np.maximum(size, SCALES[0] / 2) * scale)
+    reach = RANGE / 2 * spreads
+    middles = middles + np.clip((1 - whole) * (centre + shift * scale - middles), -reach, reach)
+    skewed = middles + np.clip(centre - middles, -reach, reach) / 2  # the middle of a range is far from skewed data
+    fitted = Cloud("the region's ranges", middles, spreads, atoms), Cloud("skewed inputs", skewed, 0.6 * spreads, atoms)
+    return Guess(own, fitted)
 
 
 def _standardisation(network: Network) -> tuple[np.ndarray, np.ndarray] | None:

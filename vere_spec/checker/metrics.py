@@ -17,7 +17,7 @@ from vere_spec.spec.sampling import sample_regions
 from vere_spec.verifier.collect import collect, fingerprints
 from vere_spec.verifier.falsifier import affordable
 
-DOMAIN_SAMPLES = 50_000
+DOMAIN_SAMPLES = 100_000
 DRAWDOWN_SAMPLES = 5_000
 
 

@@ -55,7 +55,7 @@ REPAIR = (
     flag("--rewrite-region", "Repair even where every point violates."),
 )
 MIN_AGREEMENT = option(
-    "--min-agreement", "PERCENT", "Of decisions; 0 ends all limits on them. [default: 95; guessed 97]", float
+    "--min-agreement", "PERCENT", "Of decisions; 0 ends all limits on them. [default: 95; guessed 97.5]", float
 )
 MIN_CLASS_AGREEMENT = option("--min-class-agreement", "PERCENT", "In each class. [default: 85; guessed 90]", float)
 LIMITS = (

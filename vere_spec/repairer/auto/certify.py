@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vere_spec.bounds.batched.circuit import Overrides
 from vere_spec.bounds.batched.outputs import forward, lower_bounds
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.damage import Damage
@@ -90,17 +91,18 @@ class Certifier:
 
     def _shortfall(self) -> Tensor:
         """How far the clauses' bounds are from their margins, as one Euclidean length."""
-        shortfalls = []
-        for target in self._targets:
-            region, condition = target.region, target.region.condition
-            box = self._tensor(region.lower)[None], self._tensor(region.upper)[None]
-            rest = condition.offset
-            if condition.on_inputs is not None:
-                rest = rest + np.minimum(condition.on_inputs * region.lower, condition.on_inputs * region.upper).sum(
-                    axis=1
-                )
-            rows = self._tensor(condition.on_outputs)
-            atoms = lower_bounds(self._whole, *box, rows, self._parameters, self._task.arithmetic)[0]
-            atoms = atoms + self._tensor(rest)
-            shortfalls += [(target.margin - atoms[clause].max()).relu() for clause in condition.clauses]
-        return torch.linalg.vector_norm(torch.stack(shortfalls))
+        task = self._task
+        parts = [bound_shortfalls(task, self._whole, target, self._parameters) for target in self._targets]
+        return torch.linalg.vector_norm(torch.cat(parts))
+
+
+def bound_shortfalls(task: Task, network: Network, target: Target, overrides: Overrides | None = None) -> Tensor:
+    """[clauses]: how far CROWN's bound on the target's whole box is from its margin."""
+    region, condition = target.region, target.region.condition
+    rest = condition.offset
+    if condition.on_inputs is not None:
+        rest = rest + np.minimum(condition.on_inputs * region.lower, condition.on_inputs * region.upper).sum(axis=1)
+    arrays = region.lower[None], region.upper[None], condition.on_outputs, rest
+    lower, upper, rows, offsets = (torch.tensor(array, dtype=torch.float64, device=task.device) for array in arrays)
+    atoms = lower_bounds(network, lower, upper, rows, overrides, task.arithmetic)[0] + offsets
+    return torch.stack([(target.margin - atoms[clause].max()).relu() for clause in condition.clauses])

@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.checker.baseline import LEAST_CLASS, Baseline, GroupKey
-from vere_spec.checker.behaviour import default_limits
 from vere_spec.checker.reading import Rule, decide, lead
-from vere_spec.network.graph import Network
-from vere_spec.network.model import evaluate
-from vere_spec.repairer.task import Task
-from vere_spec.spec.sampling import sample_regions
-from vere_spec.verifier.falsifier import affordable
 
 ANCHORS = 8192
-INSIDE_WEIGHT = 0.01
-"""The weight of the regions' safe points, beside 1 for the domain."""
-CLASS_WEIGHT = 0.25
-"""What a class weighs at first, beside 1 for the overall agreement: most classes are far from their limit."""
-Emphasis = Mapping[GroupKey, float]
-"""A factor on the weight of each of the gate's groups."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +25,24 @@ class Damage:
     rules: tuple[Rule, ...]
     scales: tuple[float, ...]
     """For each rule, the gap below which all gaps count alike."""
-    baseline: Baseline
-    """Of all the anchors, even in a selection of them."""
-    tail: Network | None
 
     def __getitem__(self, chosen: np.ndarray) -> Damage:
         arrays = self.x, self.outputs, self.stiffness, self.weights
-        return Damage(*(array[chosen] for array in arrays), self.rules, self.scales, self.baseline, self.tail)
+        return Damage(*(array[chosen] for array in arrays), self.rules, self.scales)
+
+    def thinned(self, rng: np.random.Generator) -> Damage:
+        """About `ANCHORS` of the points: mostly those that weigh much or lie near a boundary, weighted to match."""
+        if len(self.x) <= ANCHORS:
+            return self[rng.permutation(len(self.x))]
+        chance = (self.stiffness @ self.outputs.var(axis=0)).astype(float)
+        chance /= chance.sum() or 1
+        for rule, weight, scale in zip(self.rules, self.weights.T, self.scales, strict=True):
+            closeness = weight / (lead(self.outputs, rule) + scale)
+            chance += 2 * closeness / (closeness.sum() or 1) / len(self.rules)
+        chance = np.minimum(1, chance * ANCHORS / chance.sum())
+        chosen = rng.permutation(np.flatnonzero(rng.random(len(chance)) < chance))
+        kept, factors = self[chosen], (len(chosen) / len(chance) / chance[chosen, None]).astype(self.outputs.dtype)
+        return Damage(kept.x, kept.outputs, factors * kept.stiffness, factors * kept.weights, self.rules, self.scales)
 
     def loss(self, y: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean loss when the outputs become `y`, and its gradient."""
@@ -75,15 +72,14 @@ class Damage:
             probes += _from_gaps(np.sqrt(curvature) / scale * signs(), chosen, rule)
         return probes / len(probes) ** 0.5
 
-    def used(self, y: np.ndarray) -> np.ndarray:
-        """[groups]: the share of its allowance that each of the gate's groups has used."""
-        return self.baseline.used(self.tail(y) if self.tail else y)
-
-    def emphasised(self, emphasis: Emphasis, y: np.ndarray) -> Emphasis:
-        """With less weight on the groups that `y` leaves further from their limits than the worst."""
-        used = np.nan_to_num(self.used(y))
-        factors = np.clip(used / (used.max(initial=0) or 1), 0.2, 1).tolist()
-        return {g.key: emphasis.get(g.key, 1.0) * f for g, f in zip(self.baseline.groups, factors, strict=True)}
+    def cost_along(self, push: np.ndarray) -> np.ndarray:
+        """[anchors]: about what it costs, by the square of its length, to move the outputs in this direction."""
+        costs = self.stiffness @ (push * push)
+        for rule, weight, scale in zip(self.rules, self.weights.T, self.scales, strict=True):
+            chosen = decide(self.outputs, rule)
+            closing = np.maximum(-_gaps(np.broadcast_to(push, self.outputs.shape), chosen, rule), 0)
+            costs += weight * np.square(closing / (_gaps(self.outputs, chosen, rule) + 10 * scale)).sum(axis=1)
+        return costs
 
 
 def _importance(gaps: np.ndarray, widened: np.ndarray) -> np.ndarray:
@@ -103,70 +99,3 @@ def _from_gaps(gradient: np.ndarray, chosen: np.ndarray, rule: Rule) -> np.ndarr
         return _gaps(gradient, chosen, rule)
     gradient[np.arange(len(chosen)), chosen] -= gradient.sum(axis=1)
     return gradient if rule == "argmin" else -gradient
-
-
-def sample_damage(task: Task, body: Network, tail: Network | None, share: float, emphasis: Emphasis) -> Damage:
-    """Draw many points, and keep mostly those that weigh much or lie near a boundary, weighted to keep the means.
-
-    It aims for the default limits even where the user allows more.
-    """
-    rng, count, behaviour = task.rng, affordable(body, 8 * ANCHORS, least=2048), task.behaviour
-    behaviour = replace(behaviour, limits=behaviour.limits.at_least(default_limits(behaviour.domain)))
-    domain, parts = task.sample_domain(count)
-    inside = sample_regions([target.region for target in task.targets], count // 32, rng)
-    x = np.concatenate([domain, inside]).astype(body.working_type)
-    y = evaluate(body, x)
-    final = tail(y) if tail else y
-    finite, safe = np.isfinite(y).all(axis=1), task.was_safe(x, final)
-    parts = np.where(safe, np.append(parts, np.full(len(inside), -1)), -1)
-    floor = np.repeat([0.01 / max(1, len(domain)), INSIDE_WEIGHT / len(inside)], [len(domain), len(inside)])
-    floor[len(domain) :] *= np.where(safe[len(domain) :], 1, 0.01)
-    x, y, final, parts, floor = (array[finite] for array in (x, y, final, parts, floor))
-
-    baseline = Baseline(behaviour, final, parts, LEAST_CLASS // 2)
-    weights, stiffness = _weights(baseline, behaviour.rules, emphasis, floor)
-    if tail and behaviour.reading.values:
-        stiffness = _through(tail, y, stiffness, rng)
-    size, on_values = float(np.sqrt(np.median((y * y).mean(axis=1)))) or 1.0, stiffness @ y.var(axis=0)
-    chance = on_values / (on_values.sum() or 1) + floor
-    if behaviour.rules:
-        stiffness += weights.mean(axis=1, keepdims=True) / (size**2 + (y * y).mean(axis=1, keepdims=True))
-
-    leads = [lead(y, rule) for rule in behaviour.rules]
-    scales = tuple(max(float(np.quantile(g[g > 0], share)) if g.any() else size, 1e-5 * size) for g in leads)
-    for weight, gap, scale in zip(weights.T, leads, scales, strict=True):
-        closeness = weight / (gap + scale)
-        chance += (weight + 2 * closeness / closeness.sum() * weight.sum()) / weights.sum()
-    chance = np.minimum(1, chance * ANCHORS / chance.sum()) if len(x) > ANCHORS else np.ones(len(x))
-    kept = rng.permutation(np.flatnonzero(rng.random(len(x)) < chance))
-    factors = len(kept) / chance[kept, None] / (weights.sum() + on_values.sum() or 1)
-    stiffness, weights = ((factors * array[kept]).astype(y.dtype) for array in (stiffness, weights))
-    baseline = Baseline(behaviour, final[kept], parts[kept], LEAST_CLASS // 2, 1 / chance[kept])
-    return Damage(x[kept], y[kept], stiffness, weights, behaviour.rules, scales, baseline, tail)
-
-
-def _weights(
-    baseline: Baseline, rules: tuple[Rule, ...], emphasis: Emphasis, floor: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """On each point's decisions [points, rules], and on its squared changes [points, outputs]."""
-    on_decisions, on_values = np.zeros((len(floor), len(rules))), np.zeros(baseline.y.shape)
-    flat = 1e-4 * baseline.y.var(axis=0, dtype=float)  # a part where an output is constant must not outweigh all else
-    for group in baseline.groups:
-        weight = emphasis.get(group.key, 1.0) / len(group.points)
-        if group.rule:
-            weight *= 1 if group.index is None else CLASS_WEIGHT
-            on_decisions[group.points, rules.index(group.rule)] += weight / max(group.allowed, 1e-4)
-        else:
-            on_values[group.points, group.index] += weight / max(group.allowed, 1e-4) ** 2 / max(group.variance, flat[group.index])
-    if not baseline.groups:
-        on_decisions += floor[:, None]
-        on_values += floor[:, None] * (not rules)
-    return tuple(array + floor[:, None] * array.sum(axis=0) for array in (on_decisions, on_values))
-
-
-def _through(tail: Network, y: np.ndarray, stiffness: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The same stiffness in front of a last activation. Where that is flat, a large change would still show."""
-    values = tail.trace(y.astype(float))
-    probes = (np.sqrt(stiffness) * rng.choice([-1.0, 1.0], y.shape) for _ in range(4))
-    pulled = np.mean([tail.gradients(values, probe)[0] ** 2 for probe in probes], axis=0)
-    return pulled + 0.05 * stiffness * (pulled.sum() / stiffness.sum() or 1)

@@ -15,6 +15,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.operators import Dense, Relu
 from vere_spec.repairer.auto.damage import Damage
+from vere_spec.repairer.auto.gauge import Gauge
 from vere_spec.repairer.task import Target
 
 ALLOWANCE = 0.02
@@ -41,7 +42,7 @@ class Lift:
         return network.with_parameters({last: (weight, bias)})
 
 
-def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lift]) -> Iterator[Lift]:
+def cheap_lifts(network: Network, target: Target, gauge: Gauge, damage: Damage, done: list[Lift]) -> Iterator[Lift]:
     """The best lift, if it is cheap, of each clause that is not yet lifted and is nearest to true in the boxes."""
     last, condition = network.nodes[-1], target.region.condition
     before = network.nodes[last.inputs[0]].operator
@@ -51,8 +52,7 @@ def cheap_lifts(network: Network, target: Target, damage: Damage, done: list[Lif
     features = network(damage.x, last.inputs[0])
 
     def cost(candidate: Network) -> tuple[float, float]:
-        y = candidate.weighted(-1).forward(features)
-        return float(damage.used(y).max(initial=0)), damage.loss(y)[0]
+        return gauge.used(candidate), damage.loss(candidate.weighted(-1).forward(features))[0]
 
     centres, lost = target.stubborn_boxes.mean(axis=1), cost(network)[0]
     margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)

@@ -10,9 +10,11 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.damage import Emphasis, sample_damage
+from vere_spec.repairer.auto.gauge import Emphasis, sample_gauge
 from vere_spec.repairer.auto.freeing import dense_layers, every_neuron, significant_neurons
 from vere_spec.repairer.auto.lift import Lift, cheap_lifts
+from vere_spec.repairer.auto.local import LocalRepair
+from vere_spec.repairer.auto.spare import relu_chain
 from vere_spec.repairer.auto.margins import Margins, Points, split_off_activation
 from vere_spec.repairer.auto.metric import can_change
 from vere_spec.repairer.auto.settle import Settler
@@ -40,6 +42,8 @@ class _Candidate:
     lost: float
     """The largest share of an allowance that it uses; infinite if some point lacks its margin."""
     neurons: tuple[Neuron, ...] = ()
+    is_local: bool = False
+    """Whether it is the local correction, which is fitted afresh to new weak points."""
 
 
 class Auto:
@@ -52,12 +56,17 @@ class Auto:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
         self._margins = Margins(task.targets, self._tail)
         self._emphasis: Emphasis = {}
-        self._damage = sample_damage(task, self._original, self._tail, 0.005, self._emphasis)
+        self._gauge = sample_gauge(task, self._original, self._tail)
+        self._damage = self._gauge.damage(0.005, {}, task.rng).thinned(task.rng)
         self._best = _Candidate(self._original, self._settler(self._original), np.inf)
+        self._plain = self._best
+        """The best candidate that is not the local correction. Reshaping starts from it."""
         self._bounded: list[Target] = []
         self._lifts: list[Lift] = []
         self._unlifted: Counter[Target] = Counter()
         """How often a proof stalled and no lift was found."""
+        self._local: LocalRepair | None = None
+        self._tried_local = False
         self._attempts, self._unshaped = 0, self._original
 
     def propose(self) -> Proposal | None:
@@ -65,12 +74,16 @@ class Auto:
         for target in task.targets:
             if len(target.stubborn_boxes):
                 self._ease_proof(target)
-        self._best = self._settled(self._best.settler, self._best.neurons)
+        self._best = self._refitted(self._best.settler)
+        self._plain = self._plain if self._best.is_local else self._best
+        if self._best.lost > CHEAP and not self._tried_local:
+            self._try_local()
         if hopeless := [target for target in task.targets if target.needs_bound]:
-            self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *hopeless])), 0
-            self._best = self._reshaped()
+            self._bound(hopeless)
         while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
             self._best = min(self._reshaped(), self._best, key=lambda candidate: candidate.lost)
+            if os.environ.get("V"): print(" reshaped", self._best.lost)
+        if os.environ.get("V"): print("used", self._best.lost, self._best.is_local, [t.margin for t in task.targets])
         if not self._best.settler.satisfied:  # there may be room for a repair, but not for the margins
             self._best = self._with_margins(task.targets, 1 / 32)
         if not self._best.settler.satisfied:
@@ -78,11 +91,35 @@ class Auto:
         network = task.network.with_layers_of(self._best.body, self._layers)
         return Proposal(network, self._best.neurons, doubtful=self._best.lost > 1)
 
+    def _try_local(self) -> None:
+        task, chain, self._tried_local = self._task, relu_chain(self._original), True
+        if not os.environ.get("NOLOCAL") and chain and set(chain) <= set(self._layers):
+            task.budget.report("Building a local correction")
+            local = LocalRepair(task, self._original, chain, self._margins, self._gauge, self._damage)
+            if local.has_room:
+                local.grow(CHEAP)
+                self._local = local
+                self._best = min(self._corrected(), self._best, key=lambda candidate: candidate.lost)
+
+    def _corrected(self) -> _Candidate:
+        """The output layer does what the correction leaves, such as mending a kept property."""
+        assert self._local
+        like = replace(self._best, neurons=(), is_local=True)
+        return self._settled(self._settler(self._local.solve()), like)
+
+    def _bound(self, targets: list[Target]) -> None:
+        """Make the bound itself reach the margin: by a stronger local correction, or else by training."""
+        self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *targets])), 0
+        candidates = [self._corrected()] if self._local and self._local.raise_to_bound(self._bounded) else []
+        if not candidates or candidates[0].lost > CLEARANCE:
+            candidates.append(self._reshaped())
+        self._best = min(candidates, key=lambda candidate: candidate.lost)
+
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
         found = []
         if self._layers[-1] == self._original.layers[-1]:
-            found = list(cheap_lifts(self._best.body, target, self._damage, self._lifts))
+            found = list(cheap_lifts(self._best.body, target, self._gauge, self._damage, self._lifts))
         self._lifts += found
         self._unlifted[target] += not found
         if not found and self._unlifted[target] >= 2:
@@ -95,7 +132,10 @@ class Auto:
     def _with_margins(self, targets: Sequence[Target], factor: float) -> _Candidate:
         for target in targets:
             target.margin *= factor
-        return self._settled(self._settler(self._best.settler.base), self._best.neurons)
+        return self._refitted(self._settler(self._best.settler.base))
+
+    def _refitted(self, settler: Settler) -> _Candidate:
+        return self._corrected() if self._best.is_local else self._settled(settler, self._best)
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._margins, self._damage)
@@ -103,27 +143,27 @@ class Auto:
             settler.add(found)
         return settler
 
-    def _settled(self, settler: Settler, neurons: tuple[Neuron, ...]) -> _Candidate:
+    def _settled(self, settler: Settler, like: _Candidate) -> _Candidate:
         body = settler.solve(self._lifts)
-        lost = float(self._damage.used(body(self._damage.x)).max(initial=0))
-        return _Candidate(body, settler, lost if settler.satisfied and np.isfinite(lost) else np.inf, neurons)
+        lost = self._gauge.used(body) if settler.satisfied else np.inf
+        return replace(like, body=body, settler=settler, lost=lost)
 
     def _worth_reshaping(self) -> bool:
         lost = self._best.lost
         if self._attempts >= 2 and OUT_OF_REACH < lost < np.inf:
             return False
-        return lost > (CLEARANCE if self._attempts else CHEAP)
+        return lost > (CLEARANCE if self._attempts or self._best.is_local else CHEAP)
 
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them. Each stresses the worst figures."""
-        budget, best, attempt = self._task.budget, self._best, self._attempts
+        budget, best, attempt = self._task.budget, self._plain, self._attempts
         task = replace(self._task, budget=budget.capped(budget.seconds_left / 2))  # leave time for the proof
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt and not self._bounded:
             self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
-        self._emphasis = self._damage.emphasised(self._emphasis, best.body(self._damage.x))
+        self._emphasis = self._gauge.emphasised(self._emphasis, best.body)
         share = float(np.clip(best.lost / 20, 0.005, 0.3))
-        damage = sample_damage(task, self._original, self._tail, share, self._emphasis)
+        damage = self._gauge.damage(share, self._emphasis, task.rng).thinned(task.rng)
         if not attempt:
             self._unshaped = best.body
         distance = float(np.nan_to_num(2 * damage.loss(self._unshaped(damage.x))[0], nan=1.0, posinf=1.0)) ** 0.5
@@ -142,4 +182,6 @@ class Auto:
             settler = self._settler(shaper.run(steps, stride * distance), shaper.found)
         if task.budget.spent:
             self._attempts = len(ATTEMPTS)
-        return self._settled(settler, neurons)
+        found = self._settled(settler, replace(best, neurons=neurons))
+        self._plain = min(found, best, key=lambda candidate: candidate.lost) if attempt or not self._bounded else found
+        return found

@@ -1,0 +1,104 @@
+"""Freeing hidden neurons for another use, by Optimal Brain Surgeon: the others take over what each one did."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from vere_spec.network.graph import Network
+from vere_spec.network.operators import Affine, Dense, Relu
+from vere_spec.repairer.auto.damage import Damage
+from vere_spec.repairer.auto.metric import FULL_FACTOR_LIMIT
+
+RIDGE = 1e-7
+import os
+SHORTLIST = int(os.environ.get("SL", 4))
+
+
+def relu_chain(body: Network) -> list[int]:
+    """The layers, if the body is dense layers with biases and a Relu between each two, behind a scaling at most."""
+    layers, nodes = list(body.layers), body.nodes
+    layers = [node for node in layers if isinstance(nodes[node].operator, Dense)]
+    if len(layers) < 2 or not body.is_sequential or layers != list(range(layers[0], len(nodes), 2)):
+        return []
+    scaling = all(isinstance(node.operator, Affine) and node.size == body.inputs for node in nodes[1 : layers[0]])
+    plain = all(isinstance(op := nodes[node + 1].operator, Relu) and not op.leak for node in layers[:-1])
+    small = max(node.size for node in nodes) <= FULL_FACTOR_LIMIT
+    fits = scaling and plain and small and layers[-1] == len(nodes) - 1
+    return layers if fits and all(body.weighted(node).bias_slot for node in layers) else []
+
+
+class _Layer:
+    """One hidden layer's neurons in the order in which they are missed least. A constant is the last neuron."""
+
+    def __init__(self, top: Network, damage: Damage, gradients: np.ndarray) -> None:
+        """`top` starts at the layer's values, which are `damage.x`. `gradients` are the probes' at the next sums."""
+        self._top, self._damage, self._gradients = top, damage, gradients
+        rows = np.column_stack([damage.x, np.ones(len(damage.x))])
+        sizes = np.sqrt(np.square(rows).mean(axis=0))
+        self._sizes = np.maximum(sizes, 1e-3 * sizes[:-1].mean() + 1e-30)
+        self._rows = rows / self._sizes
+        self._moment = self._weighted_moment(np.linalg.norm(gradients, axis=1))
+        self._outgoing = [np.column_stack(top.parameters(1)) * self._sizes]
+        self._gone: list[int] = []
+
+    def without(self, count: int) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """So many neurons, and the next layer's weight and bias once the others stand in for them."""
+        while len(self._gone) < count:
+            trials = {neuron: self._replaced(neuron) for neuron in self._shortlist()}
+            self._gone.append(min(trials, key=lambda neuron: self._loss(trials[neuron])))
+            self._outgoing.append(trials[self._gone[-1]])
+        outgoing = self._outgoing[count] / self._sizes
+        return self._gone[:count], outgoing[:, :-1], outgoing[:, -1]
+
+    def _weighted_moment(self, sensitivity: np.ndarray) -> np.ndarray:
+        weights = np.abs(sensitivity).astype(float)
+        weights += 0.1 * weights.mean() + 1e-30
+        rows = self._rows * (weights / np.linalg.norm(weights))[:, None]
+        return rows.T @ rows + RIDGE * np.eye(rows.shape[1])
+
+    def _shortlist(self) -> list[int]:
+        left, outgoing = np.delete(np.arange(len(self._sizes)), self._gone), self._outgoing[-1]
+        effects = np.square(self._gradients @ outgoing[:, left]).sum(axis=0)
+        saliencies = effects / np.diag(np.linalg.inv(self._moment[np.ix_(left, left)]))
+        order = np.argsort(saliencies[:-1])[:SHORTLIST]
+        return left[order[saliencies[order] <= 100 * saliencies[order[0]]]].tolist()
+
+    def _replaced(self, neuron: int) -> np.ndarray:
+        """The outgoing weights, with the neuron's regression on the others in its place."""
+        outgoing, others = self._outgoing[-1].copy(), np.delete(np.arange(len(self._sizes)), [*self._gone, neuron])
+        moment = self._weighted_moment(self._gradients @ outgoing[:, neuron])
+        shares = np.linalg.solve(moment[np.ix_(others, others)], moment[others, neuron])
+        outgoing[:, others] += np.outer(outgoing[:, neuron], shares)
+        outgoing[:, neuron] = 0
+        return outgoing
+
+    def _loss(self, outgoing: np.ndarray) -> float:
+        weights = outgoing / self._sizes
+        top = self._top.with_parameters({1: (weights[:, :-1], weights[:, -1])})
+        return float(np.nan_to_num(self._damage.loss(top(self._damage.x))[0], nan=np.inf))
+
+
+class Spare:
+    """The neurons that each hidden layer of a `relu_chain` can do without."""
+
+    def __init__(self, body: Network, chain: list[int], damage: Damage, rng: np.random.Generator) -> None:
+        self._body, self._chain, self._layers = body, chain, []
+        values = body.trace(damage.x)
+        gradients = body.gradients(values, damage.probes(rng), until=chain[1])
+        for node in chain[1:]:
+            top = body.tail(node - 1)
+            assert top
+            self._layers.append(_Layer(top, replace(damage, x=values[node - 1]), gradients[node]))
+
+    def free(self, counts: list[int]) -> tuple[dict[int, tuple[np.ndarray, np.ndarray]], list[list[int]]]:
+        """Every layer's parameters with so many neurons of each hidden layer cut off on both sides, and those."""
+        (weight, bias), freed = map(np.copy, self._body.parameters(self._chain[0])), []
+        parameters = {self._chain[0]: (weight, bias)}
+        for node, layer, count in zip(self._chain[1:], self._layers, counts, strict=True):
+            neurons, *following = layer.without(count)
+            weight[neurons], bias[neurons] = 0, 0
+            weight, bias = parameters[node] = following[0], following[1]
+            freed.append(neurons)
+        return parameters, freed
