@@ -9,9 +9,15 @@ from typing import Literal
 
 import numpy as np
 
-from vere_spec.api.inputs import PathLike, as_paths, require_choice, require_range
+from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
+from vere_spec.checker.behaviour import Behaviour, default_limits
+from vere_spec.checker.confidence import needed_for, wilson_upper
+from vere_spec.checker.domain import Points
+from vere_spec.checker.metrics import Drift, measure_drift
+from vere_spec.checker.reading import Reading
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
 from vere_spec.network.model import Model
@@ -22,8 +28,11 @@ from vere_spec.repairer.vere.engine import INTERVALS
 from vere_spec.repairer.vere.head import cut
 from vere_spec.repairer.vere.intervals import RULES
 from vere_spec.repairer.vere.score import Lead
+from vere_spec.verifier.collect import fingerprints
 
 HELD_OUT_SHARE = 0.2
+LEAST_HELD_OUT = 60
+"""Up to half of a small file is held out, since fewer samples than this show little."""
 NO_CLASS = -1
 EVIDENT = 0.1
 """The share of the triggered samples that must go to one wrong class for that to be taken as the target."""
@@ -50,6 +59,8 @@ class BackdoorResult:
     triggered_accuracy_after: float
     layer: int
     neurons: tuple[Neuron, ...]
+    drift: Drift | None = None
+    """On the held-out clean samples that the original got right."""
     proved: bool = False
     output: Path | None = None
     message: str = ""
@@ -69,11 +80,15 @@ def backdoor(
     target: int | None = None,
     test_clean: PathLike | None = None,
     test_poisoned: PathLike | None = None,
+    label_column: ColumnNames = (),
+    skip_column: ColumnNames = (),
     layer: int | None = None,
     intervals: int = INTERVALS,
     rule: str = "ideal",
     max_attack_success: float = 10.0,
     max_accuracy_loss: float = 5.0,
+    min_agreement: float | None = None,
+    min_class_agreement: float | None = None,
     timeout: float | None = None,
     seed: int = 0,
     progress: Progress | None = None,
@@ -81,13 +96,16 @@ def backdoor(
     """Write a model in which the trigger in the `poisoned` samples no longer leads to the `target` class.
 
     All files hold true labels. Without its `test_` file, a fifth of `clean` or `poisoned` is held out for measuring.
-    Nothing is written if the held-out samples miss `max_attack_success` (percent) or `max_accuracy_loss` (points).
+    Nothing is written unless they show, with confidence, at most `max_attack_success` (percent), and that the clean
+    samples which were right stay so: in each class, and `min_agreement` (100 less `max_accuracy_loss`) percent in all.
     """
     started, budget = time.monotonic(), Budget.of(timeout, progress=progress)
     require_choice("rule", rule, tuple(RULES))
     require_range("intervals", intervals, 1, 256)
     require_range("max-attack-success", max_attack_success, 0, 100)
     require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
+    require_range("min-agreement", min_agreement, 0, 100)
+    require_range("min-class-agreement", min_class_agreement, 0, 100)
     require_range("seed", seed, 0)
     require_range("timeout", timeout, 0)
     original, output = Model.load(Path(model)), Path(output)
@@ -98,8 +116,9 @@ def backdoor(
     head = cut(original, layer)
 
     budget.report("Running the layers in front")
-    normal, held_normal = _read_and_split(original, Path(clean), test_clean, seed)
-    triggered, held_triggered = _read_and_split(original, Path(poisoned), test_poisoned, seed)
+    columns = as_columns(label_column, skip_column)
+    normal, held_normal = _read_and_split(original, Path(clean), test_clean, columns, seed)
+    triggered, held_triggered = _read_and_split(original, Path(poisoned), test_poisoned, columns, seed)
     normal, triggered = _features(head.front, normal, Path(clean)), _features(head.front, triggered, Path(poisoned))
     network = head.site.network
     _check_accuracy(Path(clean), network(normal.x), normal.labels)
@@ -117,8 +136,15 @@ def backdoor(
         repaired = original.with_network(changed, original=network)
 
     budget.report("Measuring on held-out samples")
-    accuracy_before, attack_before, unharmed = _measure(original, held_normal, attacks, target)
-    accuracy, attack, recovered = _measure(repaired, held_normal, attacks, target)
+    right, hits = _hits(original, held_normal, attacks, target), _hits(repaired, held_normal, attacks, target)
+    accuracy_before, attack_before, unharmed, accuracy, attack, recovered = (
+        100 * float(h.mean()) for h in right + hits
+    )
+    agreement = 100 - max_accuracy_loss if min_agreement is None else min_agreement
+    kept, name = held_normal[right[0]] if right[0].any() else held_normal, Path(test_clean or clean).name
+    domain = Points.split(kept.x, None, 0, seed, f"{name} (held out, and right before)")
+    limits = default_limits(domain).with_options(agreement, min_class_agreement, None, None)
+    drift = measure_drift(original, repaired, (), Behaviour(domain, Reading(("argmax",)), limits), seed)
     result = BackdoorResult(
         "removed" if neurons else "unchanged",
         target,
@@ -134,18 +160,19 @@ def backdoor(
         recovered,
         head.layer,
         tuple(Neuron(head.layer, *pair) for pair in neurons.items()),
+        drift,
     )
-    if missed := _shortfall(result, max_attack_success, max_accuracy_loss):
+    if missed := _shortfall(result, max_attack_success, max_accuracy_loss, sure=agreement > 0):
         advice = "a longer --timeout" if budget.spent else "more samples or another --layer"
-        result = replace(result, status="unknown" if budget.spent else "failed", message=f"{missed}. Try {advice}.")
+        result = replace(result, status="unknown" if budget.spent else "failed", message=f"{missed} Try {advice}.")
     else:
         repaired.save(output)
         result = replace(result, output=output, message="" if neurons else "No neuron needed changing.")
     return replace(result, seconds=time.monotonic() - started)
 
 
-def _read(model: Model, path: Path) -> Samples:
-    data = read_data(path, model.runtime.inputs)
+def _read(model: Model, path: Path, columns: Columns) -> Samples:
+    data = read_data(path, model.runtime.inputs, columns)
     if data.y is None:
         raise InputError(f"{path}: holds no labels. Add each sample's true class as y, or as a last column.")
     with np.errstate(over="ignore"):
@@ -155,17 +182,19 @@ def _read(model: Model, path: Path) -> Samples:
     return Samples(x, class_labels(path, data.y, model.runtime.outputs))
 
 
-def _read_and_split(model: Model, path: Path, test: PathLike | None, seed: int) -> tuple[Samples, Samples]:
+def _read_and_split(
+    model: Model, path: Path, test: PathLike | None, columns: Columns, seed: int
+) -> tuple[Samples, Samples]:
     """The samples to repair on, and others to measure on. Two files of one length are split alike."""
-    shown = _read(model, path)
+    shown = _read(model, path, columns)
     if test is None:
         order = np.random.default_rng(seed).permutation(len(shown.x))
-        count = round(HELD_OUT_SHARE * len(order))
+        count = max(round(HELD_OUT_SHARE * len(order)), min(LEAST_HELD_OUT, len(order) // 2))
         held, shown = shown[order[:count]], shown[order[count:]]
     else:
-        held = _read(model, Path(test))
-    seen = {hash(row.tobytes()) for row in shown.x}
-    held = held[np.flatnonzero([hash(row.tobytes()) not in seen for row in held.x])]
+        held = _read(model, Path(test), columns)
+    distinct, firsts = np.unique(fingerprints(held.x), return_index=True)
+    held = held[np.sort(firsts[~np.isin(distinct, fingerprints(shown.x))])]
     if not len(held.x):
         raise InputError(f"{test or path}: leaves no sample to measure on that the repair does not see. Give more.")
     return shown, held
@@ -205,18 +234,25 @@ def _outside_class(path: Path, samples: Samples, target: int) -> Samples:
     return samples[samples.labels != target]
 
 
-def _measure(model: Model, normal: Samples, attacks: Samples, target: int) -> list[float]:
-    """Accuracy, attack success and accuracy under attack, in percent. A NaN output counts against the model."""
+def _hits(model: Model, normal: Samples, attacks: Samples, target: int) -> tuple[np.ndarray, ...]:
+    """Which clean samples are right, which attacks succeed, and which are right. A NaN counts against the model."""
     outputs = (model.runtime(samples.x) for samples in (normal, attacks))
     on_normal, on_attacks = (np.where(np.isnan(y).any(axis=1), NO_CLASS, y.argmax(axis=1)) for y in outputs)
-    hits = on_normal == normal.labels, np.isin(on_attacks, (target, NO_CLASS)), on_attacks == attacks.labels
-    return [100 * float(part.mean()) for part in hits]
+    return on_normal == normal.labels, np.isin(on_attacks, (target, NO_CLASS)), on_attacks == attacks.labels
 
 
-def _shortfall(result: BackdoorResult, max_attack_success: float, max_accuracy_loss: float) -> str:
+def _shortfall(result: BackdoorResult, max_attack_success: float, max_accuracy_loss: float, sure: bool) -> str:
+    """Unless it must be `sure`, the attack success is taken as measured, and the accuracy has no limit."""
     attack, lost = result.attack_success_after, result.accuracy_before - result.accuracy_after
+    over = f"over --max-attack-success {max_attack_success:g}"
     if round(attack, 9) > max_attack_success:
-        return f"Attack success is still {attack:.2f}%, over --max-attack-success {max_attack_success:g}"
-    if round(lost, 9) > max_accuracy_loss:
-        return f"Accuracy fell by {lost:.2f} points, over --max-accuracy-loss {max_accuracy_loss:g}"
-    return ""
+        return f"Attack success is still {attack:.2f}%, {over}."
+    bound = 100 * wilson_upper(attack / 100, result.attack_samples)
+    if sure and 0 < max_attack_success < bound:
+        return (
+            f"Attack success is {attack:.2f}%, but on {result.attack_samples:,} held-out samples it may be "
+            f"{bound:.1f}%, {over}. Even with no success, {needed_for(max_attack_success / 100):,} are needed."
+        )
+    if sure and round(lost, 9) > max_accuracy_loss:
+        return f"Accuracy fell by {lost:.2f} points, over --max-accuracy-loss {max_accuracy_loss:g}."
+    return f"On the clean samples: {result.drift.shortfall}" if result.drift and result.drift.shortfall else ""

@@ -13,6 +13,7 @@ from vere_spec.checker.domain import Boxes, Domain, Points
 from vere_spec.checker.guess import guess_domain
 from vere_spec.checker.reading import RANKINGS, read_decision
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
 from vere_spec.files.data import read_data
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
@@ -28,6 +29,7 @@ def make_domain(
     properties: Sequence[Property],
     domain: PathLike | None,
     data: PathLike | None,
+    columns: Columns,
     seed: int,
     shown: float,
 ) -> Domain:
@@ -35,7 +37,7 @@ def make_domain(
     if domain is not None and data is not None:
         raise InputError("give either --domain or --data, not both")
     if data is not None:
-        points = read_data(Path(data), model.runtime.inputs)
+        points = read_data(Path(data), model.runtime.inputs, columns)
         return Points.split(points.x, points.y, shown, seed, Path(data).name)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.api.behaviour import make_behaviour, make_domain
-from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_settings, start_clock
+from vere_spec.api.inputs import ColumnNames, PathLike, Paths, as_columns, as_paths, load, make_settings, start_clock
 from vere_spec.api.results import EXIT_CODES, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
 from vere_spec.checker.metrics import Drift, measure_drift, measure_safety
@@ -21,6 +21,8 @@ from vere_spec.spec.property import Property
 from vere_spec.verifier.decide import check_sizes, decide_all, find_violations
 from vere_spec.verifier.falsifier import affordable
 
+GUESSED = "what it changed is measured on a guess at the inputs; pass --data to measure it on real rows"
+
 
 def check(
     original: PathLike,
@@ -29,6 +31,8 @@ def check(
     keep: Paths = (),
     domain: PathLike | None = None,
     data: PathLike | None = None,
+    label_column: ColumnNames = (),
+    skip_column: ColumnNames = (),
     decision: str | None = None,
     min_agreement: float | None = None,
     min_class_agreement: float | None = None,
@@ -52,10 +56,13 @@ def check(
     check_sizes(new, read[0])
     given = read[: len(paths)]
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
-    behaviour = make_behaviour(old, given, make_domain(old, given, domain, data, seed, shown=0), decision, *limits)
+    columns = as_columns(label_column, skip_column)
+    behaviour = make_behaviour(
+        old, given, make_domain(old, given, domain, data, columns, seed, shown=0), decision, *limits
+    )
     own = {}
     if counterexamples is not None:
-        x = read_data(Path(counterexamples), old.runtime.inputs).x.astype(old.runtime.input_type)
+        x = read_data(Path(counterexamples), old.runtime.inputs, columns).x.astype(old.runtime.input_type)
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
 
     budget = start_clock(new, read, timeout, threads, progress)
@@ -68,6 +75,8 @@ def check(
     result = measured(result, old, new, read, drift, own, witnesses, None, seed, budget)
     if drift.shortfall:
         result = replace(result, message=drift.shortfall, exit_code=1)
+    elif drift.guessed:
+        result = replace(result, message=GUESSED)
     return replace(
         result,
         status="missed" if result.exit_code else "passed",

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.property import Property
@@ -19,12 +20,17 @@ from vere_spec.verifier.proof import Device, Settings
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+ColumnNames = str | int | Iterable[str | int]
 
 
 def as_paths(*given: Paths | None) -> list[Path]:
     """Paths and lists of paths as one list, without repeats."""
     groups = ([item] if isinstance(item, str | os.PathLike) else item or () for item in given)
     return list(dict.fromkeys(Path(path) for group in groups for path in group))
+
+
+def as_columns(labels: ColumnNames, skipped: ColumnNames) -> Columns:
+    return Columns(*(tuple(map(str, [c] if isinstance(c, str | int) else c)) for c in (labels, skipped)))
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -8,10 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from vere_spec.api.inputs import PathLike, as_paths, layer_number, require_choice, require_range
+import numpy as np
+
+from vere_spec.api.behaviour import make_behaviour
+from vere_spec.api.inputs import (
+    ColumnNames,
+    PathLike,
+    as_columns,
+    as_paths,
+    layer_number,
+    require_choice,
+    require_range,
+)
 from vere_spec.budget import Budget, Progress
-from vere_spec.checker.reading import RANKINGS, Ranking
+from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.domain import Points
+from vere_spec.checker.metrics import measure_drift
+from vere_spec.checker.reading import RANKINGS, Rule, read_decision, sign_threshold
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
+from vere_spec.files.data import Data
 from vere_spec.files.writing import check_output
 from vere_spec.network.model import Model
 from vere_spec.patcher import wishes
@@ -22,6 +38,7 @@ from vere_spec.patcher.split import EXPECTED_STEPS
 from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.minimal import Norm
+from vere_spec.verifier.collect import fingerprints
 
 LARGEST_NUMBER = 2**32
 
@@ -40,8 +57,11 @@ def patch(
     step: float | None = None,
     reach: int = 2 * EXPECTED_STEPS,
     keep_points: PathLike | None = None,
+    data: PathLike | None = None,
+    label_column: ColumnNames = (),
+    skip_column: ColumnNames = (),
     biases: bool = False,
-    decision: Ranking | None = None,
+    decision: Rule | None = None,
     tolerance: float | None = None,
     timeout: float | None = None,
     seed: int = 0,
@@ -51,21 +71,27 @@ def patch(
 
     It changes the last layer, or `layer`, or the last layer and those in `split` (3M-DNN, on a grid of `reach` steps
     of `step` each way). `keep_points` keep their decisions. With `tolerance`, `y` holds outputs rather than labels.
+    The result's `drift` says what changed on the rows of `data`.
     """
     started, budget = time.monotonic(), search_clock(timeout, progress)
     require_choice("norm", norm, get_args(Norm))
     require_choice("strategy", strategy, tuple(STRATEGIES))
-    require_choice("decision", decision, (*get_args(Ranking), None))
+    require_choice("decision", decision, (*get_args(Rule), None))
     for name, value in ("margin", margin), ("step", step), ("tolerance", tolerance), ("seed", seed), ("reach", reach):
         require_range(name, value, 0, LARGEST_NUMBER)
     if layer is not None and split:
         raise InputError("--layer changes one layer and --split several. Give only one of them.")
     original, output = Model.load(Path(model)), Path(output)
-    check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points)])
+    check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points, data)])
     nodes = _nodes(original, layer, split)
-    wanted = _wanted(original, Path(points), prop, decision, tolerance, margin)
-    rules = (decision or "argmax",) if decision or prop is None else RANKINGS
-    kept = [] if keep_points is None else wishes.keeping(original, Path(keep_points), rules, tolerance)
+    columns, rules = as_columns(label_column, skip_column), _rules(original, decision, labelled=prop is None)
+    given = wishes.read_points(Path(points), original, columns)
+    wanted, kept = _wanted(original, Path(points), given, prop, next(iter(rules), None), tolerance, margin), []
+    if keep_points is not None:
+        x = wishes.read_points(Path(keep_points), original, columns).x
+        kept = wishes.keeping(original, Path(keep_points), x, rules, tolerance)
+    stated = decision or ("none" if tolerance is not None else next(iter(rules), None) if prop is None else None)
+    behaviour = None if data is None else _behaviour(original, Path(data), columns, given, stated, seed)
     failed = len(failing_points(original, wanted))
     counts = len(wanted.x), len(kept[0].x) if kept else 0, failed
     patched: Model | None = original
@@ -74,6 +100,7 @@ def patch(
         search = Search(original, Demands.join([wanted, *kept]), nodes, biases, strategy, step, reach, seed)
         patched, result = search.run(PatchResult("unknown", norm, *counts), budget, exact=margin is not None)
     if patched is not None:
+        result = replace(result, drift=measure_drift(original, patched, (), behaviour, seed) if behaviour else None)
         patched.save(output)
         result = replace(result, output=output, cost=result.written_cost if margin is None else result.cost)
     return replace(result, upper_bound=result.cost, seconds=time.monotonic() - started)
@@ -93,15 +120,36 @@ def _nodes(model: Model, layer: int | None, split: Sequence[int]) -> list[int]:
     return sorted(set(nodes))
 
 
+def _rules(model: Model, decision: Rule | None, labelled: bool) -> tuple[Rule, ...]:
+    """The decisions that labels name, and that kept points keep."""
+    if decision == "sign" or (decision and model.runtime.outputs > 1):
+        return read_decision(model, (), decision, None, None).rules
+    if model.runtime.outputs == 1:
+        return ("sign",) if sign_threshold(model) else ()
+    return ("argmax",) if labelled else RANKINGS
+
+
+def _behaviour(model: Model, path: Path, columns: Columns, given: Data, decision: str | None, seed: int) -> Behaviour:
+    """On the rows of `path` other than the `given` points, which are meant to change."""
+    rows = wishes.read_points(path, model, columns)
+    others = ~np.isin(fingerprints(rows.x), fingerprints(given.x))
+    if not others.any():
+        raise InputError(f"{path}: holds only the points to patch. Give other rows, to see what else changes.")
+    domain = Points.split(rows.x[others], None if rows.y is None else rows.y[others], 0, seed, path.name)
+    return make_behaviour(
+        model, (), domain, decision if model.runtime.outputs > 1 or decision in ("sign", "none") else None
+    )
+
+
 def _wanted(
     model: Model,
     points: Path,
+    data: Data,
     prop: PathLike | None,
-    decision: Ranking | None,
+    decision: Rule | None,
     tolerance: float | None,
     margin: float | None,
 ) -> Demands:
-    data = wishes.read_points(points, model)
     if prop is not None:
         demands = wishes.avoiding(model, Path(prop), data.x, margin or 0.0)
     elif data.y is None:
@@ -109,5 +157,5 @@ def _wanted(
     elif tolerance is not None:
         demands = wishes.near(model, points, data.x, data.y, tolerance, margin or 0.0)
     else:
-        demands = wishes.labelled(model, points, data, decision or "argmax", margin or 0.0)
+        demands = wishes.labelled(model, points, data, decision, margin or 0.0)
     return replace(demands, ties=demands.ties & (margin == 0))

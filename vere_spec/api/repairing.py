@@ -10,10 +10,12 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from vere_spec.api.behaviour import DATA_SHOWN, make_behaviour, make_domain
-from vere_spec.api.comparison import measured
+from vere_spec.api.comparison import GUESSED, measured
 from vere_spec.api.inputs import (
+    ColumnNames,
     PathLike,
     Paths,
+    as_columns,
     as_paths,
     layer_number,
     load,
@@ -45,6 +47,8 @@ def repair(
     keep: Paths = (),
     domain: PathLike | None = None,
     data: PathLike | None = None,
+    label_column: ColumnNames = (),
+    skip_column: ColumnNames = (),
     decision: str | None = None,
     min_agreement: float | None = None,
     min_class_agreement: float | None = None,
@@ -68,7 +72,10 @@ def repair(
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given = read[: len(paths)]
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
-    behaviour = make_behaviour(old, given, make_domain(old, given, domain, data, seed, DATA_SHOWN), decision, *limits)
+    columns = as_columns(label_column, skip_column)
+    behaviour = make_behaviour(
+        old, given, make_domain(old, given, domain, data, columns, seed, DATA_SHOWN), decision, *limits
+    )
     path = _output_path(old, output, [prop.path for prop in read] + as_paths(domain, data))
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     budget = start_clock(old, read, timeout, threads, progress)
@@ -114,9 +121,11 @@ def _written(result: RepairResult, unchanged: bool) -> RepairResult:
         state = "already holds" if verdict == "holds" else "has no known violation"
         message = f"the model {state}, and is written unchanged"
         return replace(result, verdict=verdict, status="unchanged", message=message, exit_code=0)
+    remarks = [GUESSED] if result.drift and result.drift.guessed else []
     if verdict == "holds":
-        return replace(result, verdict=verdict, status="repaired", exit_code=0)
-    message = "the best model is written, but it " + ("still violates" if verdict == "violated" else "is not proved")
+        return replace(result, verdict=verdict, status="repaired", message="".join(remarks), exit_code=0)
+    state = "still violates" if verdict == "violated" else "is not proved"
+    message = "; ".join([f"the best model is written, but it {state}", *remarks])
     return replace(result, verdict=verdict, status="unproved", message=message, exit_code=int(verdict == "violated"))
 
 

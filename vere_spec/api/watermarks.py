@@ -11,11 +11,12 @@ from typing import get_args
 
 import numpy as np
 
-from vere_spec.api.inputs import PathLike, require_choice
+from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice
 from vere_spec.api.patching import search_clock
 from vere_spec.budget import Progress
 from vere_spec.checker.reading import Ranking, decide
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
@@ -89,6 +90,8 @@ def watermark(
     norm: Norm = "linf",
     together: int | None = None,
     data: PathLike | None = None,
+    label_column: ColumnNames = (),
+    skip_column: ColumnNames = (),
     decision: Ranking = "argmax",
     timeout: float | None = None,
     progress: Progress | None = None,
@@ -100,14 +103,14 @@ def watermark(
     if not marks:
         raise InputError("Give at least one file of marks.")
     original = Model.load(Path(model))
-    network = _scores(original)
-    files = [(Path(path), *_labelled_layer(original, network, Path(path), decision)) for path in marks]
+    network, columns = _scores(original), as_columns(label_column, skip_column)
+    files = [(Path(path), *_labelled_layer(original, network, Path(path), columns, decision)) for path in marks]
     for path, _, labels in files:
         if together is not None and not 0 < together <= len(labels):
             raise InputError(f"{path}: holds {len(labels)} marks, so --together must be 1 to that, not {together}.")
     accuracy, before, count = None, None, 0
     if data is not None:
-        layer, truth = _labelled_layer(original, network, Path(data), decision, needs_labels=True)
+        layer, truth = _labelled_layer(original, network, Path(data), columns, decision, needs_labels=True)
         accuracy, count = _accuracy(layer, truth, decision), len(truth)
         before = accuracy(layer.unchanged)
     study = _Study(accuracy, together)
@@ -132,9 +135,9 @@ def _scores(model: Model) -> Network:
 
 
 def _labelled_layer(
-    model: Model, network: Network, path: Path, rule: Ranking, needs_labels: bool = False
+    model: Model, network: Network, path: Path, columns: Columns, rule: Ranking, needs_labels: bool = False
 ) -> tuple[Layer, np.ndarray]:
-    data = read_points(path, model)
+    data = read_points(path, model, columns)
     if data.y is None and needs_labels:
         raise InputError(f"{path}: holds no true labels, so no accuracy can be measured. Add them as y.")
     labels = decide(network(data.x), rule) if data.y is None else class_labels(path, data.y, network.outputs)

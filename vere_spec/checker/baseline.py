@@ -58,7 +58,9 @@ class Baseline:
                 yield Group(part, rule, index, points[decisions[points] == index], 1 - limits.class_agreement / 100)
         if self.behaviour.reading.values:
             y = self.y[points].astype(float)
-            for index, variance in enumerate(np.maximum(y.var(axis=0), np.square(FLAT * np.abs(y).mean(axis=0) + 1e-15))):
+            for index, variance in enumerate(
+                np.maximum(y.var(axis=0), np.square(FLAT * np.abs(y).mean(axis=0) + 1e-15))
+            ):
                 yield Group(part, None, index, points, limits.deviation, float(variance))
 
     def losses(self, after: np.ndarray) -> Iterator[np.ndarray]:

@@ -109,5 +109,5 @@ class Points:
 def _near(x: np.ndarray, origins: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A smoothed bootstrap of `x[origins]`. Its steps are differences of rows, so they follow the data's shape."""
     first, second = rng.integers(len(x), size=(2, len(origins)))
-    reach = np.exp(rng.uniform(*np.log(REACH), (len(origins), 1))) / np.sqrt(2)
+    reach = REACH[0] * (REACH[1] / REACH[0]) ** rng.random((len(origins), 1)) / np.sqrt(2)
     return np.clip(x[origins] + reach.astype(x.dtype) * (x[first] - x[second]), x.min(axis=0), x.max(axis=0))

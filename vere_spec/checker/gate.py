@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.verifier.falsifier import affordable
 
-NEAR_POINTS = 10_000
+NEAR_POINTS = 20_000
+MANY_ROWS = 1000
+"""A class that so many rows lack is too rare to look for near them."""
 GIVE_DATA = "Pass --data with some real rows, or --domain with the inputs' ranges"
 OPTIONS = {
     "agreement": "--min-agreement",
@@ -129,7 +132,11 @@ def worst_figures(
 
 def _estimates(behaviour: Behaviour, seen: Comparison, least: int) -> dict[tuple[Rule | None, int | None], _Estimate]:
     """No sample shows that nothing at all changes, so an allowance of zero is judged by the sample itself."""
-    baseline, rows, found = Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least), seen.part.rows, {}
+    baseline, rows, found = (
+        Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least),
+        seen.part.rows,
+        {},
+    )
     for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
         value = group.figure(float(losses.mean()))
         bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points]))
@@ -156,15 +163,14 @@ def _on_rows(
         part = points.near_held_out(origins, count, rng)
         return _estimates(behaviour, Comparison.of(old, new, properties, part), 1)
 
-    found = _estimates(behaviour, rows, 1)
-    overall = near(rng.permutation(len(rows.before)), count)
+    found, overall = _estimates(behaviour, rows, 1), cache(lambda: near(rng.permutation(len(rows.before)), count))
     for key, own in found.items():
         if own.value <= own.group.allowed < own.bound:
             is_class = own.group.rule and own.group.index is not None
-            if other := (near(own.group.points, count // 10) if is_class else overall).get(key):
+            if other := (near(own.group.points, max(200, count // 10)) if is_class else overall()).get(key):
                 found[key] = own._replace(bound=min(own.bound, max(own.value, other.bound)))
-    unseen = (each for key, each in overall.items() if key not in found and len(each.group.points) >= LEAST_CLASS)
-    return [*found.values(), *unseen]
+    unseen = overall().items() if len(rows.before) < MANY_ROWS and behaviour.rules else ()
+    return [*found.values(), *(e for key, e in unseen if key not in found and len(e.group.points) >= LEAST_CLASS)]
 
 
 def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
@@ -180,7 +186,9 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
     count = affordable(model.function, NEAR_POINTS, least=1000)
     if isinstance(domain, Guess):
         if not domain.own:
-            return f"the first layer does not show where the model's inputs lie, so a guess is no evidence. {GIVE_DATA}."
+            return (
+                f"the first layer does not show where the model's inputs lie, so a guess is no evidence. {GIVE_DATA}."
+            )
         y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
         for rule in behaviour.rules if behaviour.limits_decisions else ():
             if (np.bincount(behaviour.decide(y, rule)) >= LEAST_CLASS).sum() < 2:

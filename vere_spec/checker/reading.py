@@ -16,6 +16,7 @@ from vere_spec.spec.region import Condition
 Ranking = Literal["argmin", "argmax"]
 Rule = Literal["argmin", "argmax", "sign"]
 RANKINGS: tuple[Ranking, ...] = ("argmin", "argmax")
+SIGN: tuple[Rule, ...] = ("sign",)
 LABELS_READ = 2000
 _LAYOUT_ONLY = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
@@ -67,8 +68,7 @@ def read_decision(
     model: Model, properties: Sequence[Property], stated: str | None, x: np.ndarray | None, labels: np.ndarray | None
 ) -> Reading:
     """From the best evidence that there is. Where none tells, every plausible reading."""
-    outputs, head = model.runtime.outputs, _last_operator(model)
-    threshold = 0.5 if head == "Sigmoid" else 0.0
+    outputs, head, threshold = model.runtime.outputs, _last_operator(model), sign_threshold(model)
     if stated == "none":
         return Reading((), True, threshold=threshold)
     if stated:
@@ -81,7 +81,7 @@ def read_decision(
         rule, predicted = _rule_of_labels(y, classes, threshold), _are_values(y, labels)
         if classes is not None and outputs == 1:  # a regressor may have been fitted to 0 and 1
             regressor = predicted and head != "Sigmoid"
-            return Reading(("sign",) * bool(rule or not regressor), regressor, "the labels", threshold)
+            return Reading(SIGN * bool(rule or not regressor), regressor, "the labels", threshold)
         if rule or predicted:
             return Reading((rule,) if rule else (), not rule, "the labels", threshold)
 
@@ -92,14 +92,18 @@ def read_decision(
     if head in ("Softmax", "LogSoftmax") and outputs > 1:
         return Reading(("argmax",), False, f"the last {head}")
     if head == "Sigmoid" and outputs == 1:  # a bound elsewhere than at a half may be on a value, such as a throttle
-        return Reading(("sign",), not all(at_threshold), "the last Sigmoid", threshold)
+        return Reading(SIGN, not all(at_threshold), "the last Sigmoid", threshold)
     if outputs == 1:
-        return Reading(("sign",) * any(at_threshold), True, "the property")
+        return Reading(SIGN * any(at_threshold), True, "the property")
     return Reading(RANKINGS * (compares or not conditions), bounds or not compares, "the property")
 
 
 def possible_rules(outputs: int) -> tuple[Rule, ...]:
-    return RANKINGS if outputs > 1 else ("sign",)
+    return RANKINGS if outputs > 1 else SIGN
+
+
+def sign_threshold(model: Model) -> float:
+    return 0.5 if _last_operator(model) == "Sigmoid" else 0.0
 
 
 def _last_operator(model: Model) -> str:

@@ -54,20 +54,23 @@ REPAIR = (
     flag("--proof/--no-proof", "--no-proof writes the best model without proving it.", default=True),
     flag("--rewrite-region", "Repair even where every point violates."),
 )
-MIN_AGREEMENT = option(
-    "--min-agreement", "PERCENT", "Of decisions; 0 ends all limits on them. [default: 95; guessed 97.5]", float
-)
-MIN_CLASS_AGREEMENT = option("--min-class-agreement", "PERCENT", "In each class. [default: 85; guessed 90]", float)
 LIMITS = (
-    MIN_AGREEMENT,
-    MIN_CLASS_AGREEMENT,
+    option("--min-agreement", "PERCENT", "Decisions to keep; 0 for no limits. [default: 95; guessed 97.5]", float),
+    option("--min-class-agreement", "PERCENT", "The same in each class. [default: 85; guessed 90]", float),
     option("--max-deviation", "D", "Of any output, over its spread. [default: 0.12; guessed 0.08]", float),
     option("--max-accuracy-loss", "POINTS", "On labelled --data. [default: 3]", float),
+)
+COLUMNS = (
+    option("--label-column", "COLUMN", "A CSV's labels, by name or number; repeatable.", str, multiple=True),
+    option(
+        "--skip-column", "COLUMN", "A CSV's column that is no input, such as an id; repeatable.", str, multiple=True
+    ),
 )
 BEHAVIOUR = (
     option("--keep", "PROP", "Another property that must hold afterwards; repeatable.", multiple=True),
     option("--domain", "BOX.vnnlib", "The inputs on which behaviour is kept."),
     option("--data", "FILE", "Points on which behaviour is kept: .npz, .npy or CSV."),
+    *COLUMNS,
     choice("--decision", "argmin|argmax|sign|none", "How the outputs are used. [default: from the evidence]"),
     *LIMITS,
 )

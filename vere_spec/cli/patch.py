@@ -7,6 +7,7 @@ from typing import Any
 import vere_spec
 from vere_spec.cli.console import run
 from vere_spec.cli.options import (
+    COLUMNS,
     LAYER,
     MODEL,
     NORM,
@@ -44,8 +45,10 @@ class _PatchCommand(Command):
     option("--step", "S", "The grid's spacing. [default: from the model]", float),
     option("--reach", "N", "The grid's steps on each side of zero.", int, 12),
     option("--keep-points", "FILE", "Inputs that must keep their decision."),
+    option("--data", "FILE", "Other rows, on which to report what changed."),
+    *COLUMNS,
     flag("--biases", "Let biases change too."),
-    choice("--decision", "argmin|argmax", "Which output wins. [default: argmax; with PROP, keep both]"),
+    choice("--decision", "argmin|argmax|sign", "Which output wins. [default: argmax; with PROP, keep both]"),
     option("--tolerance", "D", "y holds outputs, not labels: meet them, and kept ones, to within D.", float),
     option("--timeout", "SECONDS", "Take the best so far after this long. [default: search for 10 s more]", float),
     *(SEED, *PRINTING),
@@ -69,6 +72,7 @@ def patch(**settings: Any) -> None:
     NORM,
     option("--together", "K", "Also remove the K cheapest marks at once.", int),
     option("--data", "FILE", "Labelled points, to measure the accuracy lost."),
+    *COLUMNS,
     choice("--decision", "argmin|argmax", "Which output wins.", "argmax"),
     option("--timeout", "SECONDS", "Give up after this long.", float),
     *PRINTING,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from vere_spec.checker.metrics import Drift
 from vere_spec.repairer.minimal import Norm
 
 
@@ -39,6 +40,8 @@ class PatchResult:
     last_layer_cost: float | None = None
     """With `split`: the cost of changing the last layer alone."""
     grid_points: int = 0
+    drift: Drift | None = None
+    """What changed on `data`. It is reported, and fails no patch."""
     output: Path | None = None
     message: str = ""
     seconds: float = 0.0

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from vere_spec.checker.reading import Ranking, decide
+from vere_spec.checker.reading import Rule, decide, sign_threshold
 from vere_spec.errors import InputError
+from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, class_labels, read_data
 from vere_spec.files.reading import read_text
 from vere_spec.network.model import Model
-from vere_spec.network.operators import Sigmoid
 from vere_spec.repairer.demands import Demands
 from vere_spec.spec.formula import Atom, Formula, Junction
 from vere_spec.spec.meaning import Query
@@ -22,9 +22,9 @@ from vere_spec.spec.vnnlib import read_condition
 from vere_spec.verifier.collect import fingerprints
 
 
-def read_points(path: Path, model: Model) -> Data:
+def read_points(path: Path, model: Model, columns: Columns) -> Data:
     """In float64, but as the model sees them: rounded to its input type."""
-    data = read_data(path, model.runtime.inputs)
+    data = read_data(path, model.runtime.inputs, columns)
     with np.errstate(over="ignore"):
         x = data.x.astype(model.runtime.input_type).astype(float)
     finite = np.isfinite(x).all(axis=1) & np.isfinite(model(x)).all(axis=1)
@@ -33,16 +33,16 @@ def read_points(path: Path, model: Model) -> Data:
     return Data(x, data.y)
 
 
-def labelled(model: Model, path: Path, data: Data, rule: Ranking, margin: float) -> Demands:
+def labelled(model: Model, path: Path, data: Data, rule: Rule | None, margin: float) -> Demands:
     outputs = model.runtime.outputs
-    if outputs > 1:
-        return Demands.deciding(_consistent_labels(path, data, outputs), rule, data.x, outputs, margin)
-    if not _is_binary(model):
+    if rule == "sign":
+        return Demands.on_side(data.x, _consistent_labels(path, data, 2), sign_threshold(model), margin)
+    if rule is None:
         raise InputError(
             f"{path}: the model has one output and no classes. Pass --tolerance to take y as the wanted outputs, "
-            "or give a property."
+            "--decision sign if its sign is the class, or give a property."
         )
-    return Demands.on_side(data.x, _consistent_labels(path, data, 2), 0.5, margin)
+    return Demands.deciding(_consistent_labels(path, data, outputs), rule, data.x, outputs, margin)
 
 
 def _consistent_labels(path: Path, data: Data, classes: int) -> np.ndarray:
@@ -86,20 +86,17 @@ def _is_strict(formula: Formula) -> bool:
     return not isinstance(formula, Atom) or not formula.outputs or formula.strict
 
 
-def keeping(model: Model, path: Path, rules: tuple[Ranking, ...], tolerance: float | None) -> list[Demands]:
+def keeping(model: Model, path: Path, x: np.ndarray, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
     """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
-    x = read_points(path, model).x
-    y = model.runtime.replay(x)
+    y, threshold = model.runtime.replay(x), sign_threshold(model)
     if tolerance is not None:
         return [near(model, path, x, y, tolerance, 0.0)]
-    if model.runtime.outputs > 1:
-        parts = [Demands.deciding(decide(y, rule), rule, x, y.shape[1], 0.0) for rule in rules]
-    elif _is_binary(model):
-        parts = [Demands.on_side(x, y[:, 0] > 0.5, 0.5, 0.0)]
-    else:
+    if not rules:
         raise InputError(f"{path}: the model makes no decision to keep. Pass --tolerance to keep its outputs instead.")
+    parts = [
+        Demands.on_side(x, decide(y, rule, threshold), threshold, 0.0)
+        if rule == "sign"
+        else Demands.deciding(decide(y, rule), rule, x, y.shape[1], 0.0)
+        for rule in rules
+    ]
     return [replace(part, margin=np.where(part.slack(y) > 0, 0.0, -np.inf)) for part in parts]
-
-
-def _is_binary(model: Model) -> bool:
-    return isinstance(model.network.nodes[-1].operator, Sigmoid)

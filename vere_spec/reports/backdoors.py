@@ -25,9 +25,14 @@ def backdoor_rows(result: BackdoorResult) -> list[tuple[str, ...]]:
     accuracy = map(percent, (result.accuracy_before, result.accuracy_after))
     attack = map(percent, (result.attack_success_before, result.attack_success_after))
     recovered = map(percent, (result.triggered_accuracy_before, result.triggered_accuracy_after))
+    classes = [figure for figure in result.drift.figures if figure.kind == "class"] if result.drift else []
     return [
         ("", "before", "after", "held-out samples"),
         ("Accuracy", *accuracy, f"{result.accuracy_samples:,} clean"),
+        *(
+            ("  worst class", "100.00%", percent(f.value), f"{f.samples:,} of class {f.index} that were right")
+            for f in classes
+        ),
         ("Attack success", *attack, f"{result.attack_samples:,} triggered, not class {result.target}"),
         ("Accuracy with the trigger", *recovered, "the same"),
     ]

@@ -76,7 +76,7 @@ class Call:
     def settings(self) -> dict[str, Any]:
         """The arguments that are not files."""
         files = {*_MODELS, *_OTHERS, "output", "networks", "folder"}
-        return {name: value for name, value in self.arguments.items() if name not in files and value is not None}
+        return {name: value for name, value in self.arguments.items() if name not in files and value not in (None, ())}
 
     def paths(self, *names: str) -> list[Path]:
         return as_paths(*map(self.arguments.get, names))

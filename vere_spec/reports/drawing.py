@@ -85,9 +85,9 @@ def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels
 
 def _fill_decisions(panels: Sequence[Axes], ticks: list[np.ndarray], cut: Slice, labels: Labels, rule: Rule) -> list:
     outputs = np.stack(cut.outputs)
-    decisions = decide(outputs.reshape(-1, outputs.shape[-1]), rule).reshape(outputs.shape[:-1])
+    decisions = decide(outputs.reshape(-1, outputs.shape[-1]), rule, labels.threshold).reshape(outputs.shape[:-1])
     present = np.unique(decisions)
-    shades = np.arange(outputs.shape[-1])
+    shades = np.arange(max(2, outputs.shape[-1]))
     if len(shades) > len(SHADES):
         shades[present] = np.minimum(np.arange(len(present)), len(SHADES) - 1)
     for panel, grid in zip(panels, decisions, strict=True):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vere_spec.api.inputs import load, make_behaviour
-from vere_spec.checker.behaviour import Rule, decide
+from vere_spec.api.behaviour import DATA_SHOWN, make_domain
+from vere_spec.api.inputs import as_columns, load
 from vere_spec.checker.domain import Boxes, Domain
+from vere_spec.checker.reading import Rule, decide, sign_threshold
+from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.plain import plain
 from vere_spec.network.model import Model
@@ -60,7 +62,7 @@ def sections(call: Call, result: Any) -> list[Section]:
     facts = plain(result)
     violated = [Path(found["path"]) for found in _violations(facts)]
     return [
-        _section(path.name, partial(_pictures, call, facts, model, output, path))
+        _section(path.name, partial(_pictures, call, facts, model, output, path, call.paths("properties")))
         for path in list(dict.fromkeys(violated or call.paths("properties")))[:MAX_PICTURED]
     ]
 
@@ -98,30 +100,43 @@ def _row_pictures(call: Call, row: Row, folder: Path) -> Iterator[Picture]:
     name = Path(_violations(row.result)[0]["path"]).name.removesuffix(".gz")
     named = (path for path in (*properties, *call.paths("keep")) if path.name.removesuffix(".gz") == name)
     output = folder / row.repaired if row.repaired else None
-    return _pictures(call, row.result, model, output, next(named, properties[0]))
+    return _pictures(call, row.result, model, output, next(named, properties[0]), properties)
 
 
-def _pictures(call: Call, facts: dict[str, Any], model: Path, output: Path | None, path: Path) -> Iterator[Picture]:
-    """`facts` is the result as `--json` has it."""
+def _pictures(
+    call: Call, facts: dict[str, Any], model: Path, output: Path | None, path: Path, given: Sequence[Path]
+) -> Iterator[Picture]:
+    """`facts` is the result as `--json` has it. `given` are the properties to which a guessed domain was fitted."""
     old, (prop,) = load(model, [path])
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
-    titles = _titles(output)
-    labels, seed, data = labels_of(model), call.arguments["seed"], call.arguments.get("data")
-    rng, box = np.random.default_rng(seed), call.arguments.get("domain") or (None if data else labels.domain)
-    domain = make_behaviour(old, [prop], box, data, None, 0, None, seed, shown=0).domain
-    rule = _rule(call.arguments.get("decision") or labels.rule, facts)
+    titles, labels, rng = _titles(output), labels_of(model), np.random.default_rng(call.arguments["seed"])
+    rule = _rule(call.arguments.get("decision"), labels, facts)
+    labels = replace(labels, threshold=sign_threshold(old), rule=rule) if rule == "sign" else labels
+    box = call.arguments.get("domain") or labels.domain
+    frame = make_domain(old, (), box, None, Columns(), 0, 0) if box else None
 
     subject = models[-1] if _witness(models[-1], prop, facts["properties"]) else old
     witness = _witness(subject, prop, _violations(facts))
     centre = worst_point(subject, prop, witness, rng)
-    plane = cut(models, prop, centre, subject, domain.regions if box and isinstance(domain, Boxes) else ())
+    plane = cut(models, prop, centre, subject, frame.regions if isinstance(frame, Boxes) else ())
     yield _slice_picture(plane, titles, labels, rule, "repaired" if subject is not old else "original" * bool(output))
 
     x = sample_regions(prop.regions, affordable(old.function, SAMPLES // min(4, len(prop.regions)), least=200), rng)
     margins = [prop.margin(x, model(x)) for model in models]
     yield _margin_picture(margins, titles, "random points of the region", "violating", centre.margin)
     if output:
-        yield _change_picture(old, models[1], domain, labels, rule, rng)
+        yield _change_picture(old, models[1], _measured_domain(call, old, given), labels, rule, rng)
+
+
+def _columns(call: Call) -> Columns:
+    return as_columns(call.arguments["label_column"], call.arguments["skip_column"])
+
+
+def _measured_domain(call: Call, model: Model, given: Sequence[Path]) -> Domain:
+    """The one that the figures rest on."""
+    box, data, shown = call.arguments["domain"], call.arguments["data"], 0 if call.name == "check" else DATA_SHOWN
+    properties = () if box or data else load(model.path, given)[1]
+    return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown)
 
 
 def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) -> list[float] | None:
@@ -132,10 +147,10 @@ def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) ->
     return None
 
 
-def _rule(stated: Any, facts: dict[str, Any]) -> Rule | None:
-    """Where the user states no decision, that of the headline agreement."""
-    if stated:
-        return None if stated == "none" else stated
+def _rule(stated: Any, labels: Labels, facts: dict[str, Any]) -> Rule | None:
+    """Where the user states no decision and the model is not a known one, that of the headline agreement."""
+    if stated or labels.rule:
+        return None if stated == "none" else stated or labels.rule
     agreements = (facts.get("drift") or {}).get("agreements", ())
     return next((each["rule"] for each in agreements if each["overall"]["percent"] == facts["agreement"]), None)
 
@@ -151,7 +166,8 @@ def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, rule: Ru
         values = (f"{each.name} {float(each.physical(value)):.6g} {each.unit}".strip() for each, value in fixed)
         caption += f" Held fixed: {', '.join(values)}."
     if rule and len(plane.axes) == 2:
-        caption += f" Colours show which is the {'lowest' if rule == 'argmin' else 'highest'} output."
+        shown = {"argmin": "which is the lowest output", "argmax": "which is the highest output"}
+        caption += f" Colours show {shown.get(rule, f'on which side of {labels.threshold:g} the output is')}."
     draw, wide = partial(drawing.draw_slice, cut=plane, titles=titles, labels=labels, rule=rule), len(titles) > 1
     return Picture(drawing.render(draw, drawing.WIDE if wide else drawing.HALF), "A slice", caption, wide)
 
@@ -169,13 +185,14 @@ def _change_picture(
     old: Model, new: Model, domain: Domain, labels: Labels, rule: Rule | None, rng: np.random.Generator
 ) -> Picture:
     count = affordable(old.function, SAMPLES, least=200)
-    x = domain.held_out(count, rng)[0][:count]
+    x = np.concatenate([part.x for part in domain.held_out(count, rng)])[:count]
     before, after, where = old(x), new(x), f"points, drawn from {domain.description}"
     mappable = 2 <= x.shape[1] <= FEW_INPUTS
-    if rule and not mappable:
-        return _transition_picture(decide(before, rule), decide(after, rule), labels, where)
     if rule:
-        change = decide(before, rule) != decide(after, rule)
+        was, now = (decide(y, rule, labels.threshold) for y in (before, after))
+        if not mappable:
+            return _transition_picture(was, now, labels, where)
+        change = was != now
         title, caption = "Changed decisions", f"{int(change.sum()):,} of {len(x):,} {where}."
     else:
         change = np.abs(after - before).max(axis=1)
@@ -197,7 +214,7 @@ def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator
     runtimes = [Model.load(path).runtime for path in (model, output) if path]
     titles = _titles(output)
     for name, kind in (("poisoned", "triggered"), ("clean", "clean")):
-        data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs)
+        data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs, _columns(call))
         assert data.y is not None
         chosen = np.random.default_rng(call.arguments["seed"]).permutation(len(data.x))[: SAMPLES // 10]
         truth = class_labels(model, data.y, runtimes[0].outputs)[chosen]

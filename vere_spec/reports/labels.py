@@ -40,11 +40,15 @@ class Labels:
     decisions: tuple[str, ...] = ()
     rule: Rule | None = None
     domain: Path | None = None
+    threshold: float = 0.0
+    """Where `sign` changes."""
 
     def input(self, index: int) -> Quantity:
         return self.inputs[index] if self.inputs else Quantity(f"X_{index}")
 
     def decision(self, index: int) -> str:
+        if self.rule == "sign":
+            return f"Y_0 {'>' if index else '≤'} {self.threshold:g}"
         return self.decisions[index] if self.decisions else f"Y_{index}"
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from vere_spec.api.watermarks import MarkSet, WatermarkResult
 from vere_spec.patcher.result import PatchResult
-from vere_spec.reports.text import Lines, headline, line, percent, table
+from vere_spec.reports.terminal import drift_note, drift_rows
+from vere_spec.reports.text import Lines, headline, line, paragraph, percent, table
 
 NORM_NAMES = {"linf": "L-infinity", "l1": "L1"}
 
@@ -20,6 +21,15 @@ def patch_lines(result: PatchResult) -> Lines:
         rows = [(change.layer, f"{change.weights:,}", _number(change.cost)) for change in result.layers]
         yield line()
         yield from table([("layer", "weights changed", "cost"), *rows], range(3), header=True)
+    if result.drift and result.status == "patched":
+        yield line()
+        yield from table(drift_rows(result.drift), right=(1,))
+        yield from paragraph(drift_note(result.drift))
+        if missed := next((figure for figure in result.drift.figures if not figure.meets(figure.value)), None):
+            value = missed.text(missed.value)
+            yield line(f"  `repair` would refuse this: {missed.subject} is {value}. Try --keep-points.", "yellow")
+    elif result.status == "patched":
+        yield line("  What else changed is not measured; pass --data to see.", "dim")
 
 
 def _patch_rows(result: PatchResult) -> Iterator[tuple[str, str]]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
-from vere_spec.checker.metrics import Share
-from vere_spec.reports.text import Lines, counted, headline, line, percent, table
+from vere_spec.checker.metrics import Drift, Share
+from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
 
 SHOWN_VALUES = 12
 SHOWN_NEURONS = 10
@@ -48,13 +48,13 @@ def repair_lines(result: RepairResult) -> Lines:
         yield line(f"  {result.message}")
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
-    if result.status == "missed" and (result.message or result.verdict == "violated"):
+    if result.status == "missed" and ((result.drift and result.drift.shortfall) or result.verdict == "violated"):
         yield line("  Run `vere-spec repair` on the original, with the same properties and limits.", "dim")
     if result.status == "unchanged" or not result.drift:
         return
     yield line()
     yield from table(metric_rows(result), right=(1,))
-    yield line(f"  Behaviour is measured on {result.drift.domain}.", "dim")
+    yield from paragraph(drift_note(result.drift))
     if result.changes:
         rows = [(c.layer, c.neurons, f"{c.parameters:,}", f"{c.largest:.3g}", f"{c.total:.3g}") for c in result.changes]
         yield line()
@@ -85,21 +85,43 @@ def demo_lines(result: RepairResult) -> Lines:
 def metric_rows(result: RepairResult) -> Iterator[tuple[str, str, str]]:
     """Each metric's name, value and sample."""
 
-    def row(name: str, share: Share, unit: str) -> tuple[str, str, str]:
-        return name, percent(share.percent), f"of {share.samples:,} {unit}"
-
     if safety := result.safety:
-        yield row("RSR", safety.rsr, "counterexamples of the repair's own")
-        yield row("Generalization", safety.generalization, "fresh counterexamples")
-        yield row("Drawdown", safety.drawdown, "safe points")
-    if drift := result.drift:
-        for agreement in drift.agreements:
-            yield row(f"Agreement ({agreement.rule})", agreement.overall, "points")
-            yield row("  rarer decisions", agreement.minority, "outside the commonest class")
-            yield row("  outside the region", agreement.outside, "points")
-            yield row("  inside the region", agreement.inside, "points")
-        deviation = "n/a" if drift.deviation is None else f"{drift.deviation:.3g}"
-        yield "Output deviation", deviation, f"on {drift.deviation_samples:,} points outside the region"
-        if drift.accuracy_before and drift.accuracy_after:
-            yield row("Accuracy before", drift.accuracy_before, "labelled points")
-            yield row("Accuracy after", drift.accuracy_after, "labelled points")
+        yield _row("RSR", safety.rsr, "counterexamples of the repair's own")
+        yield _row("Generalization", safety.generalization, "fresh counterexamples")
+        yield _row("Drawdown", safety.drawdown, "safe points")
+    if result.drift:
+        yield from drift_rows(result.drift)
+
+
+def drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
+    points, figures = "guessed points" if drift.guessed else "points", {(f.kind, f.rule): f for f in drift.figures}
+    for agreement in drift.agreements:
+        yield _row(f"Agreement ({agreement.rule})", agreement.overall, points)
+        if drift.guessed and (worst := figures.get(("agreement", agreement.rule))):
+            yield "  worst part", percent(worst.value), f"of {worst.samples:,} {points}: {worst.part}"
+        if worst := figures.get(("class", agreement.rule)):
+            yield "  worst class", percent(worst.value), f"of {worst.samples:,} {points} of class {worst.index}"
+        yield _row("  rarer decisions", agreement.minority, "outside the commonest class")
+        if agreement.inside.samples:
+            yield _row("  outside the region", agreement.outside, points)
+            yield _row("  inside the region", agreement.inside, "points")
+    if worst := figures.get(("deviation", None)):
+        yield (
+            "Output deviation",
+            f"{worst.value:.3g}",
+            f"of the spread of Y_{worst.index}, on {worst.samples:,} {points}",
+        )
+    if drift.accuracy_before and drift.accuracy_after:
+        yield _row("Accuracy before", drift.accuracy_before, "labelled points")
+        yield _row("Accuracy after", drift.accuracy_after, "labelled points")
+
+
+def drift_note(drift: Drift) -> str:
+    read = (
+        "" if drift.decision_from == "--decision" else f" How the outputs are used is read from {drift.decision_from}."
+    )
+    return f"Behaviour is measured on {drift.domain}.{read}"
+
+
+def _row(name: str, share: Share, unit: str) -> tuple[str, str, str]:
+    return name, percent(share.percent), f"of {share.samples:,} {unit}"

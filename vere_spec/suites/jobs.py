@@ -62,9 +62,9 @@ class Row:
 
     @property
     def agreement(self) -> dict[str, Any]:
-        """Of the decision that the repair kept best; empty if there is none."""
+        """Of the decision that the repair kept worst; empty if there is none."""
         agreements = ((self.result or {}).get("drift") or {}).get("agreements", ())
-        return max(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default={})
+        return min(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default={})
 
     @property
     def shares(self) -> list[Share]:

@@ -27,8 +27,8 @@ class Damage:
     """For each rule, the gap below which all gaps count alike."""
 
     def __getitem__(self, chosen: np.ndarray) -> Damage:
-        arrays = self.x, self.outputs, self.stiffness, self.weights
-        return Damage(*(array[chosen] for array in arrays), self.rules, self.scales)
+        x, outputs, stiffness, weights = (each[chosen] for each in (self.x, self.outputs, self.stiffness, self.weights))
+        return Damage(x, outputs, stiffness, weights, self.rules, self.scales)
 
     def thinned(self, rng: np.random.Generator) -> Damage:
         """About `ANCHORS` of the points: mostly those that weigh much or lie near a boundary, weighted to match."""

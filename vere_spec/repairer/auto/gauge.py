@@ -107,7 +107,9 @@ def _weights(
             weight *= 1 if group.index is None else CLASS_WEIGHT
             on_decisions[group.points, rules.index(group.rule)] += weight / max(group.allowed, 1e-4)
         else:
-            on_values[group.points, group.index] += weight / max(group.allowed, 1e-4) ** 2 / max(group.variance, flat[group.index])
+            on_values[group.points, group.index] += (
+                weight / max(group.allowed, 1e-4) ** 2 / max(group.variance, flat[group.index])
+            )
     if not baseline.groups:
         on_decisions += floor[:, None]
         on_values += floor[:, None] * (not rules)

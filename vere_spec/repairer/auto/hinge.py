@@ -20,23 +20,22 @@ class HingeFitter:
 
     def fit(
         self, quiet: np.ndarray, costs: np.ndarray, loud: np.ndarray, heights: np.ndarray, unused: list[int]
-    ) -> tuple[np.ndarray, float, np.ndarray]:
-        """`a` and `b` with `loud @ a + b >= heights`, for which `costs @ values ** 2` is about least, and the values.
+    ) -> tuple[np.ndarray, float]:
+        """`a` and `b` with `loud @ a + b >= heights`, for which `costs @ relu(quiet @ a + b) ** 2` is about least.
 
-        Those are `relu(quiet @ a + b)`. `a` is zero in the `unused` columns.
+        `a` is zero in the `unused` columns.
         """
         for _ in range(3):
             rows = np.flatnonzero(self._watched & (costs > 0))
             a = _slopes(quiet[rows], costs[rows], loud, heights)
             a[unused] = 0
             b = float((heights - loud @ a).max())
-            values = np.maximum(quiet @ a.astype(quiet.dtype) + b, 0)
-            harms = costs * values**2
+            harms = costs * np.maximum(quiet @ a.astype(quiet.dtype) + b, 0) ** 2
             if harms[~self._watched].sum() <= 0.2 * harms.sum():
                 break
             missed = np.flatnonzero(~self._watched & (harms > 0))
             self._watched[missed[np.argsort(-harms[missed])[:WATCHED]]] = True
-        return a, b, values
+        return a, b
 
 
 def _slopes(quiet: np.ndarray, weights: np.ndarray, loud: np.ndarray, heights: np.ndarray) -> np.ndarray:

@@ -78,14 +78,14 @@ class LocalRepair:
     def has_room(self) -> bool:
         return self._layout is not None
 
-    def grow(self, enough: float) -> None:
+    def grow(self, enough: float, pieces: bool = True) -> None:
         """Add faces and pieces while each gains more than its neuron loses, or until `enough` of the limits is used."""
         assert self._layout
         network, harms = self._fitted(self._layout)
         least, start, detours = self._gauge.used(network), self._layout, 0
         while least > enough and detours < 2 and not self._task.budget.spent:
             trials = []
-            for patches in self._larger(start.patches, harms):
+            for patches in self._larger(start.patches, harms, pieces):
                 if layout := self._laid_out(patches):
                     network, found = self._fitted(layout)
                     trials.append((self._gauge.used(network), layout, found))
@@ -97,16 +97,23 @@ class LocalRepair:
             detours = 0 if used < GAIN * least else detours + 1
             if not detours:
                 self._layout, least = start, used
-            import os
-            if os.environ.get("V"): print("  faces", [(p.faces, len(p.centres)) for p in start.patches], [t[0] for t in trials])
 
     def solve(self) -> Network:
         """Fitted to the points that the targets have now."""
         assert self._layout
         return self._fitted(self._layout)[0]
 
-    def raise_to_bound(self, targets: Sequence[Target]) -> bool:
-        """Strengthen the corrections until one pass of CROWN proves each of these targets. False if it never does."""
+    def raise_to_bound(self, targets: Sequence[Target], enough: float) -> bool:
+        """Strengthen the corrections until one pass of CROWN proves each of these targets. False if it never does.
+
+        A stronger correction reaches further, so it may need more faces.
+        """
+        if not self._raise(targets):
+            return False
+        self.grow(enough, pieces=False)
+        return self._raise(targets)
+
+    def _raise(self, targets: Sequence[Target]) -> bool:
         from vere_spec.repairer.auto.certify import bound_shortfalls
 
         task = self._task
@@ -130,7 +137,7 @@ class LocalRepair:
         normals, limits = (normals / spreads[:, None]).astype(self._gauge.x.dtype), limits / spreads + RAMP / 10
         return _Patch(owner, _pushes(region.condition.on_outputs), normals, limits, region.lower[None])
 
-    def _larger(self, patches: list[_Patch], harms: list[np.ndarray]) -> Iterator[list[_Patch]]:
+    def _larger(self, patches: list[_Patch], harms: list[np.ndarray], pieces: bool) -> Iterator[list[_Patch]]:
         """The patch that does most harm, with the face that shields most of it, and with another piece."""
         from scipy.cluster.vq import kmeans
 
@@ -141,7 +148,7 @@ class LocalRepair:
             faces = *patch.faces, int(shielded.argmax())
             yield [replace(each, faces=faces) if each is patch else each for each in patches]
         x = self._task.targets[patch.owner].counterexamples[:512] / self._spreads
-        if len(x) > len(patch.centres):
+        if pieces and len(x) > len(patch.centres):
             centres = kmeans(x, len(patch.centres) + 1, iter=2, rng=self._task.rng)[0] * self._spreads
             yield [replace(each, centres=centres) if each is patch else each for each in patches]
 
@@ -149,7 +156,10 @@ class LocalRepair:
         """None if there are no patches, or if they need too many neurons."""
         chain, body = self._chain, self._body
         faces, sums = sum(len(patch.faces) for patch in patches), sum(bool(patch.faces) for patch in patches)
-        counts = [*[faces, *[sums] * len(chain)][: len(chain) - 2], sum(len(p.pushes) * len(p.centres) for p in patches)]
+        counts = [
+            *[faces, *[sums] * len(chain)][: len(chain) - 2],
+            sum(len(p.pushes) * len(p.centres) for p in patches),
+        ]
         if not patches or any(n > SPARED * body.nodes[node].size for n, node in zip(counts, chain, strict=False)):
             return None
         parameters, freed = self._spare.free(counts)
@@ -171,7 +181,9 @@ class LocalRepair:
     def _fitted(self, layout: _Layout) -> tuple[Network, list[np.ndarray]]:
         """The corrected network, and for each patch about how much damage it does at each of the gauge's points."""
         hidden, last = self._chain[-2:]
-        weight, bias, outgoing = map(np.copy, (*layout.network.parameters(hidden), layout.network.weighted(last).weight))
+        weight, bias, outgoing = map(
+            np.copy, (*layout.network.parameters(hidden), layout.network.weighted(last).weight)
+        )
         features, unused, harms = self._gauge.values(layout.network, hidden - 1), iter(layout.freed[-1]), []
         for patch, distances in zip(layout.patches, layout.distances, strict=True):
             reached, harm = ~patch.beyond(self._gauge.x), np.zeros(len(features))
@@ -181,9 +193,10 @@ class LocalRepair:
                 pieces = np.square(offsets).sum(axis=2).argmin(axis=1)
                 for piece in range(len(patch.centres)):
                     if (own := (pieces == piece) & (heights > 0)).any():
-                        a, b, values = self._hinges.fit(features, costs, loud[own], heights[own], distances)
-                        harm, heights = harm + costs * values**2, heights - np.maximum(loud @ a + b, 0)
+                        a, b = self._hinges.fit(features, costs, loud[own], heights[own], distances)
                         neuron, raised = next(unused), self._raised[self._task.targets[patch.owner]]
+                        heights = heights - np.maximum(loud @ a + b, 0)
+                        harm += costs * np.maximum(features @ a.astype(features.dtype) + b + raised, 0) ** 2
                         weight[neuron], bias[neuron], outgoing[:, neuron] = a, b + raised, patch.pushes[number]
                         weight[neuron, distances] = -((loud @ a).max() + b + raised) / RAMP
             harms.append(harm)

@@ -1,4 +1,4 @@
-"""The default method's strategy: the output layer alone where that is cheap, and hidden neurons too where it is not."""
+"""The default method's strategy: the output layer alone if that is cheap, then a local correction, then all layers."""
 
 from __future__ import annotations
 
@@ -10,26 +10,25 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.gauge import Emphasis, sample_gauge
 from vere_spec.repairer.auto.freeing import dense_layers, every_neuron, significant_neurons
+from vere_spec.repairer.auto.gauge import Emphasis, sample_gauge
 from vere_spec.repairer.auto.lift import Lift, cheap_lifts
 from vere_spec.repairer.auto.local import LocalRepair
-from vere_spec.repairer.auto.spare import relu_chain
 from vere_spec.repairer.auto.margins import Margins, Points, split_off_activation
 from vere_spec.repairer.auto.metric import can_change
 from vere_spec.repairer.auto.settle import Settler
 from vere_spec.repairer.auto.shape import Shaper
+from vere_spec.repairer.auto.spare import relu_chain
 from vere_spec.repairer.task import Neuron, Proposal, Target, Task
 from vere_spec.verifier.falsifier import FEW_INPUTS
 
-import os
-CHEAP = float(os.environ.get("CHEAP", 0.1))
+CHEAP = 0.1
 """Beyond this share of an allowance, the output layer alone costs too much."""
-CLEARANCE = float(os.environ.get("CLEAR", 0.6))
-"""Longer attempts are made only until each figure has used less than this share of its allowance."""
+CLEARANCE = 0.6
+"""Further attempts are made until every figure is within this share of its allowance. The gate needs the rest."""
 WIDENING = 3
 OUT_OF_REACH = 8
-"""After two attempts, damage this many times over that is not worth a third."""
+"""After two attempts, damage this many times over the allowance is not worth a third."""
 ATTEMPTS = (80, 1.0), (200, 3.0), (500, 3.0), (500, 5.0)
 """The steps of each attempt at reshaping, and how long they are."""
 
@@ -39,34 +38,37 @@ class _Candidate:
     body: Network
     settler: Settler
     """What adjusts it to new weak points."""
-    lost: float
+    used: float
     """The largest share of an allowance that it uses; infinite if some point lacks its margin."""
     neurons: tuple[Neuron, ...] = ()
     is_local: bool = False
     """Whether it is the local correction, which is fitted afresh to new weak points."""
 
 
+def _least(*candidates: _Candidate) -> _Candidate:
+    return min(candidates, key=lambda candidate: candidate.used)
+
+
 class Auto:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._original, self._tail = split_off_activation(task.network)
+        self._original, tail = split_off_activation(task.network)
         layers = [node for node in self._original.layers if can_change(self._original, node)]
         self._layers = [node for node in layers if task.options.layer in (None, task.network.layers.index(node) + 1)]
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
-        self._margins = Margins(task.targets, self._tail)
-        self._emphasis: Emphasis = {}
-        self._gauge = sample_gauge(task, self._original, self._tail)
+        self._margins, self._gauge = Margins(task.targets, tail), sample_gauge(task, self._original, tail)
         self._damage = self._gauge.damage(0.005, {}, task.rng).thinned(task.rng)
-        self._best = _Candidate(self._original, self._settler(self._original), np.inf)
-        self._plain = self._best
-        """The best candidate that is not the local correction. Reshaping starts from it."""
+        self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
+        """`_plain` is the best but for the local correction. Reshaping starts from it."""
+        self._chain = [] if task.options.layer else relu_chain(self._original)
+        """The layers for a local correction, until one has been tried."""
+        self._local: LocalRepair | None = None
         self._bounded: list[Target] = []
         self._lifts: list[Lift] = []
         self._unlifted: Counter[Target] = Counter()
         """How often a proof stalled and no lift was found."""
-        self._local: LocalRepair | None = None
-        self._tried_local = False
+        self._emphasis: Emphasis = {}
         self._attempts, self._unshaped = 0, self._original
 
     def propose(self) -> Proposal | None:
@@ -76,44 +78,42 @@ class Auto:
                 self._ease_proof(target)
         self._best = self._refitted(self._best.settler)
         self._plain = self._plain if self._best.is_local else self._best
-        if self._best.lost > CHEAP and not self._tried_local:
+        hopeless = [target for target in task.targets if target.needs_bound]
+        if self._chain and (hopeless or self._best.used > CHEAP):
             self._try_local()
-        if hopeless := [target for target in task.targets if target.needs_bound]:
+        if hopeless:
             self._bound(hopeless)
         while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
-            self._best = min(self._reshaped(), self._best, key=lambda candidate: candidate.lost)
-            if os.environ.get("V"): print(" reshaped", self._best.lost)
-        if os.environ.get("V"): print("used", self._best.lost, self._best.is_local, [t.margin for t in task.targets])
+            self._best = _least(self._reshaped(), self._best)
         if not self._best.settler.satisfied:  # there may be room for a repair, but not for the margins
             self._best = self._with_margins(task.targets, 1 / 32)
         if not self._best.settler.satisfied:
             return None
         network = task.network.with_layers_of(self._best.body, self._layers)
-        return Proposal(network, self._best.neurons, doubtful=self._best.lost > 1)
+        return Proposal(network, self._best.neurons, doubtful=self._best.used > 1)
 
     def _try_local(self) -> None:
-        task, chain, self._tried_local = self._task, relu_chain(self._original), True
-        if not os.environ.get("NOLOCAL") and chain and set(chain) <= set(self._layers):
-            task.budget.report("Building a local correction")
-            local = LocalRepair(task, self._original, chain, self._margins, self._gauge, self._damage)
-            if local.has_room:
-                local.grow(CHEAP)
-                self._local = local
-                self._best = min(self._corrected(), self._best, key=lambda candidate: candidate.lost)
+        self._task.budget.report("Fitting a local correction")
+        local = LocalRepair(self._task, self._original, self._chain, self._margins, self._gauge, self._damage)
+        self._chain = []
+        if local.has_room:
+            local.grow(CHEAP)
+            self._local = local
+            self._best = _least(self._corrected(), self._best)
 
     def _corrected(self) -> _Candidate:
         """The output layer does what the correction leaves, such as mending a kept property."""
         assert self._local
-        like = replace(self._best, neurons=(), is_local=True)
-        return self._settled(self._settler(self._local.solve()), like)
+        return replace(self._settled(self._settler(self._local.solve()), ()), is_local=True)
 
     def _bound(self, targets: list[Target]) -> None:
         """Make the bound itself reach the margin: by a stronger local correction, or else by training."""
         self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *targets])), 0
-        candidates = [self._corrected()] if self._local and self._local.raise_to_bound(self._bounded) else []
-        if not candidates or candidates[0].lost > CLEARANCE:
-            candidates.append(self._reshaped())
-        self._best = min(candidates, key=lambda candidate: candidate.lost)
+        candidates = [self._corrected()] if self._local and self._local.raise_to_bound(self._bounded, CHEAP) else []
+        if not candidates or candidates[0].used > CLEARANCE:
+            self._plain = self._reshaped()
+            candidates.append(self._plain)
+        self._best = _least(*candidates)
 
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
@@ -124,7 +124,7 @@ class Auto:
         self._unlifted[target] += not found
         if not found and self._unlifted[target] >= 2:
             wider = self._with_margins([target], WIDENING)
-            if wider.lost <= min(0.5, 2 * self._best.lost + 0.02 * self._unlifted[target]):
+            if wider.used <= min(CLEARANCE, 2 * self._best.used + 0.02 * self._unlifted[target]):
                 self._best = wider
             else:
                 target.margin /= WIDENING
@@ -135,7 +135,7 @@ class Auto:
         return self._refitted(self._settler(self._best.settler.base))
 
     def _refitted(self, settler: Settler) -> _Candidate:
-        return self._corrected() if self._best.is_local else self._settled(settler, self._best)
+        return self._corrected() if self._best.is_local else self._settled(settler, self._best.neurons)
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._margins, self._damage)
@@ -143,45 +143,43 @@ class Auto:
             settler.add(found)
         return settler
 
-    def _settled(self, settler: Settler, like: _Candidate) -> _Candidate:
+    def _settled(self, settler: Settler, neurons: tuple[Neuron, ...]) -> _Candidate:
         body = settler.solve(self._lifts)
-        lost = self._gauge.used(body) if settler.satisfied else np.inf
-        return replace(like, body=body, settler=settler, lost=lost)
+        return _Candidate(body, settler, self._gauge.used(body) if settler.satisfied else np.inf, neurons)
 
     def _worth_reshaping(self) -> bool:
-        lost = self._best.lost
-        if self._attempts >= 2 and OUT_OF_REACH < lost < np.inf:
+        best, plain = self._best, self._plain
+        if self._attempts >= 2 and min(OUT_OF_REACH, 2 * best.used) < plain.used < np.inf:
             return False
-        return lost > (CLEARANCE if self._attempts or self._best.is_local else CHEAP)
+        return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
 
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them. Each stresses the worst figures."""
-        budget, best, attempt = self._task.budget, self._plain, self._attempts
+        budget, start, attempt = self._task.budget, self._plain, self._attempts
         task = replace(self._task, budget=budget.capped(budget.seconds_left / 2))  # leave time for the proof
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
-        if not attempt and not self._bounded:
-            self._bounded = [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
-        self._emphasis = self._gauge.emphasised(self._emphasis, best.body)
-        share = float(np.clip(best.lost / 20, 0.005, 0.3))
-        damage = self._gauge.damage(share, self._emphasis, task.rng).thinned(task.rng)
         if not attempt:
-            self._unshaped = best.body
-        distance = float(np.nan_to_num(2 * damage.loss(self._unshaped(damage.x))[0], nan=1.0, posinf=1.0)) ** 0.5
+            self._unshaped = start.body
+            self._bounded = self._bounded or [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
+        self._emphasis = self._gauge.emphasised(self._emphasis, start.body)
+        share = float(np.clip(start.used / 20, 0.005, 0.3))
+        damage = self._gauge.damage(share, self._emphasis, task.rng).thinned(task.rng)
 
         neurons: tuple[Neuron, ...] = ()
         if self._bounded:
             from vere_spec.repairer.auto.certify import Certifier
 
-            certifier = Certifier(task, best.settler.base, self._layers, self._bounded, damage)
+            certifier = Certifier(task, start.settler.base, self._layers, self._bounded, damage)
             settler = self._settler(certifier.run(2 * steps))
         else:
             freed = every_neuron(self._original, self._layers)
             if not attempt:
                 freed, neurons = significant_neurons(task, dense_layers(self._original, self._layers), damage.x)
-            shaper = Shaper(task, best.settler.base, freed, self._margins, damage)
+            distance = float(np.nan_to_num(2 * damage.loss(self._unshaped(damage.x))[0], nan=1.0, posinf=1.0)) ** 0.5
+            shaper = Shaper(task, start.settler.base, freed, self._margins, damage)
             settler = self._settler(shaper.run(steps, stride * distance), shaper.found)
         if task.budget.spent:
             self._attempts = len(ATTEMPTS)
-        found = self._settled(settler, replace(best, neurons=neurons))
-        self._plain = min(found, best, key=lambda candidate: candidate.lost) if attempt or not self._bounded else found
+        found = self._settled(settler, neurons)
+        self._plain = _least(found, start)
         return found

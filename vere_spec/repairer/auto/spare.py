@@ -12,8 +12,8 @@ from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.metric import FULL_FACTOR_LIMIT
 
 RIDGE = 1e-7
-import os
-SHORTLIST = int(os.environ.get("SL", 4))
+SHORTLIST = 4
+"""Of the least salient neurons, so many are tried for real."""
 
 
 def relu_chain(body: Network) -> list[int]:
