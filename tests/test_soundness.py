@@ -20,10 +20,14 @@ from vere_spec.bounds.compiled import chain, problem
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.searcher import Searcher
 from vere_spec.budget import Budget
+from vere_spec.network import rewrites
 from vere_spec.network.operators import Relu
 from vere_spec.network.rounding import Rounding
+from vere_spec.spec.typed import RoundedAtom
+from vere_spec.spec.variables import Variables
 from vere_spec.verifier import branching, splitting
 from vere_spec.verifier.batched.goal import Clauses
+from vere_spec.verifier.crosscheck import Replay
 from vere_spec.verifier.proof import Settings
 
 
@@ -103,6 +107,38 @@ def skip_a_batched_branch(patch):
 def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):
     plant(monkeypatch)
     assert any(engine in fault for number in range(100) for fault in Trial(1, number, tmp_path).run().faults)
+
+
+def read_dropped_nodes_as_written(patch):
+    patch.setattr(rewrites, "_is_nearly_identity", lambda call: False)
+
+
+def read_computed_constants_as_written(patch):
+    patch.setattr(rewrites, "_other_constants", lambda *model: [])
+
+
+def read_typed_numbers_as_exact(patch):
+    patch.setattr(Variables, "element_type", lambda *variable: "real")
+
+
+def prove_typed_sums_as_exact(patch):
+    patch.setattr(RoundedAtom, "error", lambda *atom: Fraction(0))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        read_dropped_nodes_as_written,
+        read_computed_constants_as_written,
+        read_typed_numbers_as_exact,
+        prove_typed_sums_as_exact,
+    ],
+)
+def test_the_campaign_catches_a_misreading(plant, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    monkeypatch.setattr(Replay, "refutes", lambda *call: False)
+    trials = (Trial(1, number, tmp_path) for number in range(400))
+    assert any("holds, but" in fault for trial in trials if trial.origin for fault in trial.run().faults)
 
 
 def status(engine, model, region, arithmetic="float"):

@@ -18,10 +18,13 @@ from campaign.graphs import random_model
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
+from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
+from vere_spec.spec.covering import covering
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.verifier import branching, splitting
 from vere_spec.verifier.attacks import referee
+from vere_spec.verifier.crosscheck import Replay
 from vere_spec.verifier.decide import decide
 from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Settings
@@ -32,6 +35,7 @@ REGIONS, FORMULAS = 2, {True: 8, False: 1}
 """For each graph, and for each region of a chain or another graph. Every formula gets three thresholds."""
 MILP_SHARE = {True: 0.15, False: 0.5}
 SECOND_ENGINE_SHARE, FALSIFIER_SHARE, REAL_SHARE = 0.03, 0.1, 0.25
+TYPED_SHARE = 0.25  # of the formulas that are judged in floating point
 FOLDED_SHARE = 0.5  # left to itself, the compiled engine would seldom fold networks this small
 SECONDS = {"compiled": 0.01, "batched": 0.06}
 """For one verdict. Running out gives `unknown`, so a slow machine finds fewer faults but never a false one."""
@@ -55,7 +59,7 @@ class Trial:
         self.rng, self.patience = np.random.default_rng([seed, number]), patience
         self.label, self.path = f"seed {seed}, graph {number}", folder / f"{seed}-{number}.vnnlib"
         self.chain = bool(self.rng.random() < CHAIN_SHARE)
-        self.model, self.badly_scaled = random_model(self.rng, self.chain)
+        self.model, self.badly_scaled, self.origin = random_model(self.rng, self.chain)
         self.tally = Tally()
 
     def count(self, *kinds):
@@ -75,7 +79,7 @@ class Trial:
         self.network, runtime = self.model.network, self.model.runtime
         for _ in range(REGIONS):
             scale = 10.0 ** self.rng.uniform(-3, 3) if self.badly_scaled else 1.0
-            region = random_region(self.rng, runtime.inputs, runtime.outputs, scale)
+            region = random_region(self.rng, runtime.inputs, runtime.outputs, scale, self.origin)
             x = self.sample(region)
             with np.errstate(all="ignore"):
                 y = runtime.replay(x).astype(float)
@@ -98,10 +102,10 @@ class Trial:
     def check_bounds(self, region, x, y):
         """Over a box, and at a single point, where all that is left of a bound is its allowance for rounding."""
         for lower, upper in (region.boxes[0], (x[0], x[0])):
-            low, high = output_bounds(self.network, lower, upper)
+            bounds = np.array([output_bounds(version.network, lower, upper) for version in self.model.versions])
             outputs = y[((lower <= x) & (x <= upper)).all(axis=1)]
             self.count("bounds compared with onnxruntime")
-            if np.isfinite([low, high]).all() and not ((low <= outputs) & (outputs <= high)).all():
+            if np.isfinite(bounds).all() and not any(((a <= outputs) & (outputs <= b)).all() for a, b in bounds):
                 self.fault("onnxruntime's output is outside the batched engine's bounds")
 
     def search(self, formula, x):
@@ -118,7 +122,8 @@ class Trial:
 
     def optimum(self, formula):
         """The MILP's least margin and its input, for a share of the cases where its tolerances can be trusted."""
-        if not self.badly_scaled and milp.is_piecewise_linear(self.network) and self.chance(MILP_SHARE[self.chain]):
+        is_plain = not self.badly_scaled and not self.model.rewritten
+        if is_plain and milp.is_piecewise_linear(self.network) and self.chance(MILP_SHARE[self.chain]):
             try:
                 return milp.least_margin(self.network, formula)
             except milp.TooLarge:
@@ -143,6 +148,8 @@ class Trial:
         order = np.argsort(formula.margins(x, y))
         x, y, size = x[order], y[order], np.abs(y).max() + np.ptp(formula.margins(x, y)) + 1e-30
         least = formula.exact_margin(x[0], y[0])
+        if arithmetic == "float" and self.chance(TYPED_SHARE):
+            formula, optimum = formula.typed(self.rng, self.network.input_type, size), None
         # A float64 run stands in for real arithmetic, so there a point has to violate by more than a hair.
         hair = Fraction(1e-11 * size if arithmetic == "real" else 0)
         step = Fraction(size * 10 ** self.rng.uniform(-9, -3))
@@ -154,7 +161,7 @@ class Trial:
         ):
             moved = formula.shifted(margin - least)
             strictest = moved.shifted(hair)
-            rows = np.flatnonzero(moved.margins(x, y) <= 1e-12 * size)[:4]
+            rows = np.flatnonzero(moved.margins(x, y) <= (1e-12 * size if moved.kind is None else np.inf))[:4]
             bad = x[[row for row in rows if strictest.is_true(x[row], y[row])]]
             truth = "has a known violation" if len(bad) else "may overflow" * overflows
             exact = None if optimum is None else (optimum + float(margin - least)) / max(1.0, size)
@@ -168,10 +175,19 @@ class Trial:
 
     def judge(self, formula, arithmetic, bad, why_unsafe, exact):
         self.path.write_text(formula.text(self.rng))
-        prop, settings = read_property(self.path), Settings(arithmetic, attack=self.chance(FALSIFIER_SHARE))
+        try:
+            prop, settings = read_property(self.path), Settings(arithmetic, attack=self.chance(FALSIFIER_SHARE))
+        except InputError:
+            if formula.kind is None or len(bad):
+                raise
+            self.count("formulas: left empty by their type, so with no case")
+            return
         compiled = all(splitting.applies(self.network, region) for region in prop.regions)
         engine = "compiled" if compiled else "batched"
-        decision = decide(self.model, prop, settings, self.budget(engine))
+        with mock.patch.object(Replay, "refutes", self.watched(engine)):
+            decision = decide(self.model, prop, settings, self.budget(engine))
+        if prop.query:
+            prop = covering(prop, Replay.of(self.model, prop, 0).y, self.model.output_limits)
         verdicts = {engine: (decision.verdict, decision.witness)}
         if compiled and self.chance(SECOND_ENGINE_SHARE):
             verdicts["batched"] = self.batched_verdict(prop, Settings(arithmetic, attack=False))
@@ -192,12 +208,25 @@ class Trial:
         if compiled and len(bad) and not self.stays_open(prop, arithmetic, bad):
             self.fault("compiled: a box with a known violation was closed")
 
+    def watched(self, engine):
+        """The last comparison with onnxruntime would hide a wrong proof, so here it is a fault if it has to act."""
+        refutes = Replay.refutes
+
+        def watch(*arguments):
+            if refuted := refutes(*arguments):
+                self.fault(f"{engine}: proved, but onnxruntime refutes it inside the region")
+            return refuted
+
+        return watch
+
     def describe(self, formula, settings, why_unsafe, exact, verdicts):
         atoms = [atom for clause in formula.clauses for atom in clause]
         self.count(
             "cases",
             f"model: {self.network.input_type}",
             "model: badly scaled" * self.badly_scaled,
+            "model: onnxruntime may rewrite it" * bool(self.model.rewritten),
+            "formula: typed VNN-LIB 2.0" * (formula.kind is not None),
             "formula: several boxes" * (len(formula.boxes) > 1),
             "formula: linear input constraints" * bool(formula.halfspaces),
             "formula: mixed atoms" * any(atom.on_x.any() for atom in atoms),
@@ -216,11 +245,11 @@ class Trial:
 
     def batched_verdict(self, prop, settings):
         budget, proofs = self.budget("batched"), []
-        for region in prop.regions:
+        for version, region in itertools.product(self.model.versions, prop.regions):
             judge = referee(
-                self.model, prop, Falsifier(self.network, region, np.random.default_rng(0), budget), settings
+                version, prop, Falsifier(version.network, region, np.random.default_rng(0), budget), settings
             )
-            proofs.append(branching.prove(self.network, region, judge, settings, budget))
+            proofs.append(branching.prove(version.network, region, judge, settings, budget))
             if proofs[-1].witness:
                 return "violated", proofs[-1].witness
         return "holds" if all(proof.status == "proved" for proof in proofs) else "unknown", None
@@ -228,7 +257,7 @@ class Trial:
     def is_witness(self, formula, prop, x):
         """`x` may stand for a real point that rounds to it. The product names that point, and it is judged here."""
         y, meant = self.model.runtime.replay(x[None])[0].astype(float), [x.astype(float)]
-        for point in filter(None, (region.real_point(x, y) for region in prop.regions)):
+        for point in filter(None, (region.real_point(x, y) for region in prop.regions if formula.kind is None)):
             meant.append(np.array([Fraction(point.input(i)) for i in range(len(x))]))
         return any((point.astype(float).astype(x.dtype) == x).all() and formula.is_true(point, y) for point in meant)
 
@@ -236,8 +265,8 @@ class Trial:
         """Whether each violating input is in a box that the search has not proved, with no referee to end it early."""
         seen = bad.astype(self.network.input_type).astype(float) if arithmetic == "float" else bad
         covered = np.zeros(len(bad), bool)
-        for region in prop.regions:
-            search = splitting.Splitting(self.network, region, arithmetic)
+        for version, region in itertools.product(self.model.versions, prop.regions):
+            search = splitting.Splitting(version.network, region, arithmetic)
             for boxes in [*itertools.islice(search.waves(Budget(threads=1)), 2), search.open]:
                 lower, upper = (search.inputs(end)[:, None] for end in (boxes.lower, boxes.upper))
                 covered |= ((lower <= seen) & (seen <= upper)).all(axis=2).any(axis=0)

@@ -15,6 +15,16 @@ def number(value):
     return str(_EXACT.divide(Decimal(value.numerator), Decimal(value.denominator)))
 
 
+@np.errstate(over="ignore")
+def nearest(value, kind):
+    """The number of that type that is nearest to an exact value. A tie keeps the cast's own choice."""
+    cast = kind.type(float(value))
+    if not np.isfinite(cast):
+        return cast
+    neighbours = [np.nextafter(cast, kind.type(end)) for end in (-np.inf, np.inf)]
+    return min(filter(np.isfinite, [cast, *neighbours]), key=lambda near: abs(Fraction(float(near)) - Fraction(value)))
+
+
 @dataclass(frozen=True)
 class Atom:
     """`on_y @ y + on_x @ x + offset <= 0`, or `< 0`."""
@@ -23,6 +33,8 @@ class Atom:
     on_x: np.ndarray
     offset: Fraction
     strict: bool = False
+    ballast: float = 0.0
+    """Added to both sides. In a floating-point type it absorbs the last digits of the sum."""
 
     def values(self, x, y):
         return y @ self.on_y + x @ self.on_x + float(self.offset)
@@ -31,13 +43,24 @@ class Atom:
         pairs = zip([*self.on_y.tolist(), *self.on_x.tolist()], [*y.tolist(), *x.tolist()], strict=True)
         return sum(Fraction(factor) * Fraction(value) for factor, value in pairs if factor) + self.offset
 
-    def is_true(self, x, y):
-        return self.exact(x, y) < 0 if self.strict else self.exact(x, y) <= 0
+    @np.errstate(all="ignore")
+    def is_true(self, x, y, kind=None):
+        """In exact arithmetic, or from left to right in the type `kind`."""
+        if kind is None:
+            left, right = self.exact(x, y), 0
+        else:
+            pairs = zip([*self.on_y, *self.on_x, self.ballast], [*y, *x, 1], strict=True)
+            left = sum((kind.type(factor) * kind.type(value) for factor, value in pairs if factor), kind.type(0))
+            right = nearest(Fraction(self.ballast) - self.offset, kind)
+        return left < right if self.strict else left <= right
 
-    def text(self, rng):
-        named = [(f"{kind}_{i}", a) for kind, row in (("Y", self.on_y), ("X", self.on_x)) for i, a in enumerate(row)]
-        terms = [name if a == 1 else f"(* {number(a)} {name})" for name, a in named if a]
-        left, right = terms[0] if len(terms) == 1 else f"(+ {' '.join(terms)})", number(-self.offset)
+    def text(self, rng, name):
+        rows = ("Y", self.on_y), ("X", self.on_x)
+        named = [(name.format(letter, i), a) for letter, row in rows for i, a in enumerate(row)]
+        terms = [variable if a == 1 else f"(* {number(a)} {variable})" for variable, a in named if a]
+        terms += [number(self.ballast)] * bool(self.ballast)
+        left = terms[0] if len(terms) == 1 else f"(+ {' '.join(terms)})"
+        right = number(Fraction(self.ballast) - self.offset)
         less, more, opposite = ("<", ">", ">=") if self.strict else ("<=", ">=", ">")
         forms = f"({less} {left} {right})", f"({more} {right} {left})", f"(not ({opposite} {left} {right}))"
         return forms[rng.integers(3)]
@@ -50,6 +73,8 @@ class Formula:
     boxes: list
     halfspaces: list
     clauses: list
+    kind: np.dtype | None = None
+    """The type that it declares in VNN-LIB 2.0. None for a 1.0 file, which is exact."""
 
     def inside(self, x):
         """[points], leaving out those within rounding of a halfspace's edge."""
@@ -65,37 +90,57 @@ class Formula:
         return min(max(atom.exact(x, y) for atom in clause) for clause in self.clauses)
 
     def is_true(self, x, y):
-        in_box = any(((lower <= x) & (x <= upper)).all() for lower, upper in self.boxes)
-        return in_box and any(all(a.is_true(x, y) for a in self.halfspaces + clause) for clause in self.clauses)
+        boxes = self.boxes
+        if self.kind is not None:
+            x, boxes = x.astype(self.kind), np.array(boxes).astype(self.kind)
+        in_box = any(((lower <= x) & (x <= upper)).all() for lower, upper in boxes)
+        return in_box and any(all(a.is_true(x, y, self.kind) for a in self.halfspaces + c) for c in self.clauses)
+
+    def typed(self, rng, kind, size):
+        """As a VNN-LIB 2.0 file. Some atoms get a ballast so large that a sum of this `size` keeps few digits."""
+
+        def loaded(atom):
+            power = np.floor(np.log2(size) + (1 - rng.random() ** 2) * (np.finfo(kind).nmant + 1))
+            fits = np.finfo(kind).minexp < power < np.finfo(kind).maxexp - 2
+            return replace(atom, ballast=rng.choice([-1, 1]) * 2.0**power) if fits and rng.random() < 0.4 else atom
+
+        return replace(self, clauses=[list(map(loaded, clause)) for clause in self.clauses], kind=kind)
 
     def shifted(self, by):
         """With every margin higher by that much."""
         return replace(self, clauses=[[replace(a, offset=a.offset + by) for a in clause] for clause in self.clauses])
 
     def text(self, rng):
+        name = "{}_{}" if self.kind is None else "{}[{}]"
+
         def joined(kind, parts):
             parts = list(parts)
             return parts[0] if len(parts) == 1 and rng.random() < 0.7 else f"({kind} {' '.join(parts)})"
 
         def box(ends):
             pairs = enumerate(zip(*ends, strict=True))
-            return joined("and", (f"(<= {number(low)} X_{i} {number(high)})" for i, (low, high) in pairs))
+            return joined(
+                "and", (f"(<= {number(low)} {name.format('X', i)} {number(high)})" for i, (low, high) in pairs)
+            )
 
         first = self.clauses[0][0]
         names = [f"X_{i}" for i in range(len(first.on_x))] + [f"Y_{i}" for i in range(len(first.on_y))]
-        bad = joined("or", (joined("and", (atom.text(rng) for atom in clause)) for clause in self.clauses))
-        asserts = [joined("or", map(box, self.boxes)), bad, *(atom.text(rng) for atom in self.halfspaces)]
-        lines = [f"(declare-const {name} Real)" for name in names]
+        bad = joined("or", (joined("and", (atom.text(rng, name) for atom in clause)) for clause in self.clauses))
+        asserts = [joined("or", map(box, self.boxes)), bad, *(atom.text(rng, name) for atom in self.halfspaces)]
+        lines = [f"(declare-const {scalar} Real)" for scalar in names]
+        if self.kind is not None:
+            x, y = (f"{self.kind} [{len(row)}]" for row in (first.on_x, first.on_y))
+            lines = ["(vnnlib-version <2.0>)", f"(declare-network net (declare-input X {x}) (declare-output Y {y}))"]
         return "\n".join(lines + [f"(assert {asserts[i]})" for i in rng.permutation(len(asserts))])
 
 
-def random_region(rng, inputs, outputs, scale):
+def random_region(rng, inputs, outputs, scale, origin=0):
     """A formula with no clause yet. Some inputs are fixed, and the first box's centre meets every halfspace."""
     boxes = []
     for _ in range(rng.choice([1, 1, 1, 2])):
         centre, radius = rng.uniform(-1, 1, inputs), rng.uniform(0.1, 1, inputs) * rng.choice([1, 1, 1, 0.03, 1e-6, 0])
         radius *= rng.random(inputs) < 0.85
-        boxes.append((scale * (centre - radius), scale * (centre + radius)))
+        boxes.append((origin + scale * (centre - radius), origin + scale * (centre + radius)))
     lower, upper = boxes[0]
     halfspaces = []
     for _ in range(rng.choice([0, 0, 1, 2]) if inputs > 1 else 0):

@@ -15,6 +15,8 @@ from vere_spec.network.runtime import open_session
 from vere_spec.network.storage import Stored
 
 TYPES = (np.float16, np.float32, np.float64)
+GATE, GATED_SHARE = 16, 0.12
+"""Inputs below the gate give one output. That hides what comes before it from any check outside the region."""
 
 
 class Refused(Exception):
@@ -138,12 +140,14 @@ def gemm(g, x):
 
 
 def matmul(g, x):
+    """onnxruntime can crash the process when it fuses a Transpose of batch axes into a product with a vector."""
     x, size = g.pick(x, g.reshape(x, x.size)), g.pick(1, 3)
+    vectors = len(x.shape) < 3 or all(node.op_type != "Transpose" for node in g.nodes)
     if g.pick(True, False):
         inner = x.shape[-1]
-        return g.node("MatMul", x, g.weights(*g.pick((inner, size), (inner,), (1, inner, size))))
+        return g.node("MatMul", x, g.weights(*g.pick((inner, size), *[(inner,)] * vectors, (1, inner, size))))
     inner = x.shape[-2:][0]
-    return g.node("MatMul", g.weights(*g.pick((size, inner), (inner,), (1, size, inner))), x)
+    return g.node("MatMul", g.weights(*g.pick((size, inner), *[(inner,)] * vectors, (1, size, inner))), x)
 
 
 def image(g, x, rank=None):
@@ -286,6 +290,37 @@ def constant_node(g, x):
     return g.node("Mul", x, g.node("Constant", value=numpy_helper.from_array(np.array(g.values(1), g.dtype))))
 
 
+def nearly_identity(g, x):
+    """float64 arithmetic that would change nothing in float32, and that onnxruntime therefore drops."""
+    if g.dtype != np.float64:
+        return x
+    if g.pick(True, True, False):
+        near_one = 1 + g.pick(-0.5, 1) * 10 ** g.rng.uniform(-11, -7)
+        return g.node(g.pick("Mul", "Div"), x, g.constant(g.pick(near_one, [near_one])))
+    tiny = 10 ** g.rng.uniform(-60, -46)
+    shifted = g.node(g.pick("Add", "Sub"), g.node("Mul", x, g.constant(tiny)), g.constant(tiny * g.rng.uniform(-1, 1)))
+    return g.node("Div", shifted, g.constant(tiny))
+
+
+def computed_constant(g, x, kind=None):
+    """Adds, or scales by, a constant that cancels, so that its value depends on how the runtime rounds on the way."""
+    shape, eps = g.pick((), x.shape[-1:]), float(np.finfo(g.dtype).eps)
+    large, small = g.constant(g.rng.uniform(0.1, 1, shape) / eps), g.constant(g.rng.uniform(-1, 1, shape))
+    if (form := g.pick("sum", "sum", "moved sum", "quotient", "cast")) == "quotient":
+        divisor = g.constant(g.rng.uniform(1, 2, shape))
+        product = g.node("Mul", g.node("Div", g.constant(1.0), divisor), large)
+        rest = g.node("Sub", product, g.node("Div", large, divisor))
+    elif form == "cast":
+        coarse = g.node("Cast", g.constant(g.rng.uniform(1000, 1001, shape), np.float32), to=onnx.TensorProto.FLOAT16)
+        rest = g.node("Sub", g.node("Cast", coarse, to=helper.np_dtype_to_tensor_dtype(g.dtype)), g.constant(1000))
+    else:
+        total = g.node("Add", large, small)
+        for _ in range(g.pick(1, 2) * (form == "moved sum")):
+            total = g.node("Tile", total, g.index([1] * len(shape))) if shape else g.node("Max", total, small)
+        rest = g.node("Sub", total, large)
+    return g.node(kind or g.pick("Add", "Mul"), x, rest)
+
+
 def blocks(g, x):
     x = g.node("DepthToSpace", g.reshape(dense(g, x, 8), 1, 4, 1, 2), blocksize=2)
     return g.node("SpaceToDepth", g.node("Transpose", x, perm=[0, 1, 3, 2]), blocksize=2)
@@ -305,6 +340,8 @@ CHAIN_STEPS = {
     "Cast": cast,
     "Clip": clip,
     "Constant": constant_node,
+    "computed constant": computed_constant,
+    "nearly identity": nearly_identity,
     "Flatten": lambda g, x: g.node("Flatten", x, axis=int(g.rng.integers(len(x.shape) + 1))),
     "Gather": gather,
     "HardSigmoid": lambda g, x: g.node("HardSigmoid", x, **g.pick({}, {"alpha": 1 / 6})),
@@ -344,8 +381,17 @@ FUSED = (
     *(("Pad", second) for second in ("Conv", "MaxPool", "AveragePool")),
     *(("MatMul", second) for second in ("BatchNormalization", "Div, constant")),
     *(("Mul, constant", "MatMul"), ("Transpose", "Gemm"), ("Gemm", "Sum"), ("Relu", "Clip")),
+    ("Transpose", "MatMul"),
 )
 """Pairs that runtimes like to fuse."""
+
+
+def behind_a_gate(g, x):
+    """Steps that onnxruntime rewrites, with no effect on inputs below `GATE`."""
+    for _ in range(g.pick(0, 1, 1, 2)):
+        x = nearly_identity(g, x) if g.dtype == np.float64 else computed_constant(g, x, "Add")
+    x = g.node("Relu", g.node("Sub", x, g.constant(GATE)))
+    return computed_constant(g, x, "Mul") if g.pick(True, g.dtype != np.float64, False) else x
 
 
 def softmax(g, x):
@@ -364,16 +410,22 @@ def attempt(step, g, x):
 
 
 def random_model(rng, chain):
-    """A small model, and whether its constants are badly scaled. A `chain` has only dense layers, one after another."""
-    dtype = TYPES[rng.choice(3, p=[0.15, 0.7, 0.15])]
+    """A small model, whether its constants are badly scaled, and the value that its regions should lie round.
+
+    A `chain` has only dense layers, one after another.
+    """
+    gated = rng.random() < GATED_SHARE
+    dtype = TYPES[rng.choice(3, p=[0.45, 0.1, 0.45] if gated else [0.15, 0.7, 0.15])]
     decades = int(rng.choice([0, 0, 0, 1, 2] if dtype == np.float16 else [0, 0, 0, 0, 1, 3, 8, 15]))
     shapes = [(1, 1), (1, 2), (2,), (1, 3), (1, 5)] + ([] if chain else [(1, 1, 4), (1, 1, 2, 3), (1, 2, 4, 4)])
     g = Graph(rng, shapes[rng.integers(len(shapes))], dtype, int(rng.choice(opsets())), decades)
     x, steps = g.input, CHAIN_STEPS if chain else STEPS
+    if gated:
+        x = attempt(behind_a_gate, g, x)
     for _ in range(g.pick(1, 2, 3)):
         first = g.pick(("dense",), ("dense", g.pick(*steps))) if chain else g.pick((g.pick(*steps),), g.pick(*FUSED))
         for name in (*first, g.pick("Relu", "Relu", "LeakyRelu", g.pick(*steps))):
             x = attempt(steps[name], g, x)
     x = dense(g, x, g.pick(1, 2, 3)) if x.size > 6 or x == g.input or g.pick(True, True, False) else x
     x = attempt(softmax, g, x) if not chain and rng.random() < 0.15 else x
-    return g.model(x), decades > 0
+    return g.model(x), decades > 0, (GATE + 1) * gated

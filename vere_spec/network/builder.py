@@ -44,6 +44,10 @@ class Call:
     proto: onnx.NodeProto
     arguments: list[Value | None]
 
+    @property
+    def depends_on_input(self) -> bool:
+        return any(isinstance(value, Activation) for value in self.arguments)
+
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (onnx.helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
         value = next(found, default)
@@ -84,6 +88,7 @@ class Builder:
         self.types = {dtype}
         self.uses = Counter(name for node in model.graph.node for name in node.input)
         self.uses.update(output.name for output in model.graph.output)
+        self.quotients = {node.output[0] for node in model.graph.node if node.op_type == "Div"}
         self.name = source
         """The tensor being built."""
 

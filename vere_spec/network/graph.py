@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ class Node:
     size: int
     name: str = ""
     """The ONNX tensor that this node computes, or helps to compute."""
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """No entry lies outside these, whatever the rounding: a Relu, Clip, Min or Max only picks among its arguments."""
 
 
 @dataclass(frozen=True, eq=False)

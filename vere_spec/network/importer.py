@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,13 +14,36 @@ from vere_spec.errors import InputError
 from vere_spec.network import lower_activations, lower_linear, lower_windows
 from vere_spec.network.builder import Activation, Builder, Call, Unsupported, Value
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Relu, Scale, Sigmoid, Softmax, Tanh
+from vere_spec.network.operators import Scale, Sigmoid, Softmax, Tanh
 from vere_spec.network.runtime import FLOAT_TYPES, open_session
 from vere_spec.network.sizes import check_node_sizes
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """How a runtime departs from the graph as written."""
+
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The values that these computed constants have where they meet the input."""
+    dropped: frozenset[int] = frozenset()
+    """Nodes with one constant argument that pass the other one on unchanged."""
+
+
+class Reading(NamedTuple):
+    network: Network
+    calls: list[Call]
+    """The nodes that it was read from."""
+
+
 def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype) -> Network:
     """The network from the tensor `source` to the graph's output. Raises `Unsupported`."""
+    return read_graph(model, source, shape, dtype, Rewrite()).network
+
+
+def read_graph(
+    model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype, rewrite: Rewrite
+) -> Reading:
+    calls: list[Call] = []
     builder = Builder(model, source, shape, dtype)
     values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     values[source] = Activation(0, shape)
@@ -27,6 +52,7 @@ def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dt
             raise Unsupported(f"{node.op_type}, which reads {missing[0]!r}")
         builder.name = node.output[0]
         call = Call(index, node, [values[name] if name else None for name in node.input])
+        calls.append(call := _rewritten(call, rewrite))
         if any(isinstance(value, Activation) and not value.size for value in call.arguments):
             raise call.unsupported("over an empty tensor")
         try:
@@ -43,7 +69,18 @@ def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dt
     network = Network(tuple(builder.nodes), dtype, precision).head(output.node)
     if any(isinstance(node.operator, Softmax) for node in network.nodes[:-1]):
         raise Unsupported("Softmax before the last layer")
-    return network
+    return Reading(network, calls)
+
+
+def _rewritten(call: Call, rewrite: Rewrite) -> Call:
+    if not call.depends_on_input:
+        return call
+    named = zip(call.proto.input, call.arguments, strict=True)
+    arguments = [rewrite.constants.get(name, value) for name, value in named]
+    if call.index in rewrite.dropped:
+        identity = float(call.proto.op_type in ("Mul", "Div"))
+        arguments = [np.full_like(value, identity) if isinstance(value, np.ndarray) else value for value in arguments]
+    return Call(call.index, call.proto, arguments)
 
 
 def _nodes_between(graph: onnx.GraphProto, source: str) -> list[tuple[int, onnx.NodeProto]]:
@@ -64,7 +101,7 @@ def _lower(builder: Builder, call: Call) -> list[Value]:
         return [numpy_helper.to_array(call.attribute("value"))]
     if kind == "Dropout":
         return [_dropout(call)]
-    if kind in ("Shape", "Size") or not any(isinstance(value, Activation) for value in call.arguments):
+    if kind in ("Shape", "Size") or not call.depends_on_input:
         stand_ins = [np.zeros(v.shape, np.float32) if isinstance(v, Activation) else v for v in call.arguments]
         return list(_evaluate(builder, call, stand_ins))
     if kind in LAYOUT:
@@ -164,7 +201,7 @@ RULES: dict[str, Callable[[Builder, Call], Activation]] = {
     "Neg": lower_linear.negate,
     "PRelu": lower_activations.leaky_relu,
     **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), lower_windows.reduce_axes),
-    "Relu": lambda builder, call: builder.add(Relu(), call.activation()),
+    "Relu": lower_activations.relu,
     "Sigmoid": lambda builder, call: builder.add(Sigmoid(), call.activation()),
     "Softmax": lower_activations.softmax,
     "Sub": lower_linear.add,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,10 @@ from vere_spec.network.builder import Activation, Builder, Call
 from vere_spec.network.lower_linear import plus
 from vere_spec.network.lower_windows import largest
 from vere_spec.network.operators import Relu, Softmax
+
+
+def relu(builder: Builder, call: Call) -> Activation:
+    return _clamp(builder, call.activation(), 0.0, 1.0)
 
 
 def leaky_relu(builder: Builder, call: Call) -> Activation:
@@ -36,7 +41,11 @@ def _leaky(builder: Builder, x: Activation, leak: np.ndarray) -> Activation:
 
 def _clamp(builder: Builder, x: Activation, limit: Any, sign: float) -> Activation:
     """max(x, low) is low + relu(x - low), and for a `sign` of -1, min(x, high) is high - relu(high - x)."""
-    return builder.scale(builder.add(Relu(), builder.scale(x, sign, -sign * limit)), sign, limit)
+    (lower, upper), pick = builder.nodes[x.node].limits, max if sign > 0 else min
+    y = builder.scale(builder.add(Relu(), builder.scale(x, sign, -sign * limit)), sign, limit)
+    limits = pick(lower, float(np.min(limit))), pick(upper, float(np.max(limit)))
+    builder.nodes[y.node] = replace(builder.nodes[y.node], limits=limits)
+    return y
 
 
 def clip(builder: Builder, call: Call) -> Activation:

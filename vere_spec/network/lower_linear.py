@@ -110,8 +110,10 @@ def _add_constant(
 
 
 def multiply(builder: Builder, call: Call) -> Activation:
+    """A runtime may turn `x * (1 / c)` into `x / c`, which lacks the rounding that is in our constant."""
     side = 1 if isinstance(call.arguments[0], Activation) else 0
-    return builder.scale(call.activation(1 - side), call.constant(side))
+    roundings = 1 + (call.proto.input[side] in builder.quotients)
+    return builder.scale(call.activation(1 - side), call.constant(side), roundings=roundings)
 
 
 def divide(builder: Builder, call: Call) -> Activation:

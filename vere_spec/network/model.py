@@ -10,13 +10,16 @@ import onnx
 
 from vere_spec.errors import InputError
 from vere_spec.network import nnet
+from vere_spec.network.agreement import agrees
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
-from vere_spec.network.importer import import_graph
-from vere_spec.network.rounding import Rounding
+from vere_spec.network.importer import Rewrite, read_graph
+from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
+
+DISAGREEMENT = "a graph that onnxruntime computes differently from our reading"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,8 @@ class Model:
     stored: Stored
     runtime: Runtime
     graph: Network | Unsupported
+    rewritten: tuple[Network, ...] = ()
+    """What onnxruntime may run in place of `graph`. A proof has to cover each of these too."""
 
     @classmethod
     def load(cls, path: Path, shape: tuple[int, ...] | None = None) -> Model:
@@ -32,15 +37,36 @@ class Model:
 
     @classmethod
     def of(cls, stored: Stored, shape: tuple[int, ...] | None = None) -> Model:
-        runtime = Runtime(stored.proto, str(stored.path), shape)
+        proto, runtime = stored.proto, Runtime(stored.proto, str(stored.path), shape)
         try:
             with np.errstate(all="ignore"):  # a parameter that is not finite keeps every proof from succeeding
-                network = import_graph(stored.proto, runtime.input_name, runtime.input_shape, runtime.input_type)
+                written = read_graph(proto, runtime.input_name, runtime.input_shape, runtime.input_type, Rewrite())
+                rewritten = rewritten_networks(proto, runtime, written)
         except Unsupported as reason:
             return cls(stored, runtime, reason)
-        if not _agrees(network, runtime):
-            return cls(stored, runtime, Unsupported("a graph that onnxruntime computes differently from our reading"))
-        return cls(stored, runtime, network)
+        x = np.random.default_rng(0).uniform(-1, 1, (4, runtime.inputs)) * np.array([[0.1], [1], [1], [10]])
+        x = x.astype(runtime.input_type)
+        if not agrees((written.network, *rewritten), x, runtime.replay(x)):
+            return cls(stored, runtime, Unsupported(DISAGREEMENT))
+        return cls(stored, runtime, written.network, rewritten)
+
+    @property
+    def versions(self) -> tuple[Model, ...]:
+        """The model with its graph as written, and with each rewritten one."""
+        return (self, *(Model(self.stored, self.runtime, network) for network in self.rewritten))
+
+    @property
+    def output_limits(self) -> tuple[float, float]:
+        """What no output can exceed in any version. A runtime may round a limit, so these are rounded outwards."""
+        if not isinstance(self.graph, Network):
+            return -np.inf, np.inf
+        ends = np.array([network.nodes[-1].limits for network in (self.graph, *self.rewritten)])
+        limits, outwards = np.array([ends[:, 0].min(), ends[:, 1].max()]), np.array([-np.inf, np.inf])
+        with np.errstate(over="ignore"):
+            rounded = limits.astype(self.graph.precision)
+            moved = np.nextafter(rounded, outwards.astype(rounded.dtype))
+        lower, upper = np.where([rounded[0] > limits[0], rounded[1] < limits[1]], moved, rounded).tolist()
+        return lower, upper
 
     @property
     def path(self) -> Path:
@@ -83,30 +109,3 @@ class Model:
 def evaluate(function: Network | Runtime, x: np.ndarray) -> np.ndarray:
     kind = function.working_type
     return function(x.astype(kind, copy=False)).astype(kind, copy=False)
-
-
-def _agrees(network: Network, runtime: Runtime) -> bool:
-    """Whether onnxruntime's outputs are ours, up to what rounding can explain, at inputs of several sizes."""
-    if network.outputs != runtime.outputs or not network.outputs:
-        return False
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-1, 1, (4, network.inputs)) * np.array([[0.1], [1], [1], [10]])
-    x = x.astype(runtime.input_type).astype(np.float64)
-    ours, theirs = network(x), runtime.replay(x).astype(np.float64)
-    with np.errstate(all="ignore"):
-        gap = np.where(np.isfinite(theirs), np.abs(ours - theirs), 0)
-        close = 64 * np.finfo(network.precision).eps * np.abs(ours).max(axis=1, keepdims=True)
-        if (gap <= close).all():
-            return True
-        errors = Rounding.of(network, "float").errors(network, network.trace(x))
-        noise = np.max([np.abs(_with_noise(network, x, errors, rng) - ours) for _ in range(8)], axis=0)
-        return not (gap > close + 8 * noise.max(axis=1, keepdims=True)).any()
-
-
-def _with_noise(network: Network, x: np.ndarray, errors: list[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    """The outputs when each node errs by so much, in a random direction."""
-    values = [x]
-    for node, error in zip(network.nodes[1:], errors[1:], strict=True):
-        value = node.operator.forward(*(values[i] for i in node.inputs))
-        values.append(value + error * rng.choice([-1.0, 1.0], value.shape))
-    return values[-1]

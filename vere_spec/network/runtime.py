@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import tempfile
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,9 +18,10 @@ FLOAT_TYPES = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 _VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
 
 
-def open_session(model: bytes, optimise: bool = True) -> onnxruntime.InferenceSession:
+def open_session(model: bytes, optimise: bool = True, save_to: str = "") -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.optimized_model_filepath = save_to
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
@@ -27,7 +30,15 @@ def open_session(model: bytes, optimise: bool = True) -> onnxruntime.InferenceSe
     except Exception:
         if not optimise:
             raise
-    return open_session(model, optimise=False)  # its optimiser fails on some valid graphs: a float64 Relu and Clip
+    return open_session(model, False, save_to)  # its optimiser fails on some valid graphs: a float64 Relu and Clip
+
+
+def optimised_graph(model: bytes) -> onnx.GraphProto:
+    """The graph that onnxruntime runs in the model's place."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimised.onnx")
+        open_session(model, save_to=str(path))
+        return onnx.load_from_string(path.read_bytes()).graph
 
 
 class Runtime:

@@ -14,7 +14,7 @@ from vere_spec.network.model import Model
 from vere_spec.repairer.task import Target, Task
 from vere_spec.spec.property import Property
 from vere_spec.verifier import splitting
-from vere_spec.verifier.decide import SPLITTING_SUFFICES, Decision, decide
+from vere_spec.verifier.decide import SPLITTING_SUFFICES, Decision, decide, regions_suffice
 from vere_spec.verifier.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.verifier.proof import Settings
 from vere_spec.verifier.splitting import Splitting
@@ -82,7 +82,8 @@ class Examiner:
         proved = {target.region for target in targets} if len(network.nodes) == len(whole.nodes) else set()
         decisions = {}
         for prop in properties:
-            decisions[prop] = Decision("holds") if proved.issuperset(prop.regions) else self._decide(repaired, prop)
+            holds = proved.issuperset(prop.regions) and regions_suffice(repaired, prop, self._settings)
+            decisions[prop] = Decision("holds") if holds else self._decide(repaired, prop)
             if decisions[prop].verdict != "holds":
                 return None
         return decisions

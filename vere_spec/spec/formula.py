@@ -19,8 +19,8 @@ Terms = tuple[tuple[int, Fraction], ...]
 LARGEST, SMALLEST = Fraction(sys.float_info.max), Fraction(sys.float_info.min)
 
 
-def exact(number: str | Fraction) -> Exact:
-    return Decimal(number) if isinstance(number, str) else number
+def exact(number: str | float | Fraction) -> Exact:
+    return number if isinstance(number, Fraction) else Decimal(number)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Interval(NamedTuple):
         return self
 
 
-BoundRow = tuple[int, bool, bool, float, int, str | Fraction]
+BoundRow = tuple[int, bool, bool, float, int, str | float | Fraction]
 _BOUND_ROW = np.dtype(
     [("index", "i4"), ("is_upper", "?"), ("strict", "?"), ("nearest", "f8"), ("place", "i4"), ("limit", "O")]
 )
@@ -90,7 +90,7 @@ class Bounds:
     strict: np.ndarray
     nearest: np.ndarray
     place: np.ndarray  # offsets in the file
-    limit: np.ndarray  # decimal strings and fractions
+    limit: np.ndarray  # decimal strings, floats and fractions
 
     @classmethod
     def of(cls, rows: list[BoundRow]) -> Bounds:

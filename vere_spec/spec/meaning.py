@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from itertools import pairwise
 
-from vere_spec.spec.formula import FALSE, LARGEST, SMALLEST, TRUE, Atom, BoundRow, Bounds, Formula, join
+import numpy as np
+
+from vere_spec.spec.formula import (
+    FALSE,
+    LARGEST,
+    SMALLEST,
+    TRUE,
+    Atom,
+    BoundRow,
+    Bounds,
+    Formula,
+    Junction,
+    exact,
+    join,
+)
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_DIGITS, MAX_TERMS
 from vere_spec.spec.syntax import COMPARISON, Form, Run, Source, Term, Word, comparison_form, one_by_one, parse
+from vere_spec.spec.typed import NEGATE, Postfix, RoundedAtom, has_arithmetic, nearest
 from vere_spec.spec.variables import Variables
 
 Linear = dict[int | None, Fraction]
@@ -19,6 +35,7 @@ _MODEST_NUMBER = re.compile(r"[+-]?[0-9]{1,40}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?[
 _IGNORED = {"set-logic", "set-info", "set-option", "get-model", "get-value", "get-info", "echo", "exit"}
 _COMPARISONS = {"<=", "<", ">=", ">", "=", "==", "!=", "distinct"}
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
+_FLOAT_TYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -30,11 +47,37 @@ class Query:
         self.inputs_only = inputs_only
         self.variables = Variables(source, outputs_need_declaring=not inputs_only)
         self.names_an_output = False
-        self._definitions: dict[str, Linear] = {}
+        self.rounds_constants = self.rounds_arithmetic = False
+        """Whether a declared floating-point type changes some constant, and whether it applies to some operation."""
+        self.has_strict_outputs = False
+        self._definitions: dict[str, Term] = {}
+        self._values: dict[tuple[str, int], Linear] = {}  # of definitions, by the bytes of their type; 0 for real
         self._atoms: dict[str, Formula] = {}  # by their text, which branches often repeat
-        self._steps = 0
-        self.formula = join(True, self._commands(parse(source)))
+        self._steps = self._typed_steps = 0
+        self.written = join(True, self._commands(parse(source)))
+        """The formula that judges a point. `formula` is the same, except that its arithmetic never rounds."""
+        self.formula = self.with_atoms(self.linear_atom) if self.rounds_arithmetic else self.written
         self.inputs, self.outputs = self.variables.counts()
+
+    def with_atoms(self, replace: Callable[[Atom], Formula]) -> Formula:
+        """The written formula with each atom replaced. Parts that were shared stay so."""
+        done: dict[int, Formula] = {}
+
+        def rebuilt(part: Formula) -> Formula:
+            if id(part) not in done:
+                if isinstance(part, Junction):
+                    done[id(part)] = join(part.is_and, map(rebuilt, part.parts))
+                else:
+                    done[id(part)] = replace(part) if isinstance(part, Atom) else part
+            return done[id(part)]
+
+        return rebuilt(self.written)
+
+    def linear_atom(self, atom: Atom, slack: Fraction = _ZERO) -> Formula:
+        """A rounded atom in exact arithmetic, and easier to meet by `slack`. Any other stays as it is."""
+        if not isinstance(atom, RoundedAtom):
+            return atom
+        return self._simplest(Atom(atom.inputs, atom.outputs, atom.offset - slack, atom.strict), atom.place)
 
     def _commands(self, terms: list[Term]) -> list[Formula]:
         asserted: list[Formula] = []
@@ -70,7 +113,8 @@ class Query:
             ):
                 if name in self._definitions or self.variables.find(name, term.place) is not None:
                     raise self.source.error(term.place, f"{name!r} is already declared.")
-                self._definitions[name] = self._linear(value)
+                self._values[name, 0] = self._linear(value, None)
+                self._definitions[name] = value
             case Form([Word(head), *_]) if head not in _COMPARISONS | {"and", "or", "not"}:
                 if head not in _IGNORED:
                     raise self.source.error(term.place, f"the command {head[:40]!r} is not supported in this form.")
@@ -126,6 +170,7 @@ class Query:
         """A run of comparisons that all hold. Plain bounds on inputs skip the arithmetic."""
         rows: list[BoundRow] = []
         parts: list[Formula] = []
+        kind = _FLOAT_TYPES.get(self.variables.element_type(0))
         for match in COMPARISON.finditer(run.text):
             operator, name, limit = match.groups()
             is_upper, place = operator[0] == "<", run.place + match.start()
@@ -135,7 +180,8 @@ class Query:
                 limit = "-" + limit[2:-1].strip()
             variable = self.variables.find(name, place)
             if variable is not None and variable >= 0 and _MODEST_NUMBER.fullmatch(limit):
-                rows.append((variable, is_upper, len(operator) == 1, float(limit), place, limit))
+                number = limit if kind is None else self._rounded(limit, kind)
+                rows.append((variable, is_upper, len(operator) == 1, float(number), place, number))
             else:
                 if match[0] not in self._atoms:
                     self._atoms[match[0]] = self._formula(comparison_form(run, match), True)
@@ -149,39 +195,92 @@ class Query:
             raise self.source.error(form.place, f"{operator} takes two operands, not {len(operands)}.")
         is_and = positive != unequal
         relations = [operator] if operator in _OPPOSITE else ["<=", ">="]
+        terms = [self._postfix(operand) for operand in operands] if self.variables.network else []
+        kind = self._type_of(terms)
+        values = [self._linear(operand, kind) for operand in operands]
+        terms = [self._in_type(term, kind) for term in terms] if kind is not None else [()] * len(values)
         atoms = [
-            self._atom(left, relation if is_and else _OPPOSITE[relation], right, form.place)
-            for left, right in pairwise(map(self._linear, operands))
+            self._atom(left, relation if is_and else _OPPOSITE[relation], right, kind, form.place)
+            for left, right in pairwise(zip(values, terms, strict=True))
             for relation in relations
         ]
         return join(is_and, atoms)
 
-    def _atom(self, left: Linear, relation: str, right: Linear, place: int) -> Formula:
+    def _atom(
+        self,
+        left: tuple[Linear, Postfix],
+        relation: str,
+        right: tuple[Linear, Postfix],
+        kind: np.dtype | None,
+        place: int,
+    ) -> Formula:
         smaller, larger = (left, right) if relation[0] == "<" else (right, left)
         strict = len(relation) == 1
-        difference = self._sum([smaller], [larger], place)
+        difference = self._sum([smaller[0]], [larger[0]], place)
         offset = difference.pop(None, _ZERO)
         terms = sorted((variable, factor) for variable, factor in difference.items() if variable is not None)
-        if not terms:
-            return TRUE if offset < 0 or (offset == 0 and not strict) else FALSE
-        if terms[0][0] < 0:
-            self.names_an_output = True
-            if self.inputs_only:
-                return TRUE
-        elif len(terms) == 1:
-            [(index, factor)] = terms
-            limit = self._checked({None: -offset / factor}, place).get(None, _ZERO)
-            return Bounds.of([(index, factor > 0, strict, float(limit), place, limit)])
         inputs = tuple(term for term in terms if term[0] >= 0)
         outputs = tuple((~variable, factor) for variable, factor in reversed(terms) if variable < 0)
-        return Atom(inputs, outputs, offset, strict)
+        if outputs:
+            self.names_an_output = True
+            self.has_strict_outputs |= strict
+            if self.inputs_only:
+                return TRUE
+        if kind is not None and has_arithmetic(smaller[1] + larger[1]):
+            self.rounds_arithmetic = True
+            return RoundedAtom(inputs, outputs, offset, strict, smaller[1], larger[1], kind, place)
+        return self._simplest(Atom(inputs, outputs, offset, strict), place)
 
-    def _linear(self, term: Term) -> Linear:
+    def _simplest(self, atom: Atom, place: int) -> Formula:
+        """An atom with no variable is true or false, and one with a single input is a bound."""
+        if atom.outputs or len(atom.inputs) > 1:
+            return atom
+        if not atom.inputs:
+            return TRUE if atom.offset < 0 or (atom.offset == 0 and not atom.strict) else FALSE
+        [(index, factor)] = atom.inputs
+        limit = self._checked({None: -atom.offset / factor}, place).get(None, _ZERO)
+        return Bounds.of([(index, factor > 0, atom.strict, float(limit), place, limit)])
+
+    def _type_of(self, terms: list[Postfix]) -> np.dtype | None:
+        """The type of a comparison is that of its variables, or the finest of them. None stands for `real`."""
+        names = {self.variables.element_type(item) for term in terms for item in term if isinstance(item, int)}
+        return _FLOAT_TYPES[max(names)] if names and "real" not in names else None
+
+    def _rounded(self, number: str | Fraction, kind: np.dtype) -> float:
+        rounded = nearest(number, kind)
+        self.rounds_constants = self.rounds_constants or rounded != exact(number)
+        return rounded
+
+    def _in_type(self, term: Postfix, kind: np.dtype) -> Postfix:
+        return tuple(Fraction(nearest(item, kind)) if isinstance(item, Fraction) else item for item in term)
+
+    def _postfix(self, term: Term) -> Postfix:
+        """Operations with more than two operands go from left to right. What is wrong is for `_linear` to say."""
+        items: list[int | Fraction | str] = []
+        waiting: list[Term | str] = [term]
+        while waiting:
+            self._typed_steps = self._limited(self._typed_steps + 1, term.place)
+            match part := waiting.pop():
+                case str():
+                    items.append(part)
+                case Word(text) if text in self._definitions:
+                    waiting.append(self._definitions[text])
+                case Form([Word("+" | "-" | "*" | "/" as operator), first, *others]):
+                    waiting += [step for other in reversed(others) for step in (operator, other)]
+                    waiting += [NEGATE, first] if operator == "-" and not others else [first]
+                case Word(text) | Form([Word(text)]) if len(text) <= MAX_DIGITS and _NUMBER.fullmatch(text):
+                    items.append(Fraction(text))
+                case Word(text, place) if (variable := self.variables.find(text, place)) is not None:
+                    items.append(variable)
+        return tuple(items)
+
+    def _linear(self, term: Term, kind: np.dtype | None) -> Linear:
+        """The term in exact arithmetic, once its constants are rounded to the type `kind`."""
         match term:
             case Word():
-                return self._operand(term)
+                return self._operand(term, kind)
             case Form([Word("+" | "-" | "*" | "/" as operator), _, *others]):
-                values = list(map(self._linear, term.arguments()))
+                values = [self._linear(argument, kind) for argument in term.arguments()]
                 if operator == "+":
                     return self._sum(values, [], term.place)
                 if operator == "-":
@@ -191,20 +290,29 @@ class Query:
                 if others:
                     return self._product(term, values)
             case Form([Word(text) as word]) if _NUMBER.fullmatch(text):
-                return self._operand(word)
+                return self._operand(word, kind)
             case Form([Word(head), *_]):
                 raise self.source.error(term.place, f"{head[:40]!r} is not supported in a term. Use + - * and /.")
         raise self.source.error(term.place, "expected a number, a variable or a sum.")
 
-    def _operand(self, word: Word) -> Linear:
+    def _operand(self, word: Word, kind: np.dtype | None) -> Linear:
         text = word.text
         if len(text) <= MAX_DIGITS and _NUMBER.fullmatch(text):
-            return self._checked({None: Fraction(text)}, word.place)
+            value = self._checked({None: Fraction(text)}, word.place)
+            if kind is None or not value:
+                return value
+            rounded = self._rounded(value[None], kind)
+            return {None: Fraction(rounded)} if rounded else {}
         variable = self.variables.find(text, word.place)
         if variable is not None:
             return {variable: _ONE}
         if text in self._definitions:
-            return self._definitions[text]
+            size = 0 if kind is None else kind.itemsize
+            if (text, size) not in self._values:
+                for name, term in self._definitions.items():  # in order, so that a long chain needs no recursion
+                    if (name, size) not in self._values:
+                        self._values[name, size] = self._linear(term, kind)
+            return self._values[text, size]
         cause = "is not declared" if text[:1].isalpha() else "is not a number that can be read, such as -0.5 or 1e-3"
         raise self.source.error(word.place, f"{text[:40]!r} {cause}.")
 
@@ -235,14 +343,17 @@ class Query:
 
     def _checked(self, value: Linear, place: int) -> Linear:
         """The sum without its zero terms, if float64 can stand in for each of its numbers."""
-        self._steps += len(value)
-        if self._steps > MAX_TERMS:
-            raise self.source.error(place, f"the arithmetic goes past the limit of {MAX_TERMS:,} terms.")
+        self._steps = self._limited(self._steps + len(value), place)
         for variable, factor in value.items():
             extreme = abs(factor.numerator.bit_length() - self._bounded(factor, place).denominator.bit_length()) > 1000
             if extreme and (abs(factor) > LARGEST or (variable is not None and abs(factor) < SMALLEST)):
                 raise self.source.error(place, "this number lies outside the range of float64.")
         return {variable: factor for variable, factor in value.items() if factor}
+
+    def _limited(self, steps: int, place: int) -> int:
+        if steps > MAX_TERMS:
+            raise self.source.error(place, f"the arithmetic goes past the limit of {MAX_TERMS:,} terms.")
+        return steps
 
     def _bounded(self, number: Fraction, place: int) -> Fraction:
         if number.denominator.bit_length() > 4 * MAX_DIGITS:

@@ -39,8 +39,9 @@ class _Cell(NamedTuple):
 
 
 class NormalForm:
-    def __init__(self, query: Query) -> None:
-        self.query = query
+    def __init__(self, query: Query, formula: Formula | None = None) -> None:
+        """`formula` takes the place of the query's own."""
+        self.query, self._formula = query, formula or query.formula
         self._skipped: list[tuple[int | None, str]] = []
         self._steps = self._numbers = 0
         self._atom_numbers: dict[tuple[int, Fraction], int] = {}
@@ -88,7 +89,7 @@ class NormalForm:
     def _groups(self) -> list[tuple[Branch, list[Branch]]]:
         """Each branch's input parts, with the output parts that go with them."""
         groups: dict[tuple[int, ...], tuple[Branch, list[Branch]]] = {}
-        for branch in self._branches(self.query.formula):
+        for branch in self._branches(self._formula):
             inputs = tuple(part for part in branch if restricts_inputs(part))
             outputs = tuple(part for part in branch if not restricts_inputs(part))
             groups.setdefault(tuple(map(id, inputs)), (inputs, []))[1].append(outputs)

@@ -11,6 +11,7 @@ import numpy as np
 
 from vere_spec.spec.formula import Formula, Point
 from vere_spec.spec.index import RegionIndex
+from vere_spec.spec.meaning import Query
 from vere_spec.spec.region import Region
 from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.witness import WrittenRegion
@@ -30,6 +31,8 @@ class Property:
     notices: tuple[str, ...] = ()
     network: DeclaredNetwork | None = None
     """What a VNN-LIB 2.0 file declares; None for 1.0."""
+    query: Query | None = field(default=None, repr=False)
+    """Kept where a proof may need other regions than these: see `covering.py`."""
 
     @property
     def element_type(self) -> str | None:
@@ -68,12 +71,15 @@ class Property:
     def is_witness(self, x: np.ndarray, y: np.ndarray) -> bool:
         """Whether the file's formula is exactly true of one input, in the model's own type, and its output.
 
-        Where that type has no number to offer, `x` may stand for a real point that rounds to it.
+        Where that type has no number to offer, `x` may stand for a real point that rounds to it, unless the file
+        declares that very type.
         """
         x, y = x.reshape(self.inputs), y.reshape(self.outputs).astype(np.float64)
         if not (np.isfinite(x).all() and np.isfinite(y).all()):
             return False
         if self.formula.holds(Point(x.astype(np.float64), y)):
             return True
+        if self.network and self.network.input.element_type == x.dtype.name:
+            return False
         real_points = (region.real_point(x, y) for region in self.regions if isinstance(region, WrittenRegion))
         return any(point is not None and self.formula.holds(point) for point in real_points)

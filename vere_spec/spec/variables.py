@@ -138,6 +138,11 @@ class Variables:
             flat = flat * size + index
         return flat
 
+    def element_type(self, variable: int) -> str:
+        if self.network is None:
+            return "real"
+        return (self.network.input if variable >= 0 else self.network.output).element_type
+
     def input_name(self, index: int) -> str:
         return self.network.input.element(index) if self.network else f"X_{index}"
 

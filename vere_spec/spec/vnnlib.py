@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from vere_spec.files.reading import read_text
+from vere_spec.spec.covering import searched_regions
 from vere_spec.spec.meaning import Query
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
@@ -14,12 +15,17 @@ from vere_spec.spec.syntax import Source
 
 def read_property(path: Path) -> Property:
     query = _with_outputs(_with_inputs(Query(Source(path, read_text(path)))))
-    form = NormalForm(query)
-    regions = form.regions()
-    name = Path(path.name.removesuffix(".gz")).stem
-    return Property(
-        path, name, query.inputs, query.outputs, regions, query.formula, form.notices(), query.variables.network
-    )
+    regions, notices = searched_regions(query)
+    name, network = Path(path.name.removesuffix(".gz")).stem, query.variables.network
+    kept = query if query.rounds_arithmetic or query.has_strict_outputs else None
+    return Property(path, name, query.inputs, query.outputs, regions, query.written, notices, network, kept)
+
+
+def depends_on_types(path: Path) -> bool:
+    """Whether the file would mean something else if its declared types were `real`."""
+    text = read_text(path)
+    query = Query(Source(path, text)) if "declare-network" in text else None
+    return query is not None and (query.rounds_constants or query.rounds_arithmetic)
 
 
 def read_domain(path: Path) -> tuple[Region, ...]:

@@ -16,11 +16,13 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.graph import Network
-from vere_spec.network.model import Model
+from vere_spec.network.model import DISAGREEMENT, Model
+from vere_spec.spec.covering import covering
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 from vere_spec.verifier import foreign, splitting
 from vere_spec.verifier.attacks import always_violated, attack, attack_harder, referee
+from vere_spec.verifier.crosscheck import Replay
 from vere_spec.verifier.falsifier import Falsifier
 from vere_spec.verifier.proof import Proof, Referee, Settings, Witness
 
@@ -36,6 +38,9 @@ BRIEF_SECONDS = 2.0
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
 
+_REWRITTEN = (
+    "onnxruntime may drop nodes of this graph or compute its constants differently, and a proof covers each way"
+)
 _REASONS = {
     "timeout": "time ran out with {share:.1%} of a region proved; try a longer --timeout",
     "rounding": "somewhere the margin is within rounding error of zero, and no violation was found",
@@ -73,21 +78,55 @@ def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
 
 def decide(model: Model, prop: Property, settings: Settings, budget: Budget) -> Decision:
     started, rng = time.monotonic(), np.random.default_rng(settings.seed)
-    falsifiers = [Falsifier(model.function, region, rng, budget) for region in prop.regions]
-    attacking = budget if isinstance(model.graph, Network) else budget.capped(BRIEF_SECONDS)
-    if settings.attack and (witness := attack(model, prop, settings, attacking)):
-        decision = Decision("violated", witness)
-    elif isinstance(model.graph, Network):
-        network = model.graph
-        decision = _settle(
-            model, prop, falsifiers, settings, lambda region, judge: prove(network, region, judge, settings, budget)
-        )
-    else:
-        decision = _settle_foreign(model, prop, falsifiers, settings, budget)
+    decision = _attack_versions(model, prop, settings, budget) or _prove_versions(model, prop, settings, budget, rng)
     seconds = time.monotonic() - started
     if decision.witness and always_violated(model, prop, rng):
         decision = replace(decision, reason=ALWAYS_VIOLATED)
     return replace(decision, seconds=seconds)
+
+
+def regions_suffice(model: Model, prop: Property, settings: Settings) -> bool:
+    """Whether a proof of `prop.regions` on `model.network` gives `holds`. If not, the verdict is for `decide`."""
+    replay = Replay.of(model, prop, settings.seed)
+    is_whole = not model.rewritten and covering(prop, replay.y, (-math.inf, math.inf)) is prop
+    return is_whole and not replay.refutes(model, prop, settings.arithmetic)
+
+
+def _attack_versions(model: Model, prop: Property, settings: Settings, budget: Budget) -> Decision | None:
+    attacking = budget if isinstance(model.graph, Network) else budget.capped(BRIEF_SECONDS)
+    attempts = (attack(version, prop, settings, attacking) for version in model.versions)
+    witness = next(filter(None, attempts), None) if settings.attack else None
+    return Decision("violated", witness) if witness else None
+
+
+def _prove_versions(
+    model: Model, prop: Property, settings: Settings, budget: Budget, rng: np.random.Generator
+) -> Decision:
+    """Prove the graph as written and as onnxruntime may rewrite it, and then compare with onnxruntime itself."""
+    replay = Replay.of(model, prop, settings.seed)
+    covered = covering(prop, replay.y, model.output_limits)
+    if covered is not prop and (violated := _attack_versions(model, covered, settings, budget)):
+        return violated
+    if not isinstance(model.graph, Network):
+        falsifiers = [Falsifier(model.function, region, rng, budget) for region in covered.regions]
+        return _settle_foreign(model, covered, falsifiers, settings, budget)
+    branches = 0
+    for version in model.versions:
+        falsifiers = [Falsifier(version.function, region, rng, budget) for region in covered.regions]
+        prover = partial(prove, version.network, settings=settings, budget=budget)
+        decision = _settle(version, covered, falsifiers, settings, prover)
+        branches += decision.branches
+        if decision.verdict == "unknown" and model.rewritten:
+            which = "as written" if version is model else "as onnxruntime may rewrite it"
+            decision = replace(decision, reason=f"for the graph {which}, {decision.reason}; {_REWRITTEN}")
+        if decision.verdict != "holds":
+            return replace(decision, branches=branches)
+    if not replay.refutes(model, prop, settings.arithmetic):
+        return Decision("holds", branches=branches)
+    black_box = Model(model.stored, model.runtime, Unsupported(DISAGREEMENT))
+    if witness := replay.witness(prop) or attack(black_box, covered, settings, budget):
+        return Decision("violated", witness, branches=branches)
+    return Decision("unknown", reason=f"inside the region, the model has {DISAGREEMENT}", branches=branches)
 
 
 def _settle(model: Model, prop: Property, falsifiers: list[Falsifier], settings: Settings, prover: Prover) -> Decision:

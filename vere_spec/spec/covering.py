@@ -1,0 +1,131 @@
+"""The regions that a proof must refute, where those are not the ones that an attack searches.
+
+A rounded atom can be true where its exact value says otherwise, so it is loosened by its rounding error. That error
+grows with its variables. The inputs' sizes come from the file. The outputs' sizes are a guess that the proof then
+confirms, because an output beyond its guessed size counts as one more bad case.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from vere_spec.errors import InputError
+from vere_spec.spec.formula import TRUE, Atom, Bounds, Formula, Junction, join
+from vere_spec.spec.meaning import Query
+from vere_spec.spec.normal_form import NormalForm
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
+from vere_spec.spec.typed import RoundedAtom
+
+
+def searched_regions(query: Query) -> tuple[tuple[Region, ...], tuple[str, ...]]:
+    """The regions in exact arithmetic, with their notices. If only rounding makes them valid, the loosened ones."""
+    form = NormalForm(query)
+    try:
+        return form.regions(), form.notices()
+    except InputError:
+        if not query.rounds_arithmetic:
+            raise
+    return _regions(query, lambda sizes: query.with_atoms(lambda atom: _loosened(query, atom, sizes, {}))), ()
+
+
+def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -> Property:
+    """The property with regions whose refutation proves it. That is `prop` itself where its own regions do.
+
+    `outputs` [points, outputs] is a sample of the model's, and none of its outputs can lie outside `limits`.
+    """
+    if (query := prop.query) is None:
+        return prop
+    atoms = [part for part in _leaves(query.written) if isinstance(part, Atom)]
+    rounded = [atom for atom in atoms if isinstance(atom, RoundedAtom)]
+    if not rounded and all(_within(atom, limits) is atom for atom in atoms):
+        return prop
+    output_sizes = _guessed_sizes(rounded, outputs)
+    beyond = join(
+        False,
+        (
+            Atom((), ((j, Fraction(sign)),), Fraction(size), False)
+            for j, size in output_sizes.items()
+            for sign in (1, -1)
+        ),
+    )
+
+    def formula(sizes: np.ndarray) -> Formula:
+        def loosened(atom: Atom) -> Formula:
+            return _loosened(query, _within(atom, limits), sizes, output_sizes)
+
+        if not output_sizes:
+            return query.with_atoms(loosened)
+        inputs = query.with_atoms(lambda atom: TRUE if atom.outputs or _named_outputs(atom) else loosened(atom))
+        return join(False, [query.with_atoms(loosened), join(True, [inputs, beyond])])
+
+    return replace(prop, regions=_regions(query, formula), query=None)
+
+
+def _within(atom: Atom, limits: tuple[float, float]) -> Atom:
+    """A strict atom that only a value beyond the limits can meet, moved well beyond them so that bounds refute it.
+
+    Provers read `<` as `<=` and allow for rounding, so they could not refute it where it stands.
+    """
+    if not atom.strict or atom.inputs or isinstance(atom, RoundedAtom):
+        return atom
+    ends = [(factor, limits[factor < 0]) for _, factor in atom.outputs]
+    if not all(np.isfinite(end) for _, end in ends) or atom.offset + sum(a * Fraction(end) for a, end in ends) < 0:
+        return atom
+    return replace(atom, offset=atom.offset + sum(abs(a) * (1 + abs(Fraction(end))) for a, end in ends))
+
+
+def _loosened(query: Query, atom: Atom, input_sizes: np.ndarray, output_sizes: dict[int, float]) -> Formula:
+    """For a search, an output needs no size, unless it cancels and so has no effect but its rounding error."""
+    if not isinstance(atom, RoundedAtom):
+        return atom
+    unknown = 0.0 if atom.outputs else np.inf
+    error = atom.error(lambda i: input_sizes.item(i) if i >= 0 else output_sizes.get(~i, unknown))
+    return TRUE if error is None else query.linear_atom(atom, error)
+
+
+def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray) -> dict[int, float]:
+    """For each output in a rounded atom, well above the sample's largest: 7, 64 or 10,000 times, by its type.
+
+    The factor is the fourth root of 1 / u, so that the size is easy to prove and its error still small.
+    """
+    seen = float(np.abs(outputs[np.isfinite(outputs)]).max(initial=0)) or 1.0
+    return {
+        index: min(seen * (float(np.finfo(atom.kind).eps) / 2) ** -0.25, float(np.finfo(atom.kind).max))
+        for atom in atoms
+        for index in _named_outputs(atom)
+    }
+
+
+def _named_outputs(atom: Atom) -> list[int]:
+    """Those that a rounded atom computes with, even if they cancel in exact arithmetic."""
+    items = atom.smaller + atom.larger if isinstance(atom, RoundedAtom) else ()
+    return [~item for item in items if isinstance(item, int) and item < 0]
+
+
+def _regions(query: Query, formula: Callable[[np.ndarray], Formula]) -> tuple[Region, ...]:
+    """The regions of `formula(sizes)`, for sizes [inputs] that no input of those regions exceeds.
+
+    The written bounds give the sizes. Where only constraints bound an input, its size doubles until they fit inside.
+    """
+    sizes = np.zeros(query.inputs)
+    for bounds in (part for part in _leaves(query.written) if isinstance(part, Bounds)):
+        np.maximum.at(sizes, bounds.index, np.abs(bounds.nearest))
+    while True:
+        regions = NormalForm(query, formula(sizes)).regions()
+        reached = np.max([np.maximum(-region.lower, region.upper) for region in regions], axis=0)
+        if (reached <= sizes).all():
+            return regions
+        sizes = np.where(reached > sizes, 2 * reached, sizes)
+
+
+def _leaves(formula: Formula) -> Iterator[Atom | Bounds]:
+    if isinstance(formula, Junction):
+        for part in formula.parts:
+            yield from _leaves(part)
+    else:
+        yield formula
