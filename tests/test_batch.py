@@ -124,6 +124,16 @@ def test_it_resumes_what_the_first_release_saved(tmp_path, in_tmp_path, ran):
     assert not ran and row["verdict"] == "violated" and row["result"]["properties"][0]["counterexample"]["x"][2] == -12
 
 
+def test_it_judges_again_only_what_release_0_2_may_have_got_wrong(tmp_path, in_tmp_path, ran):
+    shutil.copytree(Path(__file__).parent / "stored" / "batch-0.2.0", tmp_path, dirs_exist_ok=True)
+    result = vere_spec.batch("instances.csv", "out")
+    assert sorted(ran) == ["dropped.vnnlib", "padded.vnnlib", "typed_sum.vnnlib"] and result.resumed == 4
+    assert verdicts(result) == ["holds", "violated", "holds", "violated", "violated", "violated", "holds"]
+    assert vere_spec.batch("instances.csv", "out").resumed == 7
+    repairs = [vere_spec.batch("repairs.csv", "out", repair=True, min_agreement=0) for _ in range(2)]
+    assert [repair.resumed for repair in repairs] == [0, 1]
+
+
 def test_a_file_that_changes_during_the_run_is_not_remembered(toys, ran):
     write_threshold(toys / "other.vnnlib", 0.5)
     table = write_table(toys, "toy.onnx safe.vnnlib", "toy.onnx other.vnnlib")

@@ -23,7 +23,7 @@ from vere_spec.files.writing import check_outputs
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.suites.jobs import NOT_RUN, BatchResult, Job, Row
 from vere_spec.suites.ledger import RESULTS, STATE, Ledger, open_ledger
-from vere_spec.suites.sources import Sources
+from vere_spec.suites.sources import EARLIER_EDITION, Sources
 from vere_spec.suites.workers import Finished, run_locally
 
 REPAIRED = "repaired"
@@ -115,9 +115,14 @@ def _recall(jobs: Sequence[Job], sources: Sources, ledger: Ledger) -> tuple[dict
         except InputError as error:
             rows[position] = Row.without_result(jobs[position], "error", str(error))
         else:
-            if row := ledger.recall(keys[position]):
+            if row := ledger.recall(keys[position]) or _recall_earlier(jobs[position], repeat, sources, ledger):
                 rows[position] = row
     return keys, rows
+
+
+def _recall_earlier(job: Job, repeat: int, sources: Sources, ledger: Ledger) -> Row | None:
+    row = ledger.recall(sources.key(job, repeat, EARLIER_EDITION))
+    return row if row and sources.still_stands(job, row) else None
 
 
 def _longest_first(jobs: Sequence[Job], positions: list[int]) -> list[int]:

@@ -12,11 +12,15 @@ from pathlib import Path
 from vere_spec.errors import InputError
 from vere_spec.files.plain import plain
 from vere_spec.files.reading import resolve, sha256
-from vere_spec.network.storage import model_files
-from vere_spec.suites.jobs import Job
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
+from vere_spec.network.storage import model_files, read_model
+from vere_spec.spec.vnnlib import depends_on_types
+from vere_spec.suites.jobs import Job, Row
 
-TRUSTED_SINCE = "0.1.0"
-"""The oldest release whose saved rows are used again. One that corrects a verdict must put its own number here."""
+EDITION, EARLIER_EDITION = "2", "0.1.0"
+"""Part of each row's key, so it must change whenever a verdict is corrected. 0.1.0 and 0.2.0 wrote the earlier one."""
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -26,18 +30,35 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
     return None
 
 
+def _pads_a_max_pool(path: Path) -> bool:
+    """onnxruntime before 1.32 fused the two wrongly, and a saved row does not say which release replayed it."""
+    nodes, padded = read_model(path).proto.graph.node, set[str]()
+    for node in nodes:
+        if node.op_type == "Pad" or (padded.intersection(node.input) and node.op_type not in _PRODUCTS):
+            padded.update(node.output)
+    return any(node.op_type == "MaxPool" and node.input[0] in padded for node in nodes)
+
+
+def _may_be_rewritten(path: Path) -> bool:
+    model = Model.load(path)
+    return bool(model.rewritten) or not isinstance(model.graph, Network)
+
+
 class Sources:
     def __init__(self) -> None:
         self.model_files = cache(model_files)
         self._first_stamp = cache(_stamp)
         self._digest = cache(sha256)
+        self._depends_on_types = cache(depends_on_types)
+        self._pads_a_max_pool = cache(_pads_a_max_pool)
+        self._may_be_rewritten = cache(_may_be_rewritten)
 
     def of(self, job: Job) -> Iterator[Path]:
         yield from self.model_files(job.files["model"][0])[1:]
         for paths in job.files.values():
             yield from paths
 
-    def key(self, job: Job, repeat: int) -> str:
+    def key(self, job: Job, repeat: int, edition: str = EDITION) -> str:
         """Changes with anything that could change the row's result. Raises `InputError` for an unreadable file.
 
         `repeat` counts the earlier rows with the same names.
@@ -46,8 +67,22 @@ class Sources:
             self._first_stamp(path)
         roles = {name: len(paths) for name, paths in job.files.items()}
         names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
-        facts = TRUSTED_SINCE, names, job.options, roles, [self._digest(path) for path in self.of(job)]
+        facts = edition, names, job.options, roles, [self._digest(path) for path in self.of(job)]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=plain).encode()).hexdigest()
+
+    def still_stands(self, job: Job, row: Row) -> bool:
+        """Whether a row of the earlier edition rests on nothing that has been corrected since.
+
+        Its repairs passed a weaker gate. It read typed VNN-LIB numbers as exact, and proved the graph as written only.
+        """
+        if job.output:
+            return False
+        [model] = job.files["model"]
+        with suppress(InputError):  # the row will say what is wrong
+            if any(map(self._depends_on_types, job.files["properties"])) or self._pads_a_max_pool(model):
+                return False
+            return row.verdict != "holds" or not self._may_be_rewritten(model)
+        return False
 
     def unchanged(self, job: Job) -> bool:
         """Whether the files are still those that `key` saw."""
