@@ -110,17 +110,20 @@ def _prove_versions(
     if not isinstance(model.graph, Network):
         falsifiers = [Falsifier(model.function, region, rng, budget) for region in covered.regions]
         return _settle_foreign(model, covered, falsifiers, settings, budget)
-    branches = 0
+    decisions = []
     for version in model.versions:
         falsifiers = [Falsifier(version.function, region, rng, budget) for region in covered.regions]
         prover = partial(prove, version.network, settings=settings, budget=budget)
         decision = _settle(version, covered, falsifiers, settings, prover)
-        branches += decision.branches
         if decision.verdict == "unknown" and model.rewritten:
             which = "as written" if version is model else "as onnxruntime may rewrite it"
             decision = replace(decision, reason=f"for the graph {which}, {decision.reason}; {_REWRITTEN}")
-        if decision.verdict != "holds":
-            return replace(decision, branches=branches)
+        decisions.append(decision)
+        if decision.witness:
+            break
+    branches, failed = sum(d.branches for d in decisions), [d for d in decisions if d.verdict != "holds"]
+    if failed:
+        return replace(failed[-1] if failed[-1].witness else failed[0], branches=branches)
     if not replay.refutes(model, prop, settings.arithmetic):
         return Decision("holds", branches=branches)
     black_box = Model(model.stored, model.runtime, Unsupported(DISAGREEMENT))
