@@ -7,8 +7,9 @@ from scipy.optimize import linprog
 
 from vere_spec import repair
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.domain import surroundings
+from vere_spec.checker.behaviour import Behaviour, Limits
+from vere_spec.checker.reading import Reading
+from vere_spec.checker.domain import Boxes
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
 from vere_spec.repairer.lp import LinearProgram
@@ -80,7 +81,7 @@ def task(folder, last=None, **options):
     box = region(centre - 0.1, centre + 0.1, [[-1, 1, 0], [-1, 0, 1]], [0, 0])
     points = rng.uniform(box.lower, box.upper, (200, 2))
     target = Target(box, True, 0.01, points, points[:0], np.zeros((0, 2, 2)))
-    behaviour = Behaviour(surroundings([box]), ("argmax",), min_agreement=0)
+    behaviour = Behaviour(Boxes((box,), "the box"), Reading(("argmax",)), Limits(0, 0, np.inf, 100))
     return Task(network, (target,), behaviour, Options("lp", **options), 200, rng, Budget())
 
 

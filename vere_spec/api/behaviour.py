@@ -66,9 +66,12 @@ def make_behaviour(
     require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
     rows = (domain.x, domain.labels) if isinstance(domain, Points) else (None, None)
     reading = read_decision(model, properties, decision, *rows)
+    defaults = default_limits(domain)
+    limits = defaults.with_options(min_agreement, min_class_agreement, max_deviation, max_accuracy_loss)
     if max_deviation is not None and max_deviation < math.inf:
         reading = replace(reading, values=True)
     if (min_agreement or min_class_agreement) and reading.source == "the property" and model.runtime.outputs > 1:
         reading = replace(reading, rules=RANKINGS)
-    limits = default_limits(domain).with_options(min_agreement, min_class_agreement, max_deviation, max_accuracy_loss)
+        if min_agreement and max_deviation is None:  # the user thinks of decisions, and the values are only a guess
+            limits = replace(limits, deviation=limits.deviation * defaults.loosening(min_agreement))
     return Behaviour(domain, reading, limits)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.confidence import lower_bound
 from vere_spec.checker.reading import Rule
 
-LEAST_CLASS = 100
-"""Of points that are drawn, a class with fewer is too rare in its part to be measured."""
+LEAST_CLASS, COMMON_CLASS = 10, 100
+"""Of points that are drawn, a class with fewer than the first is not measured. One with fewer than the second is too
+rare to be shown to keep its limit, and fails if it is shown to miss it."""
 FLAT = 1e-5
 """The least spread of an output, as a share of the outputs' size, so that rounding is not taken for a change."""
 
@@ -34,6 +36,10 @@ class Group:
     @property
     def key(self) -> GroupKey:
         return self.part, self.rule, self.index
+
+    @property
+    def is_rare(self) -> bool:
+        return bool(self.rule) and self.index is not None and len(self.points) < COMMON_CLASS
 
     def figure(self, mean_loss: float) -> float:
         """In the unit of `allowed`."""
@@ -78,5 +84,8 @@ class Baseline:
 
     def used(self, after: np.ndarray) -> np.ndarray:
         """[groups]: the share of its allowance that each has used."""
-        pairs = zip(self.groups, self.losses(after), strict=True)
-        return np.array([group.figure(float(losses.mean())) / max(group.allowed, 1e-9) for group, losses in pairs])
+        used = []
+        for group, losses in zip(self.groups, self.losses(after), strict=True):
+            figure = lower_bound(losses) if group.is_rare else group.figure(float(losses.mean()))
+            used.append(figure / max(group.allowed, 1e-9))
+        return np.array(used)

@@ -22,12 +22,16 @@ class Limits:
     accuracy_loss: float
     """In points."""
 
+    def loosening(self, agreement: float) -> float:
+        """How many times as many decisions may change under that limit as under this; at least 1."""
+        return max(1.0, (100 - agreement) / (100 - self.agreement)) if agreement else math.inf
+
     def with_options(
         self, agreement: float | None, class_agreement: float | None, deviation: float | None, accuracy: float | None
     ) -> Limits:
         """A looser overall limit loosens those on classes and accuracy in proportion, and zero turns them off."""
         agreement = self.agreement if agreement is None else agreement
-        times = max(1.0, (100 - agreement) / (100 - self.agreement)) if agreement else math.inf
+        times = self.loosening(agreement)
         return Limits(
             agreement,
             max(0.0, 100 - times * (100 - self.class_agreement)) if class_agreement is None else class_agreement,

@@ -30,3 +30,8 @@ def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None) -> float
     if losses.dtype != bool:
         return mean + Z * math.sqrt(variance)
     return wilson_upper(mean, min(len(losses), mean * (1 - mean) / variance if variance else math.inf))
+
+
+def lower_bound(lost: np.ndarray) -> float:
+    """On the share of independent points that is lost."""
+    return max(0.0, 1 - wilson_upper(1 - float(lost.mean()), len(lost)))

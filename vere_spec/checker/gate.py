@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vere_spec.checker.baseline import LEAST_CLASS, Baseline, Group
+from vere_spec.checker.baseline import COMMON_CLASS, LEAST_CLASS, Baseline, Group
 from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.confidence import upper_bound
+from vere_spec.checker.confidence import lower_bound, upper_bound
 from vere_spec.checker.domain import LEAST_ROWS, Part, Points
 from vere_spec.checker.guess import Guess
 from vere_spec.checker.reading import Rule
@@ -45,7 +45,7 @@ class Figure:
     samples: int
     value: float
     bound: float
-    """The worst that the value may be, with 95% confidence."""
+    """The worst that the value may be, with 95% confidence; for a class too rare for that, the best."""
     limit: float
 
     @property
@@ -140,6 +140,8 @@ def _estimates(behaviour: Behaviour, seen: Comparison, least: int) -> dict[tuple
     for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
         value = group.figure(float(losses.mean()))
         bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points]))
+        if group.is_rare and rows is None:
+            bound = lower_bound(losses)
         found[group.rule, group.index] = _Estimate(group, seen.part.name, value, bound if group.allowed else value)
     return found
 
@@ -170,7 +172,7 @@ def _on_rows(
             if other := (near(own.group.points, max(200, count // 10)) if is_class else overall()).get(key):
                 found[key] = own._replace(bound=min(own.bound, max(own.value, other.bound)))
     unseen = overall().items() if len(rows.before) < MANY_ROWS and behaviour.rules else ()
-    return [*found.values(), *(e for key, e in unseen if key not in found and len(e.group.points) >= LEAST_CLASS)]
+    return [*found.values(), *(e for key, e in unseen if key not in found and not e.group.is_rare)]
 
 
 def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
@@ -191,7 +193,7 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
             )
         y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
         for rule in behaviour.rules if behaviour.limits_decisions else ():
-            if (np.bincount(behaviour.decide(y, rule)) >= LEAST_CLASS).sum() < 2:
+            if (np.bincount(behaviour.decide(y, rule)) >= COMMON_CLASS).sum() < 2:
                 other = "" if behaviour.reading.source == "--decision" else "; or --decision, if it is not used so"
                 return (
                     f"the model always gives one answer by {rule} on the guess at its inputs, so the guess is no "
@@ -217,15 +219,16 @@ def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
     found = f"{figure.subject} is {figure.text(figure.value)}{where}"
     limit = f"{'under' if figure.is_floor else 'over'} {OPTIONS[figure.kind]} {figure.limit:g}"
     if not figure.meets(figure.value):
-        return f"{found}, {limit}. {_ways_on(behaviour) or 'Loosen the limit if that loss is acceptable.'}"
+        return f"{found}, {limit}. {ways_on(behaviour) or 'Loosen the limit if that loss is acceptable.'}"
     doubt = f"{found}, but on {figure.samples:,} points it may be {figure.text(figure.bound)}, {limit}."
     if isinstance(domain, Points):
         times = ((figure.bound - figure.value) / max(abs(figure.limit - figure.value), 1e-9)) ** 2
         doubt += f" About {float(f'{min(times + 0.5, 100) * domain.distinct:.2g}'):,.0f} rows would tell."
-    return f"{doubt} {_ways_on(behaviour)}".strip()
+    return f"{doubt} {ways_on(behaviour)}".strip()
 
 
-def _ways_on(behaviour: Behaviour) -> str:
+def ways_on(behaviour: Behaviour) -> str:
+    """What to pass, where the limits may be stricter than the user needs; empty if nothing was guessed."""
     reading, ways = behaviour.reading, [f"{GIVE_DATA}."] * behaviour.domain.is_guess
     if len(reading.rules) + reading.values > 1 and reading.source != "--decision":
         kinds = " and ".join([*reading.rules, *["the values"] * reading.values])

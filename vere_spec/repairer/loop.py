@@ -9,7 +9,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.gate import lack_of_evidence
+from vere_spec.checker.gate import lack_of_evidence, ways_on
 from vere_spec.checker.metrics import Drift, measure_drift
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
@@ -76,7 +76,7 @@ def repair(
     witnesses = {prop: decision.witness.x[None] for prop, decision in decisions.items() if decision.witness}
 
     def measure(repaired: Model) -> Drift:
-        budget.report("Measuring", stage="")
+        budget.report("Measuring")
         return measure_drift(model, repaired, list(dict.fromkeys([*given, *witnesses])), behaviour, settings.seed)
 
     if not witnesses:
@@ -145,6 +145,8 @@ def _run(
     advice = "a longer --timeout" if budget.spent else "another --method or --layer"
     cause = "time ran out" if budget.spent else "no provable repair was found"
     failure = f"{cause} after {rounds} rounds: {examiner.state}. Try {advice}, or --no-proof for an unproved repair."
+    if not budget.spent and (task.behaviour.limits_decisions or task.behaviour.limits_values):
+        failure = f"{failure} The limits on behaviour may be in the way. {ways_on(task.behaviour)}".strip()
     return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent)
 
 

@@ -34,7 +34,7 @@ class Damage:
         """About `ANCHORS` of the points: mostly those that weigh much or lie near a boundary, weighted to match."""
         if len(self.x) <= ANCHORS:
             return self[rng.permutation(len(self.x))]
-        chance = (self.stiffness @ self.outputs.var(axis=0)).astype(float)
+        chance = self.stiffness @ variances(self.outputs)
         chance /= chance.sum() or 1
         for rule, weight, scale in zip(self.rules, self.weights.T, self.scales, strict=True):
             closeness = weight / (lead(self.outputs, rule) + scale)
@@ -80,6 +80,12 @@ class Damage:
             closing = np.maximum(-_gaps(np.broadcast_to(push, self.outputs.shape), chosen, rule), 0)
             costs += weight * np.square(closing / (_gaps(self.outputs, chosen, rule) + 10 * scale)).sum(axis=1)
         return costs
+
+
+def variances(y: np.ndarray) -> np.ndarray:
+    """[outputs]. One that hardly varies counts by its size, and one that is always zero as 1."""
+    found = y.var(axis=0, dtype=float) + 1e-8 * np.square(y, dtype=float).mean(axis=0)
+    return np.where(found > 0, found, 1.0)
 
 
 def _importance(gaps: np.ndarray, widened: np.ndarray) -> np.ndarray:

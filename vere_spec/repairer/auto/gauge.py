@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from vere_spec.checker.baseline import LEAST_CLASS, Baseline, GroupKey
+from vere_spec.checker.baseline import COMMON_CLASS, Baseline, GroupKey
 from vere_spec.checker.behaviour import default_limits
 from vere_spec.checker.reading import Rule, lead
 from vere_spec.network.graph import Network, Node
 from vere_spec.network.model import evaluate
-from vere_spec.repairer.auto.damage import ANCHORS, Damage
+from vere_spec.repairer.auto.damage import ANCHORS, Damage, variances
 from vere_spec.repairer.task import Task
 from vere_spec.spec.sampling import sample_regions
 from vere_spec.verifier.falsifier import affordable
@@ -67,7 +67,7 @@ class Gauge:
         weights, stiffness = _weights(self.baseline, behaviour.rules, emphasis, self.floor)
         if self.tail and behaviour.reading.values:
             stiffness = _through(self.tail, y, stiffness, rng)
-        factor = len(y) / (weights.sum() + stiffness.sum(axis=0) @ y.var(axis=0) or 1)
+        factor = len(y) / (weights.sum() + stiffness.sum(axis=0) @ variances(y) or 1)
         sizes = (y * y).mean(axis=1, keepdims=True)
         size = float(np.sqrt(np.median(sizes))) or 1.0
         if behaviour.rules:
@@ -92,7 +92,7 @@ def sample_gauge(task: Task, body: Network, tail: Network | None) -> Gauge:
     floor = np.repeat([0.01 / max(1, len(domain)), INSIDE_WEIGHT / len(inside)], [len(domain), len(inside)])
     floor[len(domain) :] *= np.where(safe[len(domain) :], 1, 0.01)
     x, y, final, parts, floor = (array[finite] for array in (x, y, final, parts, floor))
-    return Gauge(x, y, floor, Baseline(behaviour, final, parts, LEAST_CLASS // 2), tail)
+    return Gauge(x, y, floor, Baseline(behaviour, final, parts), tail)
 
 
 def _weights(
@@ -100,9 +100,9 @@ def _weights(
 ) -> tuple[np.ndarray, np.ndarray]:
     """On each point's decisions [points, rules], and on its squared changes [points, outputs]."""
     on_decisions, on_values = np.zeros((len(floor), len(rules))), np.zeros(baseline.y.shape)
-    flat = 1e-4 * baseline.y.var(axis=0, dtype=float)  # a part where an output is constant must not outweigh all else
+    flat = 1e-4 * variances(baseline.y)  # a part where an output is constant must not outweigh all else
     for group in baseline.groups:
-        weight = emphasis.get(group.key, 1.0) / len(group.points)
+        weight = emphasis.get(group.key, 1.0) / max(len(group.points), COMMON_CLASS)
         if group.rule:
             weight *= 1 if group.index is None else CLASS_WEIGHT
             on_decisions[group.points, rules.index(group.rule)] += weight / max(group.allowed, 1e-4)

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.damage import Damage
-from vere_spec.repairer.auto.gauge import Gauge
+from vere_spec.repairer.auto.gauge import Emphasis, Gauge, sample_gauge
 from vere_spec.repairer.auto.hinge import HingeFitter
 from vere_spec.repairer.auto.margins import Margins, Points
 from vere_spec.repairer.auto.spare import Spare
@@ -62,12 +61,16 @@ class _Layout:
 
 
 class LocalRepair:
+    """It is fitted on a sample of its own, since a few neurons can dodge the very points that `judge` measures."""
+
     def __init__(
-        self, task: Task, body: Network, chain: list[int], margins: Margins, gauge: Gauge, anchors: Damage
+        self, task: Task, body: Network, chain: list[int], margins: Margins, judge: Gauge, emphasis: Emphasis
     ) -> None:
-        self._task, self._body, self._chain, self._margins, self._gauge = task, body, chain, margins, gauge
-        self._spare, self._hinges = Spare(body, chain, anchors, task.rng), HingeFitter(len(gauge.x), task.rng)
-        self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(0.005, {}, task.rng)
+        self._task, self._body, self._chain, self._margins, self._judge = task, body, chain, margins, judge
+        self._gauge = gauge = sample_gauge(task, body, judge.tail)
+        self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(0.005, emphasis, task.rng)
+        self._spare = Spare(body, chain, damage.thinned(task.rng), task.rng)
+        self._hinges = HingeFitter(len(gauge.x), task.rng)
         patches = [self._patch(owner, target) for owner, target in enumerate(task.targets) if target.violated]
         self._costs = {patch.owner: [damage.cost_along(push) for push in patch.pushes] for patch in patches}
         self._raised = dict.fromkeys(task.targets, 0.0)
@@ -82,13 +85,13 @@ class LocalRepair:
         """Add faces and pieces while each gains more than its neuron loses, or until `enough` of the limits is used."""
         assert self._layout
         network, harms = self._fitted(self._layout)
-        least, start, detours = self._gauge.used(network), self._layout, 0
+        least, start, detours = self._judge.used(network), self._layout, 0
         while least > enough and detours < 2 and not self._task.budget.spent:
             trials = []
             for patches in self._larger(start.patches, harms, pieces):
                 if layout := self._laid_out(patches):
                     network, found = self._fitted(layout)
-                    trials.append((self._gauge.used(network), layout, found))
+                    trials.append((self._judge.used(network), layout, found))
                     if trials[-1][0] < least / 2:
                         break
             if not trials:

@@ -29,6 +29,7 @@ CLEARANCE = 0.6
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over the allowance is not worth a third."""
+LOCAL_ATTEMPTS = 4
 ATTEMPTS = (80, 1.0), (200, 3.0), (500, 3.0), (500, 5.0)
 """The steps of each attempt at reshaping, and how long they are."""
 
@@ -62,7 +63,8 @@ class Auto:
         self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
         """`_plain` is the best but for the local correction. Reshaping starts from it."""
         self._chain = [] if task.options.layer else relu_chain(self._original)
-        """The layers for a local correction, until one has been tried."""
+        self._tolerated = CHEAP
+        """Beyond this damage a local correction is tried: again, if further weak points make the last one dearer."""
         self._local: LocalRepair | None = None
         self._bounded: list[Target] = []
         self._lifts: list[Lift] = []
@@ -79,7 +81,7 @@ class Auto:
         self._best = self._refitted(self._best.settler)
         self._plain = self._plain if self._best.is_local else self._best
         hopeless = [target for target in task.targets if target.needs_bound]
-        if self._chain and (hopeless or self._best.used > CHEAP):
+        if self._chain and not self._bounded and (self._best.used > self._tolerated or (hopeless and not self._local)):
             self._try_local()
         if hopeless:
             self._bound(hopeless)
@@ -93,23 +95,34 @@ class Auto:
         return Proposal(network, self._best.neurons, doubtful=self._best.used > 1)
 
     def _try_local(self) -> None:
-        self._task.budget.report("Fitting a local correction")
-        local = LocalRepair(self._task, self._original, self._chain, self._margins, self._gauge, self._damage)
-        self._chain = []
-        if local.has_room:
+        """Which neurons are spared varies with the sample, so a near miss is tried again, stressing what it missed."""
+        task, emphasis, least = self._task, self._emphasis, self._best if self._best.is_local else None
+        for _ in range(LOCAL_ATTEMPTS):
+            task.budget.report("Fitting a local correction")
+            local = LocalRepair(task, self._original, self._chain, self._margins, self._gauge, emphasis)
+            if not local.has_room:
+                self._chain = []
+                return
             local.grow(CHEAP)
-            self._local = local
-            self._best = _least(self._corrected(), self._best)
+            found = self._corrected(local)
+            if least is None or found.used < least.used:
+                self._local, least, self._best = local, found, _least(found, self._best)
+            if not CLEARANCE < self._best.used < OUT_OF_REACH / 2 or task.budget.spent:
+                break
+            emphasis = self._gauge.emphasised(emphasis, found.body)
+        self._tolerated = max(CLEARANCE, 1.2 * self._best.used)
 
-    def _corrected(self) -> _Candidate:
+    def _corrected(self, local: LocalRepair | None) -> _Candidate:
         """The output layer does what the correction leaves, such as mending a kept property."""
-        assert self._local
-        return replace(self._settled(self._settler(self._local.solve()), ()), is_local=True)
+        assert local
+        return replace(self._settled(self._settler(local.solve()), ()), is_local=True)
 
     def _bound(self, targets: list[Target]) -> None:
         """Make the bound itself reach the margin: by a stronger local correction, or else by training."""
         self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *targets])), 0
-        candidates = [self._corrected()] if self._local and self._local.raise_to_bound(self._bounded, CHEAP) else []
+        candidates = (
+            [self._corrected(self._local)] if self._local and self._local.raise_to_bound(self._bounded, CHEAP) else []
+        )
         if not candidates or candidates[0].used > CLEARANCE:
             self._plain = self._reshaped()
             candidates.append(self._plain)
@@ -135,7 +148,7 @@ class Auto:
         return self._refitted(self._settler(self._best.settler.base))
 
     def _refitted(self, settler: Settler) -> _Candidate:
-        return self._corrected() if self._best.is_local else self._settled(settler, self._best.neurons)
+        return self._corrected(self._local) if self._best.is_local else self._settled(settler, self._best.neurons)
 
     def _settler(self, body: Network, found: Points | None = None) -> Settler:
         settler = Settler(self._task, body, self._layers[-1], self._margins, self._damage)
@@ -149,7 +162,7 @@ class Auto:
 
     def _worth_reshaping(self) -> bool:
         best, plain = self._best, self._plain
-        if self._attempts >= 2 and min(OUT_OF_REACH, 2 * best.used) < plain.used < np.inf:
+        if self._attempts >= 2 - (best.used < 1) and min(OUT_OF_REACH, 2 * best.used) < plain.used < np.inf:
             return False
         return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
 

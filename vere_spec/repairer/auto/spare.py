@@ -12,8 +12,9 @@ from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.metric import FULL_FACTOR_LIMIT
 
 RIDGE = 1e-7
-SHORTLIST = 4
-"""Of the least salient neurons, so many are tried for real."""
+PROBES = 3
+SHORTLIST = 4, 16
+"""So many of the least salient neurons are tried for real: in most layers, and in the last, where a trial is cheap."""
 
 
 def relu_chain(body: Network) -> list[int]:
@@ -33,14 +34,16 @@ class _Layer:
     """One hidden layer's neurons in the order in which they are missed least. A constant is the last neuron."""
 
     def __init__(self, top: Network, damage: Damage, gradients: np.ndarray) -> None:
-        """`top` starts at the layer's values, which are `damage.x`. `gradients` are the probes' at the next sums."""
+        """`top` starts at the layer's values, which are `damage.x`. `gradients` [probes, anchors, sums] are the next's."""
         self._top, self._damage, self._gradients = top, damage, gradients
         rows = np.column_stack([damage.x, np.ones(len(damage.x))])
         sizes = np.sqrt(np.square(rows).mean(axis=0))
         self._sizes = np.maximum(sizes, 1e-3 * sizes[:-1].mean() + 1e-30)
         self._rows = rows / self._sizes
-        self._moment = self._weighted_moment(np.linalg.norm(gradients, axis=1))
+        self._moment = self._weighted_moment(np.linalg.norm(gradients, axis=(0, 2)))
         self._outgoing = [np.column_stack(top.parameters(1)) * self._sizes]
+        flat = gradients.reshape(-1, gradients.shape[2])
+        self._curvature = flat.T @ flat
         self._gone: list[int] = []
 
     def without(self, count: int) -> tuple[list[int], np.ndarray, np.ndarray]:
@@ -53,22 +56,23 @@ class _Layer:
         return self._gone[:count], outgoing[:, :-1], outgoing[:, -1]
 
     def _weighted_moment(self, sensitivity: np.ndarray) -> np.ndarray:
-        weights = np.abs(sensitivity).astype(float)
-        weights += 0.1 * weights.mean() + 1e-30
+        weights = sensitivity.astype(float) + 0.1 * float(sensitivity.mean()) + 1e-30
         rows = self._rows * (weights / np.linalg.norm(weights))[:, None]
         return rows.T @ rows + RIDGE * np.eye(rows.shape[1])
 
     def _shortlist(self) -> list[int]:
         left, outgoing = np.delete(np.arange(len(self._sizes)), self._gone), self._outgoing[-1]
-        effects = np.square(self._gradients @ outgoing[:, left]).sum(axis=0)
+        effects = np.einsum("ij,ij->j", outgoing[:, left], self._curvature @ outgoing[:, left])
         saliencies = effects / np.diag(np.linalg.inv(self._moment[np.ix_(left, left)]))
-        order = np.argsort(saliencies[:-1])[:SHORTLIST]
-        return left[order[saliencies[order] <= 100 * saliencies[order[0]]]].tolist()
+        order = np.argsort(saliencies[:-1])[: SHORTLIST[len(self._top.layers) == 1]]
+        return left[order[saliencies[order] <= 1000 * saliencies[order[0]]]].tolist()
 
     def _replaced(self, neuron: int) -> np.ndarray:
         """The outgoing weights, with the neuron's regression on the others in its place."""
         outgoing, others = self._outgoing[-1].copy(), np.delete(np.arange(len(self._sizes)), [*self._gone, neuron])
-        moment = self._weighted_moment(self._gradients @ outgoing[:, neuron])
+        moment = self._weighted_moment(
+            np.linalg.norm(self._gradients @ outgoing[:, neuron].astype(self._gradients.dtype), axis=0)
+        )
         shares = np.linalg.solve(moment[np.ix_(others, others)], moment[others, neuron])
         outgoing[:, others] += np.outer(outgoing[:, neuron], shares)
         outgoing[:, neuron] = 0
@@ -86,11 +90,13 @@ class Spare:
     def __init__(self, body: Network, chain: list[int], damage: Damage, rng: np.random.Generator) -> None:
         self._body, self._chain, self._layers = body, chain, []
         values = body.trace(damage.x)
-        gradients = body.gradients(values, damage.probes(rng), until=chain[1])
+        probed = [body.gradients(values, damage.probes(rng), until=chain[1]) for _ in range(PROBES)]
         for node in chain[1:]:
             top = body.tail(node - 1)
             assert top
-            self._layers.append(_Layer(top, replace(damage, x=values[node - 1]), gradients[node]))
+            self._layers.append(
+                _Layer(top, replace(damage, x=values[node - 1]), np.array([each[node] for each in probed]))
+            )
 
     def free(self, counts: list[int]) -> tuple[dict[int, tuple[np.ndarray, np.ndarray]], list[list[int]]]:
         """Every layer's parameters with so many neurons of each hidden layer cut off on both sides, and those."""
