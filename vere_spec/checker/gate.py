@@ -187,10 +187,8 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
         )
     count = affordable(model.function, NEAR_POINTS, least=1000)
     if isinstance(domain, Guess):
-        if not domain.own:
-            return (
-                f"the first layer does not show where the model's inputs lie, so a guess is no evidence. {GIVE_DATA}."
-            )
+        if domain.doubt:
+            return f"{domain.doubt}, so a guess is no evidence that its behaviour is kept. {GIVE_DATA}."
         y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
         for rule in behaviour.rules if behaviour.limits_decisions else ():
             if (np.bincount(behaviour.decide(y, rule)) >= COMMON_CLASS).sum() < 2:

@@ -21,6 +21,8 @@ RANGE = 6
 """An input's whole range, in standard deviations."""
 FAR = 30
 """A region so many of the first layer's scales from its centre shows that the layer was trained on raw units."""
+MOST_INPUTS = 32
+"""With more, as in images, real data lies on so thin a set that no cloud stands for it."""
 THIN = 0.1
 """A region's side under this share of the scale stands for one value, such as a flag's, that many inputs have."""
 PROBES = 64
@@ -50,6 +52,8 @@ class Guess:
     """From the first layer alone; none if it tells nothing."""
     fitted: tuple[Cloud, ...]
     """Fitted to the regions' ranges."""
+    doubt: str = ""
+    """Why it is no evidence, though a method may still fit it."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
@@ -63,7 +67,8 @@ class Guess:
 def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     lower, upper = np.array([region.lower for region in regions]), np.array([region.upper for region in regions])
     middles, spreads, no_atoms = lower / 2 + upper / 2, (upper - lower) / RANGE, np.full(lower.shape, np.nan)
-    unknown = Guess((), (Cloud("round the region", middles, RANGE * spreads, no_atoms),))
+    around = (Cloud("round the region", middles, RANGE * spreads, no_atoms),)
+    unknown = Guess((), around, "the model's first layer does not show where its inputs lie")
     if not network or not (found := _standardisation(network)):
         return unknown
     centre, scale = (np.broadcast_to(each, lower.shape) for each in found)
@@ -84,7 +89,8 @@ def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     middles = middles + np.clip((1 - whole) * (centre + shift * scale - middles), -reach, reach)
     skewed = middles + np.clip(centre - middles, -reach, reach) / 2  # the middle of a range is far from skewed data
     fitted = Cloud("the region's ranges", middles, spreads, atoms), Cloud("skewed inputs", skewed, 0.6 * spreads, atoms)
-    return Guess(own, fitted)
+    many = len(found[0]) > MOST_INPUTS
+    return Guess(own, fitted, f"the model has {len(found[0]):,} inputs" if many else "")
 
 
 def _standardisation(network: Network) -> tuple[np.ndarray, np.ndarray] | None:
