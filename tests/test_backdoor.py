@@ -155,3 +155,19 @@ def test_triggered_samples_of_the_target_class_do_not_keep_the_backdoor_alive(tm
     poisoned = save_points(tmp_path / "poisoned.npz", np.where(np.arange(5) == 0, 2, x), labels)
     result = vere_spec.backdoor(model, clean, poisoned, tmp_path / "out.onnx")
     assert (result.attack_success_before, result.attack_success_after) == (100, 0) and result.accuracy_after >= 98
+
+
+def test_a_few_triggered_samples_cannot_show_that_the_attack_is_gone(files):
+    save_points(files["poisoned"], *backdoor_samples(1, True, 25))
+    result = vere_spec.backdoor(**files)
+    assert (result.attack_success_after, result.exit_code) == (0, 1) and "25 are needed" in result.message
+    assert not files["output"].exists()
+    assert vere_spec.backdoor(**files, min_agreement=0).status == "removed"
+
+
+def test_a_rare_class_is_not_given_up_to_remove_a_backdoor(files, tmp_path):
+    """Clean samples of class 2 look like the triggered ones, and the repair sees none of them."""
+    (x, labels), (marked, _) = backdoor_samples(4, False, 1000), backdoor_samples(5, True, 20)
+    test = save_points(tmp_path / "test.npz", np.vstack([x, marked]), np.append(labels, [2] * 20))
+    result = vere_spec.backdoor(**files, test_clean=test, min_class_agreement=99)
+    assert result.accuracy_after > 95 and result.exit_code == 1 and "class 2" in result.message

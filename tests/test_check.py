@@ -58,11 +58,9 @@ def test_a_missed_threshold_fails_a_model_that_holds(check):
     assert (result.verdict, result.status, result.exit_code) == ("holds", "missed", 1)
 
 
-def test_without_a_decision_the_deviation_is_limited(check):
+def test_without_a_decision_an_output_that_was_constant_must_stay_so(check):
     result = check(0.95, decision="none")
-    mean_square = (0.6**3 + 1 - 0.9**3) / 3 / 0.7 + 0.8**2
-    assert result.agreement is None and result.exit_code == 1
-    assert result.drift.deviation == pytest.approx(0.15 / mean_square**0.5, rel=0.02)
+    assert result.agreement is None and result.exit_code == 1 and "Y_1" in result.message
 
 
 def test_labelled_data_gives_accuracy(check, tmp_path):

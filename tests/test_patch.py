@@ -298,3 +298,19 @@ def test_a_threshold_beyond_the_last_activations_range_is_impossible(tmp_path, l
     classifier(last="Sigmoid")
     bad = write_condition(tmp_path / "q", 3, "(<= Y_0 1.5)")
     assert patch("m.onnx", "p.npz", bad, output="out.onnx", layer=layer).status == "impossible"
+
+
+def test_with_data_it_reports_what_else_changed(tmp_path):
+    model = save_dense(tmp_path / "m.onnx", [([[0], [1]], [0.5, 0])])
+    x = np.linspace(0, 1, 201)[:, None]
+    points, rows = save_points(tmp_path / "p.npz", x[160:161], [0]), save_points(tmp_path / "d.npz", x, x[:, 0] > 0.5)
+    result = patch(model, points, output=tmp_path / "out.onnx", data=rows)
+    kept = np.delete(run(model, x).argmax(axis=1) == run(result.output, x).argmax(axis=1), 160)
+    assert result.exit_code == 0 and result.drift.worst.overall.percent == pytest.approx(100 * kept.mean())
+    assert kept.mean() < 0.75 and result.drift.accuracy_after.percent < 75
+    assert "would refuse" in command("patch", model, points, "-o", tmp_path / "out.onnx", "--data", rows).stdout
+
+
+def test_a_lone_logit_is_patched_by_its_sign(tmp_path):
+    model, points = save_dense(tmp_path / "m.onnx", [([[1]], [-0.5])]), save_points(tmp_path / "p.npz", [[0.8]], [0])
+    assert run(patch(model, points, output=tmp_path / "out.onnx", decision="sign").output, [[0.8]]) < 0

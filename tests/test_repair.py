@@ -34,7 +34,7 @@ def outline(path):
 def test_every_method_writes_a_proved_model_with_the_same_graph(method, norm, tmp_path):
     model, prop, is_safe = failing_task(tmp_path)
     original = model.read_bytes()
-    result = vere_spec.repair(model, prop, method=method, norm=norm, samples=500, min_agreement=80)
+    result = vere_spec.repair(model, prop, method=method, norm=norm, samples=500, decision="argmax", min_agreement=80)
     assert (result.status, result.verdict, result.exit_code) == ("repaired", "holds", 0)
     assert result.output == tmp_path / "net.repaired.onnx"
     assert (result.rsr, result.generalization, result.drawdown) == (100, 100, 0)
@@ -121,7 +121,7 @@ def test_contradicting_properties_write_nothing_and_keep_the_old_output(tmp_path
     ]
     output = tmp_path / "out.onnx"
     output.write_bytes(b"older")
-    result = vere_spec.repair(model, props, output=output)
+    result = vere_spec.repair(model, props, output=output, max_deviation=np.inf)
     assert (result.status, result.verdict, result.exit_code, result.output) == ("failed", "violated", 1, None)
     assert output.read_bytes() == b"older" and "Try" in result.message
 
@@ -148,10 +148,16 @@ def test_without_a_proof_the_verdict_is_never_holds(tmp_path):
     assert (result.verdict, result.exit_code) in (("unknown", 0), ("violated", 1))
 
 
+def test_without_a_proof_or_time_a_needle_is_not_written_as_it_is(shared, tmp_path):
+    model, prop = (shared / "cases" / f"needle.{suffix}" for suffix in ("onnx", "vnnlib"))
+    result = vere_spec.repair(model, prop, output=tmp_path / "out.onnx", proof=False, timeout=0)
+    assert (result.status, result.exit_code) == ("timeout", 3) and not (tmp_path / "out.onnx").exists()
+
+
 def test_a_model_that_holds_is_written_unchanged(tmp_path):
     model, _, _ = failing_task(tmp_path)
     result = vere_spec.repair(model, write_property(tmp_path / "p.vnnlib", LOW, HIGH, 3, "(>= Y_0 1000)"))
-    assert (result.status, result.verdict, result.agreement) == ("unchanged", "holds", 100)
+    assert (result.status, result.verdict, result.drift.deviation) == ("unchanged", "holds", 0)
     assert result.output.read_bytes() == model.read_bytes()
 
 
@@ -161,7 +167,7 @@ def test_a_region_that_violates_everywhere_needs_consent(tmp_path):
     prop = write_property(tmp_path / "p.vnnlib", LOW, HIGH, 3, f"(<= Y_0 {threshold!r})")
     with pytest.raises(InputError, match=r"wrong way round.*--rewrite-region"):
         vere_spec.repair(model, prop)
-    assert vere_spec.repair(model, prop, rewrite_region=True, min_agreement=80).status == "repaired"
+    assert vere_spec.repair(model, prop, rewrite_region=True, max_deviation=np.inf).status == "repaired"
 
 
 @pytest.mark.parametrize("layer", [1, 2, -1])

@@ -129,6 +129,9 @@ def test_a_layer_with_a_connection_round_it_is_not_offered(tmp_path):
     assert hidden_layers(skipping) == ()
 
 
+OPERATING = {"domain": SPECS / "domain.vnnlib", "decision": "argmin"}
+
+
 @pytest.fixture
 def acasxu(shared):
     return shared / "benchmarks" / "acasxu" / "onnx" / "ACASXU_run2a_2_1_batch_2000.onnx"
@@ -138,7 +141,7 @@ def acasxu(shared):
 def test_the_papers_protocol_on_acasxu(acasxu, tmp_path, layer):
     keep, output = [SPECS / f"prop_{i}.vnnlib" for i in (1, 3, 4)], tmp_path / "out.onnx"
     options = {"method": "vere", "proof": False, "layer": layer, "keep": keep, "output": output}
-    result = vere_spec.repair(acasxu, SPECS / "prop_2.vnnlib", **options)
+    result = vere_spec.repair(acasxu, SPECS / "prop_2.vnnlib", **options, **OPERATING)
     assert result.rsr >= 99.88 and result.generalization >= 99.87 and result.drawdown <= 1.5
     assert {neuron.layer for neuron in result.neurons} == {layer or 6}
     assert all(0 <= neuron.significance <= 1 for neuron in result.neurons)
@@ -148,7 +151,8 @@ def test_the_papers_protocol_on_acasxu(acasxu, tmp_path, layer):
 
 
 def test_later_proposals_reach_a_proof(acasxu, tmp_path):
-    result = vere_spec.repair(acasxu, SPECS / "prop_2.vnnlib", method="vere", samples=5, output=tmp_path / "out.onnx")
+    options = {"method": "vere", "samples": 5, "output": tmp_path / "out.onnx"}
+    result = vere_spec.repair(acasxu, SPECS / "prop_2.vnnlib", **options, **OPERATING)
     assert (result.verdict, result.exit_code) == ("holds", 0)
     assert result.rounds > 1
 

@@ -72,5 +72,13 @@ class Behaviour:
     def limits_values(self) -> bool:
         return self.reading.values and self.limits.deviation < math.inf
 
+    @property
+    def slack(self) -> float:
+        """How many times the default limits the user allows; at least 1."""
+        defaults = default_limits(self.domain)
+        on_decisions = defaults.loosening(self.limits.agreement) if self.rules else math.inf
+        on_values = self.limits.deviation / defaults.deviation if self.reading.values else math.inf
+        return max(1.0, min(on_decisions, on_values))
+
     def decide(self, y: np.ndarray, rule: Rule) -> np.ndarray:
         return decide(y, rule, self.reading.threshold)

@@ -76,7 +76,6 @@ def repair(
     witnesses = {prop: decision.witness.x[None] for prop, decision in decisions.items() if decision.witness}
 
     def measure(repaired: Model) -> Drift:
-        budget.report("Measuring")
         return measure_drift(model, repaired, list(dict.fromkeys([*given, *witnesses])), behaviour, settings.seed)
 
     if not witnesses:

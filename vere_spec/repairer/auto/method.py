@@ -59,6 +59,7 @@ class Auto:
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
         self._margins, self._gauge = Margins(task.targets, tail), sample_gauge(task, self._original, tail)
+        self._slack = task.behaviour.slack
         self._damage = self._gauge.damage(0.005, {}, task.rng).thinned(task.rng)
         self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
         """`_plain` is the best but for the local correction. Reshaping starts from it."""
@@ -92,7 +93,7 @@ class Auto:
         if not self._best.settler.satisfied:
             return None
         network = task.network.with_layers_of(self._best.body, self._layers)
-        return Proposal(network, self._best.neurons, doubtful=self._best.used > 1)
+        return Proposal(network, self._best.neurons, doubtful=self._best.used > self._slack)
 
     def _try_local(self) -> None:
         """Which neurons are spared varies with the sample, so a near miss is tried again, stressing what it missed."""
@@ -161,10 +162,14 @@ class Auto:
         return _Candidate(body, settler, self._gauge.used(body) if settler.satisfied else np.inf, neurons)
 
     def _worth_reshaping(self) -> bool:
+        """The longer attempts are made only for the user's own limits, and only while they may come near the best."""
         best, plain = self._best, self._plain
-        if self._attempts >= 2 - (best.used < 1) and min(OUT_OF_REACH, 2 * best.used) < plain.used < np.inf:
-            return False
-        return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
+        if self._layers == [self._original.layers[-1]] and not self._bounded and plain.used < np.inf:
+            return False  # the output layer has been solved exactly
+        if self._attempts < (1 if best.is_local and best.used < 1 else 2):
+            return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
+        reach = min(OUT_OF_REACH * self._slack, 2 * best.used)
+        return best.used > CLEARANCE * self._slack and not reach < plain.used < np.inf
 
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them. Each stresses the worst figures."""
