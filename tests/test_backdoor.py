@@ -37,7 +37,7 @@ def test_a_backdoor_is_removed_behind_any_front(files, activation, last, dtype):
     save_backdoored(files["model"], activation, last, dtype)
     result = vere_spec.backdoor(**files)
     assert (result.status, result.exit_code, result.target, result.layer) == ("removed", 0, 2, 1)
-    assert (result.clean_samples, result.poisoned_samples, result.accuracy_samples) == (240, 240, 60)
+    assert (result.clean_samples, result.poisoned_samples, result.accuracy_samples) == (230, 240, 70)
     assert (result.attack_success_before, result.attack_success_after, result.accuracy_after) == (100, 0, 100)
     (x, labels), (marked, true) = backdoor_samples(2, False), backdoor_samples(3, True)
     assert (run(files["output"], x, dtype).argmax(axis=1) == labels).mean() > 0.99
@@ -160,7 +160,7 @@ def test_triggered_samples_of_the_target_class_do_not_keep_the_backdoor_alive(tm
 def test_a_few_triggered_samples_cannot_show_that_the_attack_is_gone(files):
     save_points(files["poisoned"], *backdoor_samples(1, True, 25))
     result = vere_spec.backdoor(**files)
-    assert (result.attack_success_after, result.exit_code) == (0, 1) and "25 are needed" in result.message
+    assert (result.attack_success_after, result.exit_code) == (0, 1) and "It takes 25" in result.message
     assert not files["output"].exists()
     assert vere_spec.backdoor(**files, min_agreement=0).status == "removed"
 

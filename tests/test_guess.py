@@ -27,7 +27,7 @@ def test_a_scaler_that_is_folded_into_the_first_layer_is_found(layers, tmp_path)
     first, last = layers
     model = save_dense(tmp_path / "m.onnx", [(first / SCALE, -first @ (CENTRE / SCALE)), last])
     cloud = guess(model, CENTRE + SCALE, CENTRE + 3 * SCALE).own[1]
-    assert cloud.centres[0] == pytest.approx(CENTRE, rel=1e-4) and cloud.scales[0] == pytest.approx(SCALE, rel=1e-4)
+    assert cloud.centres[0] == pytest.approx(CENTRE, rel=1e-4) and cloud.above[0] == pytest.approx(SCALE, rel=1e-4)
 
 
 def test_a_scaler_in_the_graph_says_it_outright(layers, tmp_path):
@@ -35,7 +35,7 @@ def test_a_scaler_in_the_graph_says_it_outright(layers, tmp_path):
     steps = [("Sub", [CENTRE], {}), ("Div", [SCALE], {}), ("Gemm", [7 * first, np.ones(32)], {"transB": 1})]
     model = save_graph(tmp_path / "m.onnx", [*steps, ("Relu", [], {}), ("Gemm", last, {"transB": 1})], [3])
     cloud = guess(model, CENTRE + SCALE, CENTRE + 3 * SCALE).own[1]
-    assert cloud.centres[0] == pytest.approx(CENTRE, rel=1e-4) and cloud.scales[0] == pytest.approx(SCALE, rel=1e-4)
+    assert cloud.centres[0] == pytest.approx(CENTRE, rel=1e-4) and cloud.above[0] == pytest.approx(SCALE, rel=1e-4)
 
 
 def test_an_input_that_the_rule_fixes_often_has_just_that_value(layers, tmp_path):

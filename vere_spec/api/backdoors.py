@@ -31,8 +31,8 @@ from vere_spec.repairer.vere.score import Lead
 from vere_spec.verifier.collect import fingerprints
 
 HELD_OUT_SHARE = 0.2
-LEAST_HELD_OUT = 60
-"""Up to half of a small file is held out, since fewer samples than this show little."""
+LEAST_CLEAN, LEAST_TRIGGERED = 70, 35
+"""So many are held out of a small file, up to half of it, since fewer cannot meet the default limits."""
 NO_CLASS = -1
 EVIDENT = 0.1
 """The share of the triggered samples that must go to one wrong class for that to be taken as the target."""
@@ -117,8 +117,8 @@ def backdoor(
 
     budget.report("Running the layers in front")
     columns = as_columns(label_column, skip_column)
-    normal, held_normal = _read_and_split(original, Path(clean), test_clean, columns, seed)
-    triggered, held_triggered = _read_and_split(original, Path(poisoned), test_poisoned, columns, seed)
+    normal, held_normal = _read_and_split(original, Path(clean), test_clean, columns, LEAST_CLEAN, seed)
+    triggered, held_triggered = _read_and_split(original, Path(poisoned), test_poisoned, columns, LEAST_TRIGGERED, seed)
     normal, triggered = _features(head.front, normal, Path(clean)), _features(head.front, triggered, Path(poisoned))
     network = head.site.network
     _check_accuracy(Path(clean), network(normal.x), normal.labels)
@@ -183,13 +183,13 @@ def _read(model: Model, path: Path, columns: Columns) -> Samples:
 
 
 def _read_and_split(
-    model: Model, path: Path, test: PathLike | None, columns: Columns, seed: int
+    model: Model, path: Path, test: PathLike | None, columns: Columns, least: int, seed: int
 ) -> tuple[Samples, Samples]:
-    """The samples to repair on, and others to measure on. Two files of one length are split alike."""
+    """The samples to repair on, and others to measure on. Two files of one length are shuffled alike."""
     shown = _read(model, path, columns)
     if test is None:
         order = np.random.default_rng(seed).permutation(len(shown.x))
-        count = max(round(HELD_OUT_SHARE * len(order)), min(LEAST_HELD_OUT, len(order) // 2))
+        count = max(round(HELD_OUT_SHARE * len(order)), min(least, len(order) // 2))
         held, shown = shown[order[:count]], shown[order[count:]]
     else:
         held = _read(model, Path(test), columns)
@@ -251,7 +251,7 @@ def _shortfall(result: BackdoorResult, max_attack_success: float, max_accuracy_l
     if sure and 0 < max_attack_success < bound:
         return (
             f"Attack success is {attack:.2f}%, but on {result.attack_samples:,} held-out samples it may be "
-            f"{bound:.1f}%, {over}. Even with no success, {needed_for(max_attack_success / 100):,} are needed."
+            f"{bound:.1f}%, {over}. It takes {needed_for(max_attack_success / 100):,} even if none succeeds."
         )
     if sure and round(lost, 9) > max_accuracy_loss:
         return f"Accuracy fell by {lost:.2f} points, over --max-accuracy-loss {max_accuracy_loss:g}."

@@ -1,4 +1,4 @@
-"""One-sided confidence bounds, at 95%, on a mean over points that may come in clusters."""
+"""One-sided confidence bounds on a mean over points that may come in clusters."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
-Z = 1.645
+Z, WEAK_Z = 1.645, 0.842
+"""For 95%, and for 80%."""
 
 
-def wilson_upper(share: float, count: float) -> float:
+def wilson_upper(share: float, count: float, z: float = Z) -> float:
     """The upper end of Wilson's score interval."""
-    room = Z * Z / count
+    room = z * z / count
     return min(1.0, (share + room / 2 + math.sqrt(room * share * (1 - share) + room * room / 4)) / (1 + room))
 
 
@@ -20,7 +21,7 @@ def needed_for(allowed: float) -> int:
     return math.ceil(Z * Z * (1 - allowed) / allowed)
 
 
-def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None) -> float:
+def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None, z: float = Z) -> float:
     """On the mean of `losses`. For booleans it is Wilson's, at the effective sample size (Korn and Graubard)."""
     mean = float(losses.mean())
     if not math.isfinite(mean):
@@ -28,8 +29,8 @@ def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None) -> float
     residuals = losses - mean if clusters is None else np.bincount(clusters, losses - mean)
     variance = float(residuals @ residuals) / len(losses) ** 2
     if losses.dtype != bool:
-        return mean + Z * math.sqrt(variance)
-    return wilson_upper(mean, min(len(losses), mean * (1 - mean) / variance if variance else math.inf))
+        return mean + z * math.sqrt(variance)
+    return wilson_upper(mean, min(len(losses), mean * (1 - mean) / variance if variance else math.inf), z)
 
 
 def lower_bound(lost: np.ndarray) -> float:

@@ -13,8 +13,11 @@ from vere_spec.verifier.collect import fingerprints
 
 LEAST_ROWS = 25
 """Fewer distinct rows say too little of where the data lies, however many points are put near them."""
-REACH = 0.2, 1.0
-"""The least and the most that a point near a row is moved, in standard deviations of the data."""
+MANY_ROWS = 1000
+"""A class that so many rows lack is too rare to look for round them."""
+Reach = tuple[float, float]
+"""The least and the most that a point is moved from its row, in standard deviations of the data."""
+NEAR, WIDE = (0.15, 0.8), (0.5, 1.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +96,10 @@ class Points:
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         """The rows shown and, where they are too few to hold a network in place, points near them."""
         x = self.x[: self.shown]
-        near = _near(x, np.resize(np.arange(len(x)), max(0, count // 4 - len(x))), rng) if len(x) else x
-        return [Part(rng.permutation(np.concatenate([x[rng.permutation(len(x))[:count]], near])))]
+        origins = np.resize(np.arange(len(x)), max(0, count // 4 - len(x)) if len(x) else 0)
+        wide = len(origins) // 4 if len(x) < MANY_ROWS else 0
+        moved = _near(x, origins[wide:], NEAR, rng), _near(x, origins[:wide], WIDE, rng)
+        return [Part(rng.permutation(np.concatenate([x[rng.permutation(len(x))[:count]], *moved])))]
 
     def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
         labels = None if self.labels is None else self.labels[self.shown :]
@@ -102,12 +107,21 @@ class Points:
 
     def near_held_out(self, origins: np.ndarray, count: int, rng: np.random.Generator) -> Part:
         """`count` points, near each of these held-out points in turn."""
-        origins = np.resize(origins, count)
-        return Part(_near(self.x[self.shown :], origins, rng), "near the rows", rows=self.rows[self.shown :][origins])
+        origins, x, rows = np.resize(origins, count), self.x[self.shown :], self.rows[self.shown :]
+        return Part(_near(x, origins, NEAR, rng), "near the rows", rows=rows[origins])
+
+    def round_all(self, count: int, rng: np.random.Generator) -> Part:
+        """Further out, where a class may lie that no row has."""
+        return Part(
+            _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng), "round the rows; none has that class"
+        )
 
 
-def _near(x: np.ndarray, origins: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _near(x: np.ndarray, origins: np.ndarray, reach: Reach, rng: np.random.Generator) -> np.ndarray:
     """A smoothed bootstrap of `x[origins]`. Its steps are differences of rows, so they follow the data's shape."""
+    if not len(origins):
+        return x[:0]
     first, second = rng.integers(len(x), size=(2, len(origins)))
-    reach = REACH[0] * (REACH[1] / REACH[0]) ** rng.random((len(origins), 1)) / np.sqrt(2)
-    return np.clip(x[origins] + reach.astype(x.dtype) * (x[first] - x[second]), x.min(axis=0), x.max(axis=0))
+    lengths = reach[0] * (reach[1] / reach[0]) ** rng.random((len(origins), 1)) / np.sqrt(2)
+    moved = x[origins] + lengths.astype(x.dtype) * (x[first] - x[second])
+    return np.clip(moved, x.min(axis=0), x.max(axis=0)) if reach is NEAR else moved

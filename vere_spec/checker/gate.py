@@ -12,8 +12,8 @@ import numpy as np
 
 from vere_spec.checker.baseline import COMMON_CLASS, LEAST_CLASS, Baseline, Group
 from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.confidence import lower_bound, upper_bound
-from vere_spec.checker.domain import LEAST_ROWS, Part, Points
+from vere_spec.checker.confidence import WEAK_Z, Z, lower_bound, upper_bound
+from vere_spec.checker.domain import LEAST_ROWS, MANY_ROWS, Part, Points
 from vere_spec.checker.guess import Guess
 from vere_spec.checker.reading import Rule
 from vere_spec.network.model import Model
@@ -21,8 +21,7 @@ from vere_spec.spec.property import Property
 from vere_spec.verifier.falsifier import affordable
 
 NEAR_POINTS = 20_000
-MANY_ROWS = 1000
-"""A class that so many rows lack is too rare to look for near them."""
+SECOND_SAMPLE = 4
 GIVE_DATA = "Pass --data with some real rows, or --domain with the inputs' ranges"
 OPTIONS = {
     "agreement": "--min-agreement",
@@ -45,7 +44,7 @@ class Figure:
     samples: int
     value: float
     bound: float
-    """The worst that the value may be, with 95% confidence; for a class too rare for that, the best."""
+    """What is held against the limit: as a rule the worst that the value may be, with 95% confidence."""
     limit: float
 
     @property
@@ -58,6 +57,12 @@ class Figure:
     @property
     def met(self) -> bool:
         return self.meets(self.bound)
+
+    @property
+    def used(self) -> float:
+        """The share of its allowance that the bound uses."""
+        lost, allowed = (100 - self.bound, 100 - self.limit) if self.is_floor else (self.bound, self.limit)
+        return lost / max(allowed, 1e-9)
 
     @property
     def subject(self) -> str:
@@ -98,6 +103,8 @@ class _Estimate(NamedTuple):
     part: str
     value: float
     bound: float
+    best: float
+    """The least that the value may be, for a rare class; otherwise the value."""
 
     def figure(self) -> Figure:
         group, numbers = self.group, (self.value, self.bound, self.group.allowed)
@@ -105,6 +112,9 @@ class _Estimate(NamedTuple):
         if not group.rule:
             return Figure("deviation", *place, *numbers)
         return Figure("agreement" if group.index is None else "class", *place, *(100 - 100 * n for n in numbers))
+
+
+_Estimates = dict[tuple[Rule | None, int | None], _Estimate]
 
 
 def worst_figures(
@@ -122,7 +132,7 @@ def worst_figures(
     if isinstance(behaviour.domain, Points):
         estimates = _on_rows(old, new, properties, behaviour, comparisons[0], rng)
     else:
-        estimates = [found for each in comparisons for found in _estimates(behaviour, each, LEAST_CLASS).values()]
+        estimates = _on_drawn_points(old, new, properties, behaviour, comparisons, rng)
     worst: dict[tuple[str, Rule | None], Figure] = {}
     for estimate in sorted(estimates, key=lambda found: (found.bound > found.group.allowed, found.value)):
         figure = estimate.figure()
@@ -130,20 +140,36 @@ def worst_figures(
     return tuple(sorted(worst.values(), key=lambda figure: (not figure.rule, figure.rule, figure.kind)))
 
 
-def _estimates(behaviour: Behaviour, seen: Comparison, least: int) -> dict[tuple[Rule | None, int | None], _Estimate]:
+def _estimates(behaviour: Behaviour, seen: Comparison, least: int, z: float = Z) -> _Estimates:
     """No sample shows that nothing at all changes, so an allowance of zero is judged by the sample itself."""
-    baseline, rows, found = (
-        Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least),
-        seen.part.rows,
-        {},
-    )
+    baseline, rows = Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least), seen.part.rows
+    found = {}
     for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
         value = group.figure(float(losses.mean()))
-        bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points]))
-        if group.is_rare and rows is None:
-            bound = lower_bound(losses)
-        found[group.rule, group.index] = _Estimate(group, seen.part.name, value, bound if group.allowed else value)
+        best = lower_bound(losses) if group.is_rare else value
+        bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points], z))
+        bound = value if not group.allowed else best if group.is_rare and rows is None else bound
+        found[group.rule, group.index] = _Estimate(group, seen.part.name, value, bound, best)
     return found
+
+
+def _on_drawn_points(
+    old: Model,
+    new: Model,
+    properties: Sequence[Property],
+    behaviour: Behaviour,
+    parts: Sequence[Comparison],
+    rng: np.random.Generator,
+) -> list[_Estimate]:
+    """Where all that a figure lacks is confidence, a larger sample decides."""
+    found = [_estimates(behaviour, part, LEAST_CLASS) for part in parts]
+    missed = [(i, key, e) for i, each in enumerate(found) for key, e in each.items() if e.bound > e.group.allowed]
+    if missed and all(estimate.value <= estimate.group.allowed for *_, estimate in missed):
+        larger = behaviour.domain.held_out(SECOND_SAMPLE * sum(len(part.before) for part in parts), rng)
+        again = cache(lambda i: _estimates(behaviour, Comparison.of(old, new, properties, larger[i]), LEAST_CLASS))
+        for i, key, estimate in missed:
+            found[i][key] = again(i).get(key, estimate)
+    return [estimate for each in found for estimate in each.values()]
 
 
 def _on_rows(
@@ -154,25 +180,37 @@ def _on_rows(
     rows: Comparison,
     rng: np.random.Generator,
 ) -> list[_Estimate]:
-    """Where the rows meet a limit but are too few for confidence, points near them decide.
+    """Where the rows may meet a limit but are too few for confidence, points near them decide.
 
-    Those points also stand in for a class that no row has.
+    A file has many classes of few rows, so those need less confidence. Points further out stand in for a class that
+    no row has.
     """
     points, count = behaviour.domain, affordable(old.function, NEAR_POINTS, least=1000)
     assert isinstance(points, Points)
 
-    def near(origins: np.ndarray, count: int) -> dict[tuple[Rule | None, int | None], _Estimate]:
-        part = points.near_held_out(origins, count, rng)
-        return _estimates(behaviour, Comparison.of(old, new, properties, part), 1)
+    def on(part: Part, least: int = 1, z: float = Z) -> _Estimates:
+        return _estimates(behaviour, Comparison.of(old, new, properties, part), least, z)
 
-    found, overall = _estimates(behaviour, rows, 1), cache(lambda: near(rng.permutation(len(rows.before)), count))
+    found = _estimates(behaviour, rows, 1)
+    overall = cache(lambda: on(points.near_held_out(rng.permutation(len(rows.before)), count, rng)))
     for key, own in found.items():
-        if own.value <= own.group.allowed < own.bound:
-            is_class = own.group.rule and own.group.index is not None
-            if other := (near(own.group.points, max(200, count // 10)) if is_class else overall()).get(key):
-                found[key] = own._replace(bound=min(own.bound, max(own.value, other.bound)))
-    unseen = overall().items() if len(rows.before) < MANY_ROWS and behaviour.rules else ()
-    return [*found.values(), *(e for key, e in unseen if key not in found and not e.group.is_rare)]
+        group = own.group
+        if own.best <= group.allowed < own.bound:
+            if group.rule and group.index is not None:
+                near = on(
+                    points.near_held_out(group.points, max(200, count // 10), rng), 1, WEAK_Z if group.is_rare else Z
+                )
+            else:
+                near = overall()
+            if key in near:
+                found[key] = own._replace(bound=min(own.bound, max(own.best, near[key].bound)))
+    if len(rows.before) < MANY_ROWS and behaviour.rules and len(found) < _all_groups(behaviour, rows.before.shape[1]):
+        found = on(points.round_all(count, rng), LEAST_CLASS) | found
+    return list(found.values())
+
+
+def _all_groups(behaviour: Behaviour, outputs: int) -> int:
+    return len(behaviour.rules) * (1 + max(2, outputs)) + outputs
 
 
 def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
@@ -218,7 +256,7 @@ def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
     limit = f"{'under' if figure.is_floor else 'over'} {OPTIONS[figure.kind]} {figure.limit:g}"
     if not figure.meets(figure.value):
         return f"{found}, {limit}. {ways_on(behaviour) or 'Loosen the limit if that loss is acceptable.'}"
-    doubt = f"{found}, but on {figure.samples:,} points it may be {figure.text(figure.bound)}, {limit}."
+    doubt = f"{found}, but in a sample of {figure.samples:,} it may be {figure.text(figure.bound)}, {limit}."
     if isinstance(domain, Points):
         times = ((figure.bound - figure.value) / max(abs(figure.limit - figure.value), 1e-9)) ** 2
         doubt += f" About {float(f'{min(times + 0.5, 100) * domain.distinct:.2g}'):,.0f} rows would tell."

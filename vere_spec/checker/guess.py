@@ -30,20 +30,24 @@ PROBES = 64
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
-    """A Gaussian for each region."""
+    """For each region, independent inputs that reach so far below and above their centre. All are [regions, inputs]."""
 
     name: str
-    centres: np.ndarray  # [regions, inputs]
-    scales: np.ndarray  # [regions, inputs]
+    centres: np.ndarray
+    below: np.ndarray
+    above: np.ndarray
     atoms: np.ndarray
-    """[regions, inputs]: a value that half of the points have exactly, or NaN."""
+    """A value that half of the points have exactly, or NaN."""
+    power: int | None = None
+    """A step is this power of a uniform number; with None it is Gaussian."""
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        chosen = rng.integers(len(self.centres), size=count) if len(self.centres) > 1 else 0
-        x = self.centres[chosen] + self.scales[chosen] * rng.standard_normal((count, self.centres.shape[1]))
-        if np.isnan(self.atoms).all():
-            return x
-        return np.where(np.isnan(self.atoms[chosen]) | (rng.random(x.shape) < 0.5), x, self.atoms[chosen])
+        chosen, shape = rng.integers(len(self.centres), size=count), (count, self.centres.shape[1])
+        arrays = self.centres, self.below, self.above, self.atoms
+        centres, below, above, atoms = (each[chosen if len(each) > 1 else 0] for each in arrays)
+        steps = rng.random(shape) ** self.power if self.power else np.abs(rng.standard_normal(shape))
+        x = centres + steps * np.where(rng.random(shape) * (below + above) < below, -below, above)
+        return x if np.isnan(atoms).all() else np.where(np.isnan(atoms) | (rng.random(shape) < 0.5), x, atoms)
 
 
 @dataclass(frozen=True)
@@ -66,31 +70,45 @@ class Guess:
 
 def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     lower, upper = np.array([region.lower for region in regions]), np.array([region.upper for region in regions])
-    middles, spreads, no_atoms = lower / 2 + upper / 2, (upper - lower) / RANGE, np.full(lower.shape, np.nan)
-    around = (Cloud("round the region", middles, RANGE * spreads, no_atoms),)
-    unknown = Guess((), around, "the model's first layer does not show where its inputs lie")
+    middles, widths = lower / 2 + upper / 2, upper - lower
+    around = Cloud("round the region", middles, widths, widths, np.full(lower.shape, np.nan))
+    unknown = Guess((), (around,), "the model's first layer does not show where its inputs lie")
     if not network or not (found := _standardisation(network)):
         return unknown
     centre, scale = (np.broadcast_to(each, lower.shape) for each in found)
     with np.errstate(all="ignore"):
-        sizes, shifts = (np.where(scale > 0, each / scale, 0) for each in (spreads, middles - centre))
+        sizes, shifts = (np.where(scale > 0, each / scale, 0) for each in (widths / RANGE, middles - centre))
     if (np.abs(shifts) + sizes).max() > FAR:
         return unknown
     thin = RANGE * sizes < THIN
     atoms = np.where(thin & ~thin.all(axis=1, keepdims=True), middles, np.nan)
-    own = tuple(Cloud(f"{times:g} times the first layer's scale", centre, times * scale, atoms) for times in SCALES)
+
+    def gaussian(name: str, centres: np.ndarray, spreads: np.ndarray) -> Cloud:
+        return Cloud(name, centres, spreads, spreads, atoms)
 
     # The widest sides are taken for whole ranges. They say how far off the first layer is, for the narrow ones too.
     size = np.quantile(sizes, 0.75, axis=1, keepdims=True)
     whole = np.minimum(sizes / (size + 1e-300), 1) ** 2
     shift = (whole * shifts).sum(axis=1, keepdims=True) / (whole.sum(axis=1, keepdims=True) + 1)
-    spreads = np.maximum(spreads, np.maximum(size, SCALES[0] / 2) * scale)
+    spreads = np.maximum(widths / RANGE, np.maximum(size, SCALES[0] / 2) * scale)
     reach = RANGE / 2 * spreads
-    middles = middles + np.clip((1 - whole) * (centre + shift * scale - middles), -reach, reach)
-    skewed = middles + np.clip(centre - middles, -reach, reach) / 2  # the middle of a range is far from skewed data
-    fitted = Cloud("the region's ranges", middles, spreads, atoms), Cloud("skewed inputs", skewed, 0.6 * spreads, atoms)
-    many = len(found[0]) > MOST_INPUTS
-    return Guess(own, fitted, f"the model has {len(found[0]):,} inputs" if many else "")
+    fitted = middles + np.clip((1 - whole) * (centre + shift * scale - middles), -reach, reach)
+
+    # A side ends within the data, so a narrow one that lies off the centre stands for its mirror image too.
+    narrow = RANGE * sizes < 2 * np.abs(shifts) + 1e-300
+    low = np.where(narrow, np.minimum(lower, 2 * centre - upper), lower)
+    high = np.where(narrow, np.maximum(upper, 2 * centre - lower), upper)
+    mode = np.where(whole > 0.5, np.clip(centre, lower, upper), centre)
+    return Guess(
+        tuple(gaussian(f"{times:g} times the first layer's scale", centre, times * scale) for times in SCALES),
+        (
+            gaussian("amid the ranges", fitted, spreads),
+            gaussian("off the middle", fitted + np.clip(centre - fitted, -reach, reach) / 2, 0.6 * spreads),
+            Cloud("even over the ranges", low, 0 * low, high - low, atoms, 1),
+            Cloud("skewed in the ranges", mode, np.maximum(mode - lower, 0), np.maximum(upper - mode, 0), atoms, 2),
+        ),
+        f"the model has {lower.shape[1]:,} inputs" if lower.shape[1] > MOST_INPUTS else "",
+    )
 
 
 def _standardisation(network: Network) -> tuple[np.ndarray, np.ndarray] | None:

@@ -18,7 +18,7 @@ from vere_spec.verifier.collect import collect, fingerprints
 from vere_spec.verifier.falsifier import affordable
 
 DOMAIN_SAMPLES = 50_000
-"""Twice as many for a guess, which has several parts."""
+"""Three times as many for a guess, which has several parts."""
 DRAWDOWN_SAMPLES = 5_000
 
 
@@ -89,7 +89,7 @@ def measure_drift(
 ) -> Drift:
     """`properties` are the repaired ones. The points come from a random stream of their own, so they are fresh."""
     rng = np.random.default_rng([seed, 2025])
-    count = affordable(original.function, DOMAIN_SAMPLES * (1 + behaviour.domain.is_guess), least=1000)
+    count = affordable(original.function, DOMAIN_SAMPLES * (3 if behaviour.domain.is_guess else 1), least=1000)
     parts = [Comparison.of(original, repaired, properties, part) for part in behaviour.domain.held_out(count, rng)]
     figures = worst_figures(original, repaired, properties, behaviour, parts, rng)
     before, after, margins = map(np.concatenate, zip(*((p.before, p.after, p.margins) for p in parts), strict=True))

@@ -9,6 +9,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.domain import Points
 from vere_spec.checker.gate import lack_of_evidence, ways_on
 from vere_spec.checker.metrics import Drift, measure_drift
 from vere_spec.errors import InputError
@@ -26,6 +27,7 @@ from vere_spec.verifier.falsifier import affordable, confirm
 from vere_spec.verifier.proof import Settings
 
 MAX_ROUNDS = 200
+NARROW = 1.3
 METHODS = ("auto", "vere", "lp")
 
 
@@ -108,7 +110,17 @@ def repair(
         for region in prop.regions
     )
     task = Task(network, targets, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
-    return replace(_run(model, properties, task, settings, measure), counterexamples=found, before=decisions)
+    outcome = _run(model, properties, task, settings, measure)
+    if _missed_narrowly(outcome) and not isinstance(behaviour.domain, Points):  # rows would be held out no longer
+        again = _run(model, properties, task, settings, measure)
+        outcome = replace(again, rounds=outcome.rounds + again.rounds) if again.model else outcome
+    return replace(outcome, counterexamples=found, before=decisions)
+
+
+def _missed_narrowly(outcome: Outcome) -> bool:
+    """Whether it is worth starting afresh, on other samples and with all the weak points that are known by now."""
+    drift = outcome.drift
+    return bool(drift and drift.shortfall and all(figure.used < NARROW for figure in drift.figures))
 
 
 def _run(
