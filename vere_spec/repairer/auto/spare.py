@@ -34,7 +34,7 @@ class _Layer:
     """One hidden layer's neurons in the order in which they are missed least. A constant is the last neuron."""
 
     def __init__(self, top: Network, damage: Damage, gradients: np.ndarray) -> None:
-        """`top` starts at the layer's values, which are `damage.x`. `gradients` [probes, anchors, sums] are the next's."""
+        """`top` starts at its values, which are `damage.x`. `gradients` are [probes, anchors, next layer's sums]."""
         self._top, self._damage, self._gradients = top, damage, gradients
         rows = np.column_stack([damage.x, np.ones(len(damage.x))])
         sizes = np.sqrt(np.square(rows).mean(axis=0))
