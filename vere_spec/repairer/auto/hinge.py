@@ -54,20 +54,24 @@ def _slopes(quiet: np.ndarray, weights: np.ndarray, loud: np.ndarray, heights: n
 
 
 def _minimise(rows: np.ndarray, offsets: np.ndarray, costs: np.ndarray, solution: np.ndarray) -> np.ndarray:
-    def objective(candidate: np.ndarray) -> float:
-        return float(costs @ np.maximum(rows @ candidate + offsets, 0) ** 2 + RIDGE * candidate @ candidate)
+    def objective(candidate: np.ndarray, sums: np.ndarray) -> float:
+        return float(costs @ np.maximum(sums, 0) ** 2 + RIDGE * candidate @ candidate)
 
-    value = objective(solution)
+    sums = rows @ solution + offsets
+    value = objective(solution, sums)
     for _ in range(NEWTON_STEPS):
-        active = rows @ solution + offsets > 0
-        weighted = rows[active].T * costs[active]
-        goal = np.linalg.solve(weighted @ rows[active] + RIDGE * np.eye(len(solution)), -weighted @ offsets[active])
+        active = np.flatnonzero(sums > 0)
+        roots = np.sqrt(costs[active])
+        weighted = rows[active] * roots[:, None]
+        hessian = weighted.T @ weighted + RIDGE * np.eye(len(solution))
+        step = np.linalg.solve(hessian, -(roots * offsets[active]) @ weighted) - solution
+        moves = rows @ step
         for length in 0.5 ** np.arange(12):
-            if (lower := objective(solution + length * (goal - solution))) < value:
+            if (lower := objective(solution + length * step, sums + length * moves)) < value:
                 break
         else:
             break
-        solution, value, gain = solution + length * (goal - solution), lower, 1 - lower / value
+        solution, sums, value, gain = solution + length * step, sums + length * moves, lower, 1 - lower / value
         if length == 1 and gain < 1e-3:
             break
     return solution

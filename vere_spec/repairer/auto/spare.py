@@ -88,23 +88,26 @@ class Spare:
     """The neurons that each hidden layer of a `relu_chain` can do without."""
 
     def __init__(self, body: Network, chain: list[int], damage: Damage, rng: np.random.Generator) -> None:
-        self._body, self._chain, self._layers = body, chain, []
-        values = body.trace(damage.x)
-        probed = [body.gradients(values, damage.probes(rng), until=chain[1]) for _ in range(PROBES)]
-        for node in chain[1:]:
-            top = body.tail(node - 1)
+        self._body, self._chain, self._damage, self._values = body, chain, damage, body.trace(damage.x)
+        self._probes = [damage.probes(rng) for _ in range(PROBES)]
+        self._layers: dict[int, _Layer] = {}
+
+    def _layer(self, following: int) -> _Layer:
+        """The hidden layer in front of that node."""
+        if following not in self._layers:
+            body, values, top = self._body, self._values, self._body.tail(following - 1)
             assert top
-            self._layers.append(
-                _Layer(top, replace(damage, x=values[node - 1]), np.array([each[node] for each in probed]))
-            )
+            gradients = np.array([body.gradients(values, probe, until=following)[following] for probe in self._probes])
+            self._layers[following] = _Layer(top, replace(self._damage, x=values[following - 1]), gradients)
+        return self._layers[following]
 
     def free(self, counts: list[int]) -> tuple[dict[int, tuple[np.ndarray, np.ndarray]], list[list[int]]]:
         """Every layer's parameters with so many neurons of each hidden layer cut off on both sides, and those."""
         (weight, bias), freed = map(np.copy, self._body.parameters(self._chain[0])), []
         parameters = {self._chain[0]: (weight, bias)}
-        for node, layer, count in zip(self._chain[1:], self._layers, counts, strict=True):
-            neurons, *following = layer.without(count)
+        for node, count in zip(self._chain[1:], counts, strict=True):
+            neurons, *following = self._layer(node).without(count) if count else ([], *self._body.parameters(node))
             weight[neurons], bias[neurons] = 0, 0
-            weight, bias = parameters[node] = following[0], following[1]
+            weight, bias = parameters[node] = np.copy(following[0]), np.copy(following[1])
             freed.append(neurons)
         return parameters, freed
