@@ -79,7 +79,6 @@ def started(*words, **options):
 
 def test_a_crash_a_hang_or_a_bad_file_costs_one_row(toys, monkeypatch):
     monkeypatch.setattr(workers, "COMMAND", (sys.executable, "-c", MISBEHAVING))
-    monkeypatch.setattr(workers, "GRACE_SECONDS", 1)
     for name in ("crash", "hang", "raise"):
         write_threshold(toys / f"{name}.vnnlib", 2)
     (toys / "cut.onnx").write_bytes((toys / "toy.onnx").read_bytes()[:40])

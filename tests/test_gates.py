@@ -130,6 +130,11 @@ def test_the_solver_refuses_a_mismatch(query, model, words, message):
     assert (done.exit_code, done.stdout) == (2, "") and message in done.stderr
 
 
+def test_the_solver_takes_a_time_limit_with_a_fraction(toys):
+    write_query(toys / "query.vnnlib", 2.0)
+    assert solve("--timeout", "20.0").stdout == "unsat\n" and solve("--timeout", "nan").exit_code == 2
+
+
 def test_the_solver_describes_itself():
     def ask(*words):
         return command(*words, app=solver.app).stdout.splitlines()

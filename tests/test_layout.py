@@ -4,7 +4,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDER = (
-    *("errors", "budget", "files", "spec", "network", "bounds", "verifier", "checker", "repairer", "patcher"),
+    *(
+        "errors",
+        "watchdog",
+        "budget",
+        "files",
+        "spec",
+        "network",
+        "bounds",
+        "verifier",
+        "checker",
+        "repairer",
+        "patcher",
+    ),
     *("api", "suites", "reports", "testing", "cli", "__main__"),
 )
 

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from vere_spec import watchdog
+
 Progress = Callable[[str, float | None], None]
 """Called with a line that describes the current step, and the share of that step done if it is known."""
 
@@ -29,7 +31,8 @@ class Budget:
 
     @classmethod
     def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        """In a command, it ends no later than the command's own limit, which counts from the start of the process."""
+        deadline = math.inf if timeout is None else min(time.monotonic() + timeout, watchdog.latest_deadline())
         return cls(deadline, threads or available_cores(), progress)
 
     @property
@@ -42,6 +45,10 @@ class Budget:
 
     def capped(self, seconds: float) -> Budget:
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+
+    def reserving(self, seconds: float) -> Budget:
+        """Ends early, to leave `seconds` for what follows, but no more than a quarter of the time."""
+        return self.capped(max(self.seconds_left - seconds, 0.75 * self.seconds_left))
 
     def report(self, step: str, share: float | None = None, stage: str | None = None) -> None:
         """A `stage`, such as a round, stands before this step and the later ones, until another is named."""

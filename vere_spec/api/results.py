@@ -12,6 +12,7 @@ from vere_spec.repairer.task import Neuron
 from vere_spec.spec.property import Property
 from vere_spec.verifier.decide import Decision, Verdict
 
+OUT_OF_TIME = "time ran out; try a longer --timeout"
 EXIT_CODES = {"holds": 0, "violated": 1, "error": 2, "unknown": 3, "fault": 4}
 
 
@@ -46,6 +47,12 @@ class PropertyResult:
         witness = Counterexample(found.x.tolist(), found.y.tolist()) if (found := decision.witness) else None
         details = decision.reason, decision.timed_out, kept, decision.branches, decision.seconds
         return cls(prop.path, decision.verdict, witness, *details, prop.notices)
+
+    @classmethod
+    def so_far(cls, paths: Iterable[Path], decisions: dict[Property, Decision]) -> tuple[PropertyResult, ...]:
+        """Time has run out for those with no decision."""
+        known = {prop.path: cls.of(prop, decision) for prop, decision in decisions.copy().items()}
+        return tuple(known.get(path) or cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True) for path in paths)
 
 
 def joint_verdict(results: Iterable[PropertyResult]) -> Verdict:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import io
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_settings, require_range, start_clock
-from vere_spec.api.results import FalsifyResult, PropertyResult, VerifyResult, joint_verdict
+from vere_spec.api.results import OUT_OF_TIME, FalsifyResult, PropertyResult, VerifyResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.files.writing import check_output, write_atomically
-from vere_spec.verifier.collect import collect_confirmed
-from vere_spec.verifier.decide import decide, decide_all
+from vere_spec.spec.property import Property
+from vere_spec.verifier.collect import collect, confirmed
+from vere_spec.verifier.decide import Decision, Verdict, decide, decide_all
+
+CONFIRMING_SECONDS = 60.0
+"""What `falsify` keeps back to replay its counterexamples in onnxruntime."""
 
 
 def verify(
@@ -31,11 +37,18 @@ def verify(
 
     `attack=False` switches the falsifier off, to test the prover alone.
     """
-    started, settings = time.monotonic(), make_settings(arithmetic, device, seed, attack)
-    loaded, read = load(model, as_paths(*properties))
-    decisions = decide_all(loaded, read, settings, start_clock(loaded, read, timeout, threads, progress))
-    results = tuple(PropertyResult.of(prop, decisions[prop]) for prop in read)
-    return VerifyResult(joint_verdict(results), loaded.path, arithmetic, results, time.monotonic() - started)
+    started, paths, decisions = time.monotonic(), as_paths(*properties), dict[Property, Decision]()
+
+    def result() -> VerifyResult:
+        results = PropertyResult.so_far(paths, decisions)
+        return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, time.monotonic() - started)
+
+    watchdog.on_timeout(result)
+    settings = make_settings(arithmetic, device, seed, attack)
+    loaded, read = load(model, paths)
+    model, paths = loaded.path, [prop.path for prop in read]
+    decide_all(loaded, read, settings, start_clock(loaded, read, timeout, threads, progress), decisions)
+    return result()
 
 
 def falsify(
@@ -51,23 +64,33 @@ def falsify(
     progress: Progress | None = None,
 ) -> FalsifyResult:
     """Write up to `count` distinct counterexamples to an `.npz` file: `x` [points, inputs] and `outputs`."""
-    started, settings, path = time.monotonic(), make_settings("float", device, seed), Path(output)
+    started, path = time.monotonic(), Path(output)
+
+    def nothing(verdict: Verdict, message: str) -> FalsifyResult:
+        return FalsifyResult(verdict, Path(model), Path(prop), None, 0, count, message, time.monotonic() - started)
+
+    def written(x: np.ndarray, outputs: np.ndarray) -> FalsifyResult:
+        watchdog.on_timeout(None)
+        archive = io.BytesIO()
+        np.savez(archive, x=x, outputs=outputs)
+        write_atomically(path, archive.getvalue())
+        cause = "time ran out" if collecting.spent else "the violations that were found lie in a tiny set"
+        message = f"found only {len(x):,} of the {count:,} asked for: {cause}" if len(x) < count else ""
+        return replace(nothing("violated", message), output=path, found=len(x))
+
+    watchdog.on_timeout(lambda: nothing("unknown", OUT_OF_TIME))
+    settings = make_settings("float", device, seed)
     loaded, (read,) = load(model, [Path(prop)])
+    model, prop = loaded.path, read.path
     require_range("count", count, 1, 2**27 // loaded.runtime.inputs)
     check_output(path, [*loaded.stored.files, read.path])
     budget = start_clock(loaded, [read], timeout, threads, progress)
     decision = decide(loaded, read, settings, budget)
-    if not decision.witness:
-        message = decision.reason or "the property holds, so there is no counterexample"
-        return FalsifyResult(
-            decision.verdict, loaded.path, read.path, None, 0, count, message, time.monotonic() - started
-        )
+    if not (witness := decision.witness):
+        return nothing(decision.verdict, decision.reason or "the property holds, so there is no counterexample")
 
+    collecting = budget.reserving(CONFIRMING_SECONDS)
+    watchdog.on_timeout(lambda: written(witness.x[None], witness.y[None]))
     budget.report("Collecting counterexamples")
-    x, outputs = collect_confirmed(loaded, read, count, np.random.default_rng(seed), budget, decision.witness)
-    archive = io.BytesIO()
-    np.savez(archive, x=x, outputs=outputs)
-    write_atomically(path, archive.getvalue())
-    cause = "time ran out" if budget.spent else "the violations that were found lie in a tiny set"
-    message = f"found only {len(x):,} of the {count:,} asked for: {cause}" if len(x) < count else ""
-    return FalsifyResult("violated", loaded.path, read.path, path, len(x), count, message, time.monotonic() - started)
+    x = collect(loaded, read, count + count // 20 + 8, np.random.default_rng(seed), collecting, witness.x[None])
+    return written(*confirmed(loaded, read, x, count, budget, witness))

@@ -11,11 +11,12 @@ from typing import get_args
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice
 from vere_spec.api.patching import search_clock
 from vere_spec.budget import Progress
 from vere_spec.checker.reading import Ranking, decide
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels
 from vere_spec.network.graph import Network
@@ -98,6 +99,7 @@ def watermark(
 ) -> WatermarkResult:
     """The exact cost of removing each mark, and of `together` marks at once. Without `y`, labels are the model's."""
     started, budget = time.monotonic(), search_clock(timeout, progress)
+    watchdog.on_timeout(OutOfTime)
     require_choice("norm", norm, get_args(Norm))
     require_choice("decision", decision, get_args(Ranking))
     if not marks:
@@ -174,6 +176,8 @@ class _Study:
     def _remove(self, marks: Marks, removals: list[Removal]) -> tuple[float | None, float | None]:
         """The cost, and the accuracy that is left."""
         try:
+            if marks.budget.spent:
+                raise Unsolved
             change = marks.change(removals)
         except Unsolved:
             self.timed_out, change = True, None

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import sys
 import textwrap
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from click.exceptions import Exit
 
-from vere_spec.errors import InputError
+from vere_spec import watchdog
+from vere_spec.errors import InputError, OutOfTime
 
 REPORTS = ("result", "junit", "summary", "report")
+PICTURE_SHARE, PICTURE_SECONDS = 0.1, 20.0
+"""What is kept back from the time limit to draw the pictures of a `--report`: this share, up to so long."""
 
 
 def run(function: Callable[..., Any], render: Callable[[Any], Iterable[Any]], *args: Any, **settings: Any) -> NoReturn:
@@ -32,22 +36,43 @@ def run(function: Callable[..., Any], render: Callable[[Any], Iterable[Any]], *a
     reports = {name: path for name in REPORTS if (path := settings.pop(name, None))}
     limit = None if "jobs" in settings else settings.get("timeout")  # a suite's is for each row
     failures: list[str] = []
-    try:
-        with nullcontext() if quiet else metered(limit) as settings["progress"]:
-            if reports:
-                command = shlex.join(["vere-spec", *sys.argv[1:]])
-                result = call_with_reports(function, args, settings, reports, command, say, failures.append)
-            else:
-                result = function(*args, **settings)
-        if as_json:
+    meter = ExitStack()
+
+    def conclude(result: Any) -> int:
+        meter.close()
+        if isinstance(result, OutOfTime):
+            tell(str(result), 3, as_json)
+        elif as_json:
             write(to_json(result, failures) + "\n")
         else:
             page = [line(f"The report is in {reports['report']}", "dim")] if "report" in reports else []
             show([*render(result), *page * (not failures)])
-    finally:
-        for failure in failures:
-            say(f"error: {failure}")
-    raise Exit(2 if failures else result.exit_code)
+        return 2 if failures else 3 if isinstance(result, OutOfTime) else result.exit_code
+
+    def complain(failure: str) -> None:
+        failures.append(failure)
+        say(f"error: {failure}")
+
+    reserved = min(PICTURE_SHARE * (limit or 0), PICTURE_SECONDS) if "report" in reports else 0.0
+    with meter, watchdog.limit(limit, conclude, reserved):
+        settings["progress"] = None if quiet else meter.enter_context(metered(limit))
+        if reports:
+            command = shlex.join(["vere-spec", *sys.argv[1:]])
+            result = call_with_reports(function, args, settings, reports, command, say, complain)
+        else:
+            result = function(*args, **settings)
+    raise Exit(conclude(result))
+
+
+def tell(message: str, code: int, as_json: bool) -> None:
+    """Why there is no result."""
+    say(f"error: {message}")
+    if as_json:
+        write_error(message, code)
+
+
+def write_error(message: str, code: int) -> None:
+    write(json.dumps({"error": message, "exit_code": code}) + "\n")
 
 
 def show(lines: Iterable[Any]) -> None:

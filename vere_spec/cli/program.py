@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import gc
-import json
 import os
 import signal
 import socket
@@ -20,7 +19,8 @@ from typing import Any
 import click
 from click.exceptions import Exit
 
-from vere_spec.cli.console import say, write
+from vere_spec import watchdog
+from vere_spec.cli.console import tell, write_error
 from vere_spec.errors import InputError
 
 INTERRUPTED = 130
@@ -89,7 +89,7 @@ def _failures(as_json: bool) -> Iterator[None]:
         raise
     except click.UsageError as error:
         if as_json:
-            _print_json(error.format_message(), 2)
+            write_error(error.format_message(), 2)
         raise
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or _interrupted.is_set():  # a library may wrap Ctrl-C
@@ -110,17 +110,12 @@ def _interruption() -> str:
 
 def _tell(message: str, code: int, as_json: bool) -> None:
     _told.set()
-    say(f"error: {message}")
-    if as_json:
-        _print_json(message, code)
-
-
-def _print_json(message: str, code: int) -> None:
-    write(json.dumps({"error": message, "exit_code": code}) + "\n")
+    tell(message, code, as_json)
 
 
 def start(app: Program, name: str) -> None:
     """Run `app` as this process."""
+    watchdog.start(time.monotonic() - min(time.process_time(), 0.3))  # Python itself has taken that long to start
     # Imports make most of a short run's objects. Collecting among them, now or at exit, would be a third of its time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -138,6 +133,10 @@ def start(app: Program, name: str) -> None:
     threading.Thread(target=_watch, args=(listener, as_json), daemon=True).start()
     try:
         app(prog_name=name)
+    except SystemExit as end:
+        if watchdog.ended_late() and isinstance(end.code, int):
+            os._exit(end.code)  # all is written and flushed, and unloading torch can take a second
+        raise
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 

@@ -7,9 +7,11 @@ from pathlib import Path
 import click
 
 import vere_spec
+from vere_spec import watchdog
+from vere_spec.cli.console import write
 from vere_spec.cli.options import option
 from vere_spec.cli.program import Argument, Program, command, start
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 
 LOWEST_OPSET = 7
 """onnxruntime promises nothing for older ones."""
@@ -75,10 +77,10 @@ def supports(flag: str) -> None:
 @command(
     Argument("query", "QUERY", "A VNN-LIB 2.0 file."),
     option("--network", "NAME=MODEL", "The ONNX file for the declared network.", str, multiple=True, required=True),
-    option("--timeout", "SECONDS", "[default: none]", click.IntRange(0)),
+    option("--timeout", "SECONDS", "[default: none]", click.FloatRange(0)),
     option("--serialise-assignments folder", "DIR", "Write NAME.pb files, not a listing."),
 )
-def verify(query: Path, network: tuple[str, ...], timeout: int | None, folder: Path | None) -> None:
+def verify(query: Path, network: tuple[str, ...], timeout: float | None, folder: Path | None) -> None:
     """Print sat and an assignment, or unsat, unknown or timed-out.
 
     \b
@@ -95,19 +97,26 @@ def verify(query: Path, network: tuple[str, ...], timeout: int | None, folder: P
     name, _, model = network[0].partition("=")
     if len(network) > 1 or not model:
         raise InputError("give --network NAME=MODEL once: several networks in one query are not supported")
-    if folder and (declared := read_property(query).network):
-        for tensor in (declared.input, declared.output):
-            if Path(tensor.name).name != tensor.name:
-                raise InputError(f"{query}: the tensor's name {tensor.name!r} cannot be a file's. Rename it.")
-            check_output(folder / f"{tensor.name}.pb", [query, *model_files(Path(model))])
-    result, declared = solve(query, name, Path(model), timeout)
+    with watchdog.limit(timeout, _timed_out):
+        watchdog.on_timeout(OutOfTime)
+        if folder and (declared := read_property(query).network):
+            for tensor in (declared.input, declared.output):
+                if Path(tensor.name).name != tensor.name:
+                    raise InputError(f"{query}: the tensor's name {tensor.name!r} cannot be a file's. Rename it.")
+                check_output(folder / f"{tensor.name}.pb", [query, *model_files(Path(model))])
+        result, declared = solve(query, name, Path(model), timeout)
     print(answer(result, "timed-out"), flush=True)
     if result.counterexample and folder:
         write_tensors(result.counterexample, declared, folder)
     elif result.counterexample:
-        print(*map(printable, assignment(result.counterexample, declared)), sep="\n")
+        print(*map(printable, assignment(result.counterexample, declared)), sep="\n", flush=True)
     for remark in filter(None, (result.properties[0].reason, *result.properties[0].notices)):
         print(printable(remark), file=sys.stderr)
+
+
+def _timed_out(_: OutOfTime) -> int:
+    write("timed-out\n")
+    return 0
 
 
 @click.group(cls=Program, commands=[supports, verify])

@@ -65,7 +65,8 @@ def read_model(path: Path) -> Stored:
 def model_files(path: Path) -> tuple[Path, ...]:
     """The model and its side files. What is wrong with a model is for whoever runs it to say."""
     with suppress(Exception):
-        return read_model(path).files
+        if b"location" in read_bytes(path):  # the key that names a side file; parsing a large model takes seconds
+            return read_model(path).files
     return (path,)
 
 

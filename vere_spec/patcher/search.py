@@ -12,7 +12,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.patcher.result import LayerChange, PatchResult
 from vere_spec.patcher.rounding import past_ties, settle
-from vere_spec.patcher.single import GAP, SEARCH_SECONDS, Bracket, solve_layer
+from vere_spec.patcher.single import GAP, Bracket, solve_layer
 from vere_spec.patcher.split import Changes, Grid, total
 from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands, without_last_activation
@@ -20,8 +20,8 @@ from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Norm, size
 
 ONLY_TIES = "The smallest change meets the demands only as a tie, or not after rounding."
-ROUNDING_SECONDS = 60.0
-"""What writing the best answer may take once the search's own time is up."""
+ROUNDING_SECONDS = 10.0
+"""What a search leaves of the time limit for rounding its best answer into the file."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Search:
     def run(self, blank: PatchResult, budget: Budget, exact: bool) -> tuple[Model | None, PatchResult]:
         """If the minimum is a tie with no room round it, the file comes from a second search with a small margin."""
         network, demands = without_last_activation(self.model.network, self.demands)
-        changes, result = self._changes(network, demands, blank, budget)
+        changes, result = self._changes(network, demands, blank, budget.reserving(ROUNDING_SECONDS))
         patched = self._settle(changes, blank.norm, budget)
         if changes and patched is None:
-            spare = budget if budget.seconds_left > SEARCH_SECONDS else Budget.of(SEARCH_SECONDS)
+            spare = budget.reserving(ROUNDING_SECONDS)
             changes, clear = self._changes(network, past_ties(network, demands), blank, spare)
             patched = self._settle(changes, blank.norm, budget)
             if patched is None:
@@ -63,8 +63,7 @@ class Search:
         if changes is None:
             return None
         budget.report("Replaying the rounded model")
-        spare = Budget.of(max(budget.seconds_left, ROUNDING_SECONDS))
-        return settle(self.model, self.demands, changes, norm, self.biases, spare)
+        return settle(self.model, self.demands, changes, norm, self.biases, budget)
 
     def _changes(
         self, network: Network, demands: Demands, blank: PatchResult, budget: Budget

@@ -15,9 +15,10 @@ import jinja2
 from markupsafe import Markup
 
 import vere_spec
+from vere_spec import watchdog
 from vere_spec.api.comparison import weight_changes
 from vere_spec.api.results import RepairResult, VerifyResult
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.reading import resolve
 from vere_spec.files.writing import check_outputs, write_atomically
 from vere_spec.network.model import Model
@@ -67,6 +68,7 @@ def write_page(path: Path, call: Call, outcome: Any, read: dict[Path, str]) -> N
             versions=", ".join(_versions()),
         )
     )
+    watchdog.on_timeout(None)
     write_atomically(path, page)
 
 
@@ -110,6 +112,8 @@ def _listing(direction: str, files: Files, known: dict[Path, str]) -> Iterator[t
 
 def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
     """The template, and what it needs beyond the call and the result."""
+    if isinstance(outcome, OutOfTime):
+        return "page", _verdict("timeout", _SUMMARIES["timeout"], str(outcome))
     if isinstance(outcome, Exception):
         cause = str(outcome) if isinstance(outcome, InputError) else f"This is a fault in vere-spec: {outcome!r}"
         return "page", _verdict("error", "The run gave no result.", cause)
@@ -139,7 +143,9 @@ def _verdict(word: str, summary: str, message: str) -> dict[str, Any]:
 
 def _pictures(call: Call, result: Any, changed: bool) -> dict[str, Any]:
     reason = "The report has no pictures, because an input changed." if changed else NO_PICTURES
-    if not changed and find_spec("matplotlib"):
+    if watchdog.is_overdue():
+        reason = "The report has no pictures, because time ran out."
+    elif not changed and find_spec("matplotlib"):
         try:
             from vere_spec.reports.gallery import sections
 

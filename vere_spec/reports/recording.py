@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
+from vere_spec import watchdog
 from vere_spec.api.inputs import PathLike
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
@@ -84,6 +85,7 @@ def call_with_reports(
     costs no result: `complain` is told.
     """
     from vere_spec.reports.calls import Call, digests
+    from vere_spec.reports.gates import write_reports
 
     call, page = Call.of(inspect.unwrap(function), args, kwargs, command), reports.get("report")
     gates, inputs = {name: path for name, path in reports.items() if name != "report"}, call.inputs()
@@ -93,20 +95,19 @@ def call_with_reports(
     if page and not find_spec("matplotlib"):
         remark(NO_PICTURES)
     read = digests(inputs) if page else {}
-
-    def write_gates(outcome: Any) -> None:
-        from vere_spec.reports.gates import write_reports
-
-        write_reports(outcome, **gates)
-
-    def write_page(outcome: Any) -> None:
+    if page:  # now, since no time may be left after the work
         from vere_spec.reports.page import write_page
 
+    def write_gates(outcome: Any) -> None:
+        watchdog.on_timeout(None)
+        write_reports(outcome, **gates)
+
+    def write_html(outcome: Any) -> None:
         Budget(progress=kwargs.get("progress")).report("Writing the report")
         write_page(reports["report"], call, outcome, read)
 
     def write(outcome: Any) -> None:
-        for writer in [write_gates] * bool(gates) + [write_page] * bool(page):
+        for writer in [write_html] * bool(page) + [write_gates] * bool(gates):
             try:
                 writer(outcome)
             except InputError as error:
@@ -114,12 +115,16 @@ def call_with_reports(
             except Exception as error:
                 complain(f"a fault in vere-spec kept a report from being written: {error!r}")
 
-    try:
-        result = function(*args, **kwargs)
-    except Exception as error:
-        write(error)
-        raise
-    write(result)
+    with watchdog.before_concluding(write):
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            watchdog.on_timeout(None)
+            write(error)
+            raise
+        watchdog.on_timeout(lambda: result)  # the pictures can be given up
+        write(result)
+        watchdog.on_timeout(None)
     return result
 
 

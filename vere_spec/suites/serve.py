@@ -10,14 +10,17 @@ import threading
 import time
 import traceback
 from dataclasses import replace
-from typing import Any
+from importlib import import_module
+from typing import Any, TextIO
 
 import vere_spec
+from vere_spec import watchdog
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.plain import plain
 from vere_spec.suites.jobs import Job, Row
+from vere_spec.suites.workers import LEAVING, PRELOAD
 
 
 def serve() -> None:
@@ -26,10 +29,26 @@ def serve() -> None:
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     load_search(Budget())
+    for module in ("vere_spec.api.verification", *["vere_spec.verifier.branching"] * (PRELOAD in sys.argv)):
+        import_module(module)
     print("ready", file=replies, flush=True)
     while True:
-        row = _run(Job.from_json(requests.get()))
-        print(json.dumps(vars(row)), file=replies, flush=True)
+        _answer(Job.from_json(requests.get()), replies)
+
+
+def _answer(job: Job, replies: TextIO) -> None:
+    started = time.monotonic()
+
+    def leave(result: Any) -> int:
+        row = Row.without_result(job, "unknown", str(result)) if isinstance(result, OutOfTime) else _row(job, result)
+        reply = json.dumps(vars(replace(row, seconds=time.monotonic() - started)))
+        print(LEAVING, reply, sep="", file=replies, flush=True)
+        return 0
+
+    watchdog.start(started)
+    with watchdog.limit(job.options["timeout"], leave):
+        row = _run(job)
+    print(json.dumps(vars(row)), file=replies, flush=True)
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:
@@ -61,6 +80,10 @@ def _call(job: Job) -> Row:
         if job.output
         else vere_spec.verify(*files, **arguments)
     )
+    return _row(job, result)
+
+
+def _row(job: Job, result: Any) -> Row:
     message = getattr(result, "message", "") or "; ".join(prop.reason for prop in result.properties if prop.reason)
     details = plain(result) | {"exit_code": result.exit_code}
     return Row(job.onnx, job.vnnlib, result.verdict, result.exit_code, message=message, result=details)

@@ -25,8 +25,12 @@ Finished = Generator[tuple[int, Row], None, None]
 
 COMMAND = (sys.executable, "-P", "-m", "vere_spec.suites.serve")
 START_SECONDS = 600.0
-GRACE_SECONDS = 10.0
-"""With a tenth of the row's time limit: how long past that limit a worker may take to load, measure and write."""
+GRACE_SECONDS = 1.8
+"""How long past the row's time limit a worker is killed, if its own watchdog has not ended it."""
+LEAVING = "leaving "
+"""Stands before the row of a worker whose watchdog is ending it."""
+PRELOAD, PRELOAD_SECONDS = "--preload", 5.0
+"""After a row with a limit below this is stopped, workers import torch as they start, or each might end in doing so."""
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -36,6 +40,7 @@ class Worker:
 
     def __init__(self, threads: int) -> None:
         self._threads, self._closed = threads, False
+        self._preloads = False
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
@@ -43,14 +48,19 @@ class Worker:
         if (self._process is None or self._process.poll() is not None) and not self._start():
             return Row.without_result(job, "fault", f"the worker process did not start ({self._stop()})")
         assert self._process and self._process.stdin
-        started, limit = time.monotonic(), 1.1 * job.options["timeout"] + GRACE_SECONDS
+        started, limit = time.monotonic(), job.options["timeout"] + GRACE_SECONDS
         with suppress(OSError):  # a dead worker shows as an empty reply
             self._process.stdin.write(job.to_json().encode() + b"\n")
             self._process.stdin.flush()
         reply = self._reply(limit)
+        leaving = reply is None or reply.startswith(LEAVING.encode())
+        self._preloads |= leaving and job.options["timeout"] < PRELOAD_SECONDS
+        seconds = time.monotonic() - started
         if reply and reply.endswith(b"\n"):
-            return Row(**json.loads(reply))
-        seconds, end = time.monotonic() - started, self._stop()
+            if leaving:
+                self._stop()
+            return Row(**json.loads(reply.removeprefix(LEAVING.encode())))
+        end = self._stop()
         if reply is None:
             return Row.without_result(job, "unknown", "time ran out, and the worker had to be stopped", seconds)
         return Row.without_result(
@@ -68,9 +78,10 @@ class Worker:
         home = str(Path(vere_spec.__file__).parents[1])
         if home in map(os.path.abspath, sys.path):  # the caller may have put the package there by itself
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        command = [*COMMAND, *[PRELOAD] * self._preloads]
         # In a session of its own, Ctrl-C reaches the parent alone.
         self._process = subprocess.Popen(
-            COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
         )
         self._replies = queue.SimpleQueue()
         threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()

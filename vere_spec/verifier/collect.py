@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from vere_spec.budget import Budget
@@ -50,14 +48,18 @@ def collect(
     return rng.permutation(x[prop.margin(x, model(x)) <= 0])[:count]
 
 
-def collect_confirmed(
-    model: Model, prop: Property, count: int, rng: np.random.Generator, budget: Budget, witness: Witness
+def confirmed(
+    model: Model, prop: Property, x: np.ndarray, count: int, budget: Budget, witness: Witness
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs and outputs of up to `count` counterexamples that onnxruntime confirms, `witness` among them."""
-    x = distinct(np.vstack([witness.x, collect(model, prop, count + count // 20 + 8, rng, budget, witness.x[None])]))
-    y = model.runtime.replay(x)
-    confirmed = list(itertools.islice((i for i in range(len(x)) if prop.is_witness(x[i], y[i])), count))
-    return x[confirmed], y[confirmed]
+    """Inputs and outputs of up to `count` counterexamples: `witness`, and those of `x` that onnxruntime confirms."""
+    found = [(witness.x, witness.y)]
+    for point in distinct(np.vstack([witness.x, x]))[1:]:
+        if len(found) == count or budget.spent:
+            break
+        if prop.is_witness(point, y := model.runtime.replay(point[None])[0]):
+            found.append((point, y))
+    inputs, outputs = zip(*found, strict=True)
+    return np.array(inputs), np.array(outputs)
 
 
 def distinct(x: np.ndarray) -> np.ndarray:

@@ -180,10 +180,17 @@ def _settle_foreign(
 
 
 def decide_all(
-    model: Model, properties: Sequence[Property], settings: Settings, budget: Budget
+    model: Model,
+    properties: Sequence[Property],
+    settings: Settings,
+    budget: Budget,
+    decisions: dict[Property, Decision] | None = None,
 ) -> dict[Property, Decision]:
-    """Each gets an equal share of the time that is left, and those that run out a second turn with the rest."""
-    decisions: dict[Property, Decision] = {}
+    """Each gets an equal share of the time that is left, and those that run out a second turn with the rest.
+
+    `decisions` gets each as it is made.
+    """
+    decisions = {} if decisions is None else decisions
     waiting = list(properties)
     for _ in range(2):
         for i, prop in enumerate(waiting):

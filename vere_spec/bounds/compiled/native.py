@@ -17,6 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from vere_spec import watchdog
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.files.writing import write_atomically
@@ -59,9 +60,10 @@ def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
     code = _read_cached(path)
     if code is None:
         budget.report("Compiling the prover for this processor (first run only)")
-        code = _compile()
-        with contextlib.suppress(InputError):  # without a writable cache, every run compiles
-            write_atomically(path, hashlib.sha256(code).digest() + code)
+        with watchdog.paused():
+            code = _compile()
+            with contextlib.suppress(InputError):  # without a writable cache, every run compiles
+                write_atomically(path, hashlib.sha256(code).digest() + code)
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
