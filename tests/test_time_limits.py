@@ -65,6 +65,10 @@ def test_slow_pictures_cost_no_verdict(toys):
     [
         "verify toy.onnx safe.vnnlib",
         "falsify toy.onnx unsafe.vnnlib -o out.npz",
+        "repair toy.onnx unsafe.vnnlib",
+        "check toy.onnx toy.onnx safe.vnnlib",
+        "patch toy.onnx points.npz -o out.onnx",
+        "backdoor toy.onnx --clean a.npz --poisoned b.npz -o out.onnx",
         "watermark toy.onnx marks.npz",
     ],
 )
@@ -73,6 +77,26 @@ def test_the_limit_covers_loading(toys, words):
     done = run(stalling("network.model.read_model"), f"{words} --json")
     assert done.returncode == json.loads(done.stdout)["exit_code"] == 3 and "time ran out" in done.stdout
     assert set(toys.iterdir()) == before
+
+
+UNGATED = "repair toy.onnx unsafe.vnnlib -o out.onnx --min-agreement 0 --max-deviation inf --json --report r.html"
+
+
+def test_a_repair_that_is_not_measured_is_not_written(toys):
+    done = run(stalling("repairer.loop.measure_drift"), UNGATED)
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (3, "timeout") and not (toys / "out.onnx").exists()
+
+
+def test_a_proved_and_gated_repair_is_not_lost_to_further_metrics():
+    result = json.loads(run(stalling("api.comparison.measure_safety"), UNGATED).stdout)
+    assert (result["exit_code"], result["status"], result["safety"]) == (0, "repaired", None) and result["drift"]
+    assert vere_spec.verify("out.onnx", "unsafe.vnnlib").verdict == "holds"
+
+
+@pytest.mark.parametrize(("step", "code"), [("measure_drift", 3), ("measure_safety", 0)])
+def test_a_check_passes_only_once_it_has_measured(step, code):
+    done = run(stalling(f"api.comparison.{step}"), "check toy.onnx toy.onnx safe.vnnlib --report r.html")
+    assert done.returncode == code and done.stdout.split()[0] == ("missed" if code else "passed")
 
 
 def test_falsify_keeps_its_first_counterexample():

@@ -9,14 +9,15 @@ from typing import Literal
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
 from vere_spec.checker.behaviour import Behaviour, default_limits
 from vere_spec.checker.confidence import needed_for, wilson_upper
 from vere_spec.checker.domain import Points
-from vere_spec.checker.metrics import Drift, measure_drift
+from vere_spec.checker.metrics import Drift, measure_drift, measuring_seconds
 from vere_spec.checker.reading import Reading
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
@@ -100,6 +101,7 @@ def backdoor(
     samples which were right stay so: in each class, and `min_agreement` (100 less `max_accuracy_loss`) percent in all.
     """
     started, budget = time.monotonic(), Budget.of(timeout, progress=progress)
+    watchdog.on_timeout(OutOfTime)
     require_choice("rule", rule, tuple(RULES))
     require_range("intervals", intervals, 1, 256)
     require_range("max-attack-success", max_attack_success, 0, 100)
@@ -130,6 +132,7 @@ def backdoor(
     repaired, neurons = original, dict[int, float]()
     if ((decisions == target) & (triggered.labels != target)).any():
         losable, rng = max_accuracy_loss / 100, np.random.default_rng(seed)
+        budget = budget.reserving(measuring_seconds(original))
         changed, neurons = remove_backdoor(
             head.site, normal, triggered, target, losable, RULES[rule], intervals, rng, budget
         )
@@ -166,6 +169,7 @@ def backdoor(
         advice = "a longer --timeout" if budget.spent else "more samples or another --layer"
         result = replace(result, status="unknown" if budget.spent else "failed", message=f"{missed} Try {advice}.")
     else:
+        watchdog.on_timeout(None)
         repaired.save(output)
         result = replace(result, output=output, message="" if neurons else "No neuron needed changing.")
     return replace(result, seconds=time.monotonic() - started)

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.api.behaviour import make_behaviour, make_domain
 from vere_spec.api.inputs import ColumnNames, PathLike, Paths, as_columns, as_paths, load, make_settings, start_clock
-from vere_spec.api.results import EXIT_CODES, Change, PropertyResult, RepairResult, joint_verdict
+from vere_spec.api.results import EXIT_CODES, OUT_OF_TIME, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
-from vere_spec.checker.metrics import Drift, measure_drift, measure_safety
+from vere_spec.checker.metrics import Drift, measure_drift, measure_safety, measuring_seconds
 from vere_spec.files.data import read_data
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
-from vere_spec.verifier.decide import check_sizes, decide_all, find_violations
+from vere_spec.verifier.decide import Decision, check_sizes, decide_all, find_violations
 from vere_spec.verifier.falsifier import affordable
 
 GUESSED = "what it changed is measured on a guess at the inputs; pass --data to measure it on real rows"
@@ -50,11 +51,31 @@ def check(
 
     `counterexamples` is a data file of the repair's own, for the RSR.
     """
-    started, settings, paths = time.monotonic(), make_settings(arithmetic, device, seed), as_paths(*properties)
-    old, read = load(original, paths and as_paths(paths, keep))
+    started, paths = time.monotonic(), as_paths(*properties)
+    every, decisions = as_paths(paths, keep), dict[Property, Decision]()
+
+    def judged(drift: Drift | None) -> RepairResult:
+        results = PropertyResult.so_far(every, decisions)
+        results = tuple(replace(found, kept=number >= len(paths)) for number, found in enumerate(results))
+        verdict = joint_verdict(results)
+        if drift is None:
+            message, code = f"what changed is not measured: {OUT_OF_TIME}", 1 if verdict == "violated" else 3
+        elif drift.shortfall:
+            message, code = drift.shortfall, 1
+        else:
+            message, code = GUESSED * drift.guessed, EXIT_CODES[verdict]
+        files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
+        result = RepairResult(
+            verdict, "missed" if code else "passed", message, code, *files, arithmetic, seconds, results
+        )
+        return with_drift(result, drift) if drift else result
+
+    watchdog.on_timeout(lambda: judged(None))
+    settings = make_settings(arithmetic, device, seed)
+    old, read = load(original, paths and every)
     new = Model.load(Path(repaired), old.runtime.input_shape)
     check_sizes(new, read[0])
-    given = read[: len(paths)]
+    original, repaired, every, given = old.path, new.path, [prop.path for prop in read], read[: len(paths)]
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
@@ -66,38 +87,35 @@ def check(
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
 
     budget = start_clock(new, read, timeout, threads, progress)
-    decisions = decide_all(new, read, settings, budget)
-    results = tuple(PropertyResult.of(prop, decisions[prop], prop not in given) for prop in read)
-    verdict, before = joint_verdict(results), find_violations(old, given, settings, budget.capped(20), every=True)
-    witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}
-    result = RepairResult(verdict, "passed", "", EXIT_CODES[verdict], old.path, new.path, arithmetic, 0.0, results)
+    decide_all(new, read, settings, budget.reserving(measuring_seconds(old)), decisions)
+    budget.report("Measuring")
     drift = measure_drift(old, new, given, behaviour, seed)
-    result = measured(result, old, new, read, drift, own, witnesses, None, seed, budget)
-    if drift.shortfall:
-        result = replace(result, message=drift.shortfall, exit_code=1)
-    elif drift.guessed:
-        result = replace(result, message=GUESSED)
+    watchdog.on_timeout(lambda: judged(drift))
+    before = find_violations(old, given, settings, budget.capped(20), every=True)
+    witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}
     return replace(
-        result,
-        status="missed" if result.exit_code else "passed",
+        with_safety(judged(drift), old, new, read, own, witnesses, None, seed, budget),
         before=tuple(PropertyResult.of(prop, before[prop]) for prop in witnesses),
         seconds=time.monotonic() - started,
     )
 
 
-def measured(
+def with_drift(result: RepairResult, drift: Drift) -> RepairResult:
+    return replace(result, drift=drift, agreement=drift.worst.overall.percent if drift.worst else None)
+
+
+def with_safety(
     result: RepairResult,
     old: Model,
     new: Model,
     properties: Sequence[Property],
-    drift: Drift,
     counterexamples: dict[Property, np.ndarray],
     witnesses: dict[Property, np.ndarray],
     samples: int | None,
     seed: int,
     budget: Budget,
 ) -> RepairResult:
-    """`result` with its metrics. They draw on a random stream of their own, so their points are fresh."""
+    """`result` with the metrics that no limit rests on. They have a random stream of their own, so points are fresh."""
     budget.report("Measuring", stage="")
     rng, count = np.random.default_rng([seed, 2024]), samples or affordable(old.function, 2000, least=200)
     safety = measure_safety(old, new, properties, counterexamples, count, rng, budget, witnesses)
@@ -106,9 +124,7 @@ def measured(
         rsr=safety.rsr.percent,
         generalization=safety.generalization.percent,
         drawdown=safety.drawdown.percent,
-        agreement=drift.worst.overall.percent if drift.worst else None,
         safety=safety,
-        drift=drift,
         changes=weight_changes(old, new),
     )
 

@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.api.behaviour import make_behaviour
 from vere_spec.api.inputs import (
     ColumnNames,
@@ -23,9 +24,9 @@ from vere_spec.api.inputs import (
 from vere_spec.budget import Budget, Progress
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.checker.domain import Points
-from vere_spec.checker.metrics import measure_drift
+from vere_spec.checker.metrics import measure_drift, measuring_seconds
 from vere_spec.checker.reading import RANKINGS, Rule, read_decision, sign_threshold
-from vere_spec.errors import InputError
+from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data
 from vere_spec.files.writing import check_output
@@ -74,6 +75,7 @@ def patch(
     The result's `drift` says what changed on the rows of `data`.
     """
     started, budget = time.monotonic(), search_clock(timeout, progress)
+    watchdog.on_timeout(OutOfTime)
     require_choice("norm", norm, get_args(Norm))
     require_choice("strategy", strategy, tuple(STRATEGIES))
     require_choice("decision", decision, (*get_args(Rule), None))
@@ -98,9 +100,11 @@ def patch(
     result = PatchResult("unchanged", norm, *counts, 0.0, 0.0, minimal=True, written_cost=0.0)
     if failed:
         search = Search(original, Demands.join([wanted, *kept]), nodes, biases, strategy, step, reach, seed)
+        budget = budget.reserving(measuring_seconds(original)) if behaviour else budget
         patched, result = search.run(PatchResult("unknown", norm, *counts), budget, exact=margin is not None)
     if patched is not None:
         result = replace(result, drift=measure_drift(original, patched, (), behaviour, seed) if behaviour else None)
+        watchdog.on_timeout(None)
         patched.save(output)
         result = replace(result, output=output, cost=result.written_cost if margin is None else result.cost)
     return replace(result, upper_bound=result.cost, seconds=time.monotonic() - started)

@@ -9,8 +9,9 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from vere_spec import watchdog
 from vere_spec.api.behaviour import DATA_SHOWN, make_behaviour, make_domain
-from vere_spec.api.comparison import GUESSED, measured
+from vere_spec.api.comparison import GUESSED, with_drift, with_safety
 from vere_spec.api.inputs import (
     ColumnNames,
     PathLike,
@@ -24,8 +25,9 @@ from vere_spec.api.inputs import (
     require_range,
     start_clock,
 )
-from vere_spec.api.results import PropertyResult, RepairResult, joint_verdict
+from vere_spec.api.results import OUT_OF_TIME, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
+from vere_spec.checker.metrics import measuring_seconds
 from vere_spec.files.writing import check_output
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
@@ -65,7 +67,10 @@ def repair(
 
     A repair that fails, or that changes more behaviour than the limits allow, writes nothing.
     """
-    started, settings, paths = time.monotonic(), make_settings(arithmetic, device, seed), as_paths(*properties)
+    started, paths = time.monotonic(), as_paths(*properties)
+    nothing = RepairResult("unknown", "timeout", OUT_OF_TIME, 3, Path(model), None, arithmetic, 0.0, method=method)
+    watchdog.on_timeout(lambda: replace(nothing, seconds=time.monotonic() - started))
+    settings = make_settings(arithmetic, device, seed)
     require_choice("method", method, loop.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
     old, read = load(model, paths and as_paths(paths, keep))
@@ -84,7 +89,8 @@ def repair(
     import scipy.linalg  # noqa: F401  # its own BLAS must be loaded to be limited
 
     with threadpool_limits(1, user_api="blas"):
-        outcome = loop.repair(old, given, read[len(paths) :], behaviour, options, settings, budget)
+        searching = budget.reserving(measuring_seconds(old))
+        outcome = loop.repair(old, given, read[len(paths) :], behaviour, options, settings, searching)
         before = tuple(PropertyResult.of(prop, found, prop not in given) for prop, found in outcome.before.items())
         before = tuple(found for found in before if found.counterexample)
         result = RepairResult(
@@ -102,17 +108,24 @@ def repair(
             boxes=outcome.boxes,
             before=before,
         )
-        if outcome.model and outcome.drift:
-            found = outcome.counterexamples
-            count = samples or max(map(len, found.values()), default=None)
-            result = measured(result, old, outcome.model, read, outcome.drift, found, {}, count, seed, budget)
-            if outcome.drift.shortfall:
-                result = replace(result, message=f"the best repair changes too much: {outcome.drift.shortfall}")
+        if not (outcome.model and outcome.drift):
+            return replace(result, seconds=time.monotonic() - started)
+        new, drift, found = outcome.model, outcome.drift, outcome.counterexamples
+
+        def finished(result: RepairResult) -> RepairResult:
+            watchdog.on_timeout(None)
+            if drift.shortfall:
+                result = replace(result, message=f"the best repair changes too much: {drift.shortfall}")
             else:
-                outcome.model.save(path)
+                new.save(path)
                 results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)
-                result = _written(replace(result, output=path, properties=results), outcome.model is old)
-    return replace(result, seconds=time.monotonic() - started)
+                result = _written(replace(result, output=path, properties=results), new is old)
+            return replace(result, seconds=time.monotonic() - started)
+
+        result = with_drift(result, drift)
+        watchdog.on_timeout(lambda: finished(result))  # it is proved and gated; only further metrics are to come
+        count = samples or max(map(len, found.values()), default=None)
+        return finished(with_safety(result, old, new, read, found, {}, count, seed, budget))
 
 
 def _written(result: RepairResult, unchanged: bool) -> RepairResult:

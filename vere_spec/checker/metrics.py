@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,9 @@ from vere_spec.verifier.falsifier import affordable
 DOMAIN_SAMPLES = 50_000
 """Three times as many for a guess, which has several parts."""
 DRAWDOWN_SAMPLES = 5_000
+TRIAL_DIVISOR = 100
+MEASURING_PASSES = 8
+"""All metrics together take about as long as this many passes of one model over the domain's sample."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,23 @@ class Safety:
     drawdown: Share
 
 
+def _drift_samples(model: Model, guessed: bool) -> int:
+    return affordable(model.function, DOMAIN_SAMPLES * (3 if guessed else 1), least=1000)
+
+
+def measuring_seconds(model: Model) -> float:
+    """How long measuring a changed model may take on this machine as it is loaded now, from a trial on a few points."""
+    started = time.monotonic()
+    model(np.zeros((_drift_samples(model, guessed=False) // TRIAL_DIVISOR, model.runtime.inputs)))
+    return MEASURING_PASSES * TRIAL_DIVISOR * (time.monotonic() - started)
+
+
 def measure_drift(
     original: Model, repaired: Model, properties: Sequence[Property], behaviour: Behaviour, seed: int
 ) -> Drift:
     """`properties` are the repaired ones. The points come from a random stream of their own, so they are fresh."""
     rng = np.random.default_rng([seed, 2025])
-    count = affordable(original.function, DOMAIN_SAMPLES * (3 if behaviour.domain.is_guess else 1), least=1000)
+    count = _drift_samples(original, behaviour.domain.is_guess)
     parts = [Comparison.of(original, repaired, properties, part) for part in behaviour.domain.held_out(count, rng)]
     figures = worst_figures(original, repaired, properties, behaviour, parts, rng)
     before, after, margins = map(np.concatenate, zip(*((p.before, p.after, p.margins) for p in parts), strict=True))

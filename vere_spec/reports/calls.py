@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,8 @@ class Call:
     command: str
     """As it was typed, in the shell or in Python."""
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    _model_files: Callable[[Path], tuple[Path, ...]] = field(default_factory=lambda: cache(model_files), compare=False)
+    """Each model is read once, since no time may be left after the work."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], command: str) -> Call:
@@ -91,7 +94,7 @@ class Call:
         if self.name == "acasxu":
             models |= dict.fromkeys(collision.network_files(self.arguments["networks"]), "model")
             others |= dict.fromkeys(sorted(collision.SPECS.glob("prop_*")), "property") | {collision.DOMAIN: "domain"}
-        return dict(_with_side_files(models)) | others
+        return dict(self._with_side_files(models)) | others
 
     def planned_outputs(self) -> list[Path]:
         named = self.paths("output", "folder")
@@ -100,9 +103,9 @@ class Call:
     def outputs(self, result: Any) -> Files:
         if self.is_suite:
             written = {result.folder / row.repaired: "repaired model" for row in result.rows if row.repaired}
-            return {result.folder / RESULTS: "results"} | dict(_with_side_files(written))
+            return {result.folder / RESULTS: "results"} | dict(self._with_side_files(written))
         wrote = self.name != "check" and getattr(result, "output", None)
-        return dict(_with_side_files({result.output: "repaired model"})) if wrote else {}
+        return dict(self._with_side_files({result.output: "repaired model"})) if wrote else {}
 
     def row_inputs(self, row: Row) -> tuple[Path, list[Path]]:
         """A suite's row's model, and the properties that it was asked to verify or repair."""
@@ -112,11 +115,10 @@ class Call:
         model = next(path for path in networks if path.name.removesuffix(".gz") == row.onnx)
         return model, [collision.SPECS / name for name in row.vnnlib.split()]
 
-
-def _with_side_files(models: Files) -> Iterator[tuple[Path, str]]:
-    for path, role in models.items():
-        yield path, role
-        yield from ((side_file, "weights") for side_file in model_files(path)[1:])
+    def _with_side_files(self, models: Files) -> Iterator[tuple[Path, str]]:
+        for path, role in models.items():
+            yield path, role
+            yield from ((side_file, "weights") for side_file in self._model_files(path)[1:])
 
 
 def digests(files: Files) -> dict[Path, str]:
