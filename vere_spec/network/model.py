@@ -37,7 +37,7 @@ class Model:
 
     @classmethod
     def of(cls, stored: Stored, shape: tuple[int, ...] | None = None) -> Model:
-        proto, runtime = stored.proto, Runtime(stored.proto, str(stored.path), shape)
+        proto, runtime = stored.proto, Runtime(stored.proto, str(stored.path), shape, stored.content)
         try:
             with np.errstate(all="ignore"):  # a parameter that is not finite keeps every proof from succeeding
                 written = read_graph(proto, runtime.input_name, runtime.input_shape, runtime.input_type, Rewrite())
@@ -99,8 +99,10 @@ class Model:
         `original` is the import that `changed` was made from, if that is not this model's own.
         """
         proto = with_weights(self.stored.proto, original or self.network, changed)
-        reloaded = onnx.load_from_string(proto.SerializeToString())
-        return Model.of(replace(self.stored, proto=reloaded), self.runtime.input_shape)
+        content = proto.SerializeToString()
+        return Model.of(
+            replace(self.stored, proto=onnx.load_from_string(content), content=content), self.runtime.input_shape
+        )
 
     def save(self, path: Path) -> None:
         write_model(self.stored, self.graph if isinstance(self.graph, Network) else None, path)

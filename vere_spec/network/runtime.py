@@ -44,7 +44,10 @@ def optimised_graph(model: bytes) -> onnx.GraphProto:
 class Runtime:
     """A model as a function from rows of flat inputs to rows of flat outputs. Open dimensions are taken as 1."""
 
-    def __init__(self, model: onnx.ModelProto, label: str, shape: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, label: str, shape: tuple[int, ...] | None = None, content: bytes | None = None
+    ) -> None:
+        """`content` is `model` serialised, if that is at hand."""
         port = _only_input(model.graph, label)
         for node in model.graph.node:
             if node.op_type in _VARIADIC and not all(node.input):  # onnxruntime would crash the process
@@ -62,7 +65,7 @@ class Runtime:
         check_tensor_sizes(model, port, self.input_shape, label)
         self._has_open_batch = declared[:1] == (0,) and self.input_shape[0] == 1
         try:
-            self._session = open_session(model.SerializeToString())
+            self._session = open_session(content or model.SerializeToString())
             output = self._run(np.zeros(self.input_shape, self.input_type))
         except Exception as error:  # onnxruntime's errors share no narrower base class
             raise InputError(f"{label}: onnxruntime cannot run this model: {' '.join(str(error).split())}") from error

@@ -34,6 +34,8 @@ class Stored:
     side_files: tuple[Path, ...] = ()
     external: frozenset[str] = frozenset()
     """The names of the tensors that the side files hold."""
+    content: bytes | None = None
+    """The bytes that `proto` was parsed from, if they hold all of it. Serialising a large model stalls every thread."""
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -51,7 +53,7 @@ def read_model(path: Path) -> Stored:
         return Stored(path, nnet.parse(read_text(path), str(path)))
     if format_of(path) in _PICKLE_SUFFIXES:
         raise InputError(f"{path}: only ONNX and .nnet models are read; export this one to ONNX first")
-    proto = _parse(read_bytes(path), path)
+    proto = _parse(content := read_bytes(path), path)
     side_files, external, size = [], set(), 0
     for tensor in _tensors(proto):
         if external_data_helper.uses_external_data(tensor):
@@ -59,7 +61,7 @@ def read_model(path: Path) -> Stored:
             external.add(tensor.name)
             check_size(path, size := size + len(tensor.raw_data), MAX_BYTES, " with its side files")
         _check_values(tensor, path)
-    return Stored(path, proto, tuple(dict.fromkeys(side_files)), frozenset(external))
+    return Stored(path, proto, tuple(dict.fromkeys(side_files)), frozenset(external), None if external else content)
 
 
 def model_files(path: Path) -> tuple[Path, ...]:
