@@ -55,7 +55,8 @@ def check(
     every, decisions = as_paths(paths, keep), dict[Property, Decision]()
 
     def judged(drift: Drift | None) -> RepairResult:
-        results = PropertyResult.so_far(every, decisions)
+        files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
+        results = PropertyResult.so_far(every, decisions, seconds)
         results = tuple(replace(found, kept=number >= len(paths)) for number, found in enumerate(results))
         verdict = joint_verdict(results)
         if drift is None:
@@ -64,7 +65,6 @@ def check(
             message, code = drift.shortfall, 1
         else:
             message, code = GUESSED * drift.guessed, EXIT_CODES[verdict]
-        files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
         result = RepairResult(
             verdict, "missed" if code else "passed", message, code, *files, arithmetic, seconds, results
         )

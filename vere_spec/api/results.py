@@ -49,10 +49,15 @@ class PropertyResult:
         return cls(prop.path, decision.verdict, witness, *details, prop.notices)
 
     @classmethod
-    def so_far(cls, paths: Iterable[Path], decisions: dict[Property, Decision]) -> tuple[PropertyResult, ...]:
-        """Time has run out for those with no decision."""
+    def so_far(
+        cls, paths: Iterable[Path], decisions: dict[Property, Decision], seconds: float
+    ) -> tuple[PropertyResult, ...]:
+        """Time has run out, after so many `seconds`, for those with no decision."""
         known = {prop.path: cls.of(prop, decision) for prop, decision in decisions.copy().items()}
-        return tuple(known.get(path) or cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True) for path in paths)
+        return tuple(
+            known.get(path) or cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds)
+            for path in paths
+        )
 
 
 def joint_verdict(results: Iterable[PropertyResult]) -> Verdict:

@@ -40,8 +40,9 @@ def verify(
     started, paths, decisions = time.monotonic(), as_paths(*properties), dict[Property, Decision]()
 
     def result() -> VerifyResult:
-        results = PropertyResult.so_far(paths, decisions)
-        return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        results = PropertyResult.so_far(paths, decisions, seconds)
+        return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, seconds)
 
     watchdog.on_timeout(result)
     settings = make_settings(arithmetic, device, seed, attack)
