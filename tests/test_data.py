@@ -71,6 +71,7 @@ def test_points_as_people_save_them(saved, text, labels):
         ("a,b,\n1,0.5,0\n2,0.5,1\n", "--label-column 3"),
         ("x1,y1,kind\n1.5,0.5,2\n", "--label-column kind"),
         pytest.param("0," * 30_000, "30,001 columns", id="too wide"),
+        ("".join(f"{i / 10},0.5,{i % 3 / 4}\n" for i in range(20)), "labels or ids"),
         ("a,target\n1,0.5\n", "rename it"),
         ("a,b,label\n1,0.5,yes\n", "labels must be numbers.*--skip-column label"),
         ("ann,1,0.5\n", "--skip-column 1"),

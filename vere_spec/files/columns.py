@@ -153,18 +153,22 @@ def _mismatch(
 
 def check_assumption(header: Header, layout: Layout, first: np.ndarray, last: np.ndarray) -> None:
     """Refuse to take the last column for labels if the first could be labels or ids as well."""
-    if not is_whole(first):
-        return
-    values = np.unique(first)
-    blank = len(values) == 1 and values[0] <= 0  # the corner of an image
-    ids = len(values) == len(first) or bool((np.diff(first) >= 0).all())
-    classes = len(values) <= _FEW_CLASSES or (values[0] in (0, 1) and bool((np.diff(values) == 1).all()))
-    if is_whole(last) and 1 < len(np.unique(last)) <= _FEW_CLASSES and (blank or not (ids or classes)):
+    last_is_classes = is_whole(last) and 1 < len(np.unique(last)) <= _FEW_CLASSES
+    if is_whole(first):
+        values = np.unique(first)
+        blank = len(values) == 1 and values[0] <= 0  # the corner of an image
+        ids = len(values) == len(first) or bool((np.diff(first) >= 0).all())
+        classes = len(values) <= _FEW_CLASSES or (values[0] in (0, 1) and bool((np.diff(values) == 1).all()))
+        doubtful = not last_is_classes or (not blank and (ids or classes))
+    else:
+        times = len(layout.inputs) > 1 and len(first) > _FEW_CLASSES and bool((np.diff(first) > 0).all())
+        doubtful = times and not last_is_classes
+    if not doubtful:
         return
     start, end = layout.inputs[0], layout.labels[0]
     raise InputError(
-        f"{header.path}: has one column more than the model has inputs, and {header.listed([start])} holds whole "
-        f"numbers that could be labels or ids. Pass --label-column {header.option(end)} if the labels come last, "
+        f"{header.path}: has one column more than the model has inputs, and {header.listed([start])} "
+        f"could hold labels or ids. Pass --label-column {header.option(end)} if the labels come last, "
         f"--label-column {header.option(start)} if they come first, or --skip-column {header.option(start)} for ids."
     )
 
