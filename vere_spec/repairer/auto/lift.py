@@ -14,7 +14,6 @@ import numpy as np
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.operators import Dense, Relu
-from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.gauge import Gauge
 from vere_spec.repairer.task import Target
 
@@ -42,25 +41,22 @@ class Lift:
         return network.with_parameters({last: (weight, bias)})
 
 
-def cheap_lifts(network: Network, target: Target, gauge: Gauge, damage: Damage, done: list[Lift]) -> Iterator[Lift]:
+def cheap_lifts(network: Network, target: Target, gauge: Gauge, done: list[Lift]) -> Iterator[Lift]:
     """The best lift, if it is cheap, of each clause that is not yet lifted and is nearest to true in the boxes."""
     last, condition = network.nodes[-1], target.region.condition
     before = network.nodes[last.inputs[0]].operator
     plain = isinstance(last.operator, Dense) and isinstance(before, Relu) and not before.leak
     if not plain or network.layers[-1] != len(network.nodes) - 1 or condition.on_inputs is not None:
         return
-    features = network(damage.x, last.inputs[0])
+    centres, used = target.stubborn_boxes.mean(axis=1), gauge.used(network)
 
-    def cost(candidate: Network) -> tuple[float, float]:
-        return gauge.used(candidate), damage.loss(candidate.weighted(-1).forward(features))[0]
+    def clearance(lift: Lift) -> float:
+        return float(condition.atom_values(centres, evaluate(lift.apply(network), centres))[lift.atom].min())
 
-    centres, lost = target.stubborn_boxes.mean(axis=1), cost(network)[0]
     margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)
     margins[[lift.clause for lift in done if lift.target is target]] = np.nan
     for clause in np.flatnonzero(margins <= 2 * np.nanmin([np.inf, *margins]))[:16]:
         atoms = condition.clauses[clause]
         lifts = [Lift(target, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a]).tolist()]
-        costs = {lift: cost(lift.apply(network)) for lift in lifts[:32]}
-        cheap = [lift for lift in costs if costs[lift][0] <= lost + ALLOWANCE]
-        if cheap:
-            yield min(cheap, key=lambda lift: costs[lift][1])
+        if cheap := [lift for lift in lifts[:32] if gauge.used(lift.apply(network)) <= used + ALLOWANCE]:
+            yield max(cheap, key=clearance)

@@ -29,7 +29,8 @@ CLEARANCE = 0.6
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over the allowance is not worth a third."""
-LOCAL_ATTEMPTS = 4
+LOCAL_ATTEMPTS = 3, 6
+"""In one round, and in all."""
 ATTEMPTS = (80, 1.0), (200, 3.0), (500, 3.0), (500, 5.0)
 """The steps of each attempt at reshaping, and how long they are."""
 
@@ -64,8 +65,8 @@ class Auto:
         self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
         """`_plain` is the best but for the local correction. Reshaping starts from it."""
         self._chain = [] if task.options.layer else relu_chain(self._original)
-        self._tolerated = CHEAP
-        """Beyond this damage a local correction is tried: again, if further weak points make the last one dearer."""
+        self._local_attempts, self._tolerated = LOCAL_ATTEMPTS[1], CHEAP
+        """Beyond that damage a local correction is tried: again, if further weak points make the last one dearer."""
         self._local: LocalRepair | None = None
         self._bounded: list[Target] = []
         self._lifts: list[Lift] = []
@@ -98,7 +99,8 @@ class Auto:
     def _try_local(self) -> None:
         """Which neurons are spared varies with the sample, so a near miss is tried again, stressing what it missed."""
         task, emphasis, least = self._task, self._emphasis, self._best if self._best.is_local else None
-        for _ in range(LOCAL_ATTEMPTS):
+        for _ in range(min(LOCAL_ATTEMPTS[0], self._local_attempts)):
+            self._local_attempts -= 1
             task.budget.report("Fitting a local correction")
             local = LocalRepair(task, self._original, self._chain, self._margins, self._gauge, emphasis)
             if not local.has_room:
@@ -133,7 +135,7 @@ class Auto:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
         found = []
         if self._layers[-1] == self._original.layers[-1]:
-            found = list(cheap_lifts(self._best.body, target, self._gauge, self._damage, self._lifts))
+            found = list(cheap_lifts(self._best.body, target, self._gauge, self._lifts))
         self._lifts += found
         self._unlifted[target] += not found
         if not found and self._unlifted[target] >= 2:
