@@ -27,8 +27,9 @@ from properties import write_property, write_threshold
 
 import vere_spec
 from vere_spec.api.inputs import load
-from vere_spec.reports import drawing, gallery, labels, page, recording, slices
+from vere_spec.reports import drawing, gallery, labels, page, slices
 from vere_spec.reports.calls import Call
+from vere_spec.reports.text import NO_PICTURES
 from vere_spec.suites import collision, instances
 from vere_spec.suites.jobs import BatchResult
 
@@ -236,5 +237,5 @@ def test_without_matplotlib_the_page_has_no_pictures(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     ran = command("verify", "toy.onnx", "unsafe.vnnlib", "--report", "page.html")
     word, text, pictures = read(tmp_path / "page.html")
-    assert (ran.exit_code, ran.stderr) == (1, recording.NO_PICTURES + "\n")
-    assert word == "violated" and recording.NO_PICTURES in text and not pictures
+    assert (ran.exit_code, ran.stderr) == (1, NO_PICTURES + "\n")
+    assert word == "violated" and NO_PICTURES in text and not pictures

@@ -25,8 +25,7 @@ from vere_spec.network.model import Model
 from vere_spec.reports import suite, terminal
 from vere_spec.reports.backdoors import UNPROVED, backdoor_rows
 from vere_spec.reports.calls import Call, Files, digests
-from vere_spec.reports.recording import NO_PICTURES
-from vere_spec.reports.text import colour, counted, percent, printable
+from vere_spec.reports.text import NO_PICTURES, colour, counted, percent, printable
 from vere_spec.suites.jobs import BatchResult
 
 LIBRARIES = ("onnxruntime", "onnx", "numpy", "scipy", "numba", "torch")

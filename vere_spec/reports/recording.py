@@ -20,8 +20,6 @@ from vere_spec.files.writing import check_outputs, refuse_to_replace
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
 
-NO_PICTURES = "The report has no pictures: install vere-spec with its `report` extra."
-
 
 class Reporting(Protocol[Parameters, Result]):
     @overload
@@ -86,6 +84,7 @@ def call_with_reports(
     """
     from vere_spec.reports.calls import Call, digests
     from vere_spec.reports.gates import write_reports
+    from vere_spec.reports.text import NO_PICTURES
 
     call, page = Call.of(inspect.unwrap(function), args, kwargs, command), reports.get("report")
     gates, inputs = {name: path for name, path in reports.items() if name != "report"}, call.inputs()

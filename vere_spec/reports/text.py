@@ -9,6 +9,8 @@ from rich.text import Text
 
 Lines = Iterator[Text]
 
+NO_PICTURES = "The report has no pictures: install vere-spec with its `report` extra."
+
 _GOOD = ("holds", "repaired", "patched", "unchanged", "passed", "removed")
 _OPEN = ("unknown", "unproved", "timeout")
 
