@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import command
-from models import run
+from models import backdoor_samples, run, save_backdoored, save_points
 
 import vere_spec
 
@@ -24,6 +24,11 @@ def commands(page):
     """Clusters and the download of ACAS Xu have tests of their own."""
     lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
     return [words[1:] for words in lines if words[:1] == ["vere-spec"] and not {"--scheduler", "acasxu"} & set(words)]
+
+
+def expected_exit(words):
+    """The examples' model violates its property, and every way to mend it succeeds."""
+    return int(words[0] in ("verify", "falsify") or (words[0] == "batch" and "--repair" not in words))
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +48,14 @@ def examples(tmp_path_factory):
 
     x = rng.uniform([0, -4, -12, -4], [8, 4, 0, 4], (400, 4))
     labels = run(folder / "model.onnx", x).argmax(axis=1)
-    for name, count in {"ours": 12, "theirs": 12, "test": 400, "clean": 400}.items():
+    for name, count in {"ours": 12, "theirs": 12, "test": 400}.items():
         np.savez(folder / name, x=x[:count], y=labels[:count])
+    np.savetxt(folder / "rows.csv", np.column_stack([x, labels]), delimiter=",", header="a,b,c,d,target", comments="")
     bad = np.load(vere_spec.falsify(folder / "model.onnx", folder / "prop.vnnlib", folder / "x.npz", count=100).output)[
         "x"
     ]
-    np.savez(folder / "triggered", x=bad, y=np.ones(100, int))
+    save_points(folder / "clean.npz", *backdoor_samples(0, False))
+    save_points(folder / "triggered.npz", *backdoor_samples(1, True))
     np.savez(folder / "mistakes", x=bad[:1], y=[1])
     np.savetxt(folder / "points.csv", bad[:3], delimiter=",")
     return folder
@@ -57,10 +64,13 @@ def examples(tmp_path_factory):
 @pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name)
 def test_the_examples_run(page, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))
+    if page.name == "backdoor.md":
+        save_backdoored(Path("model.onnx"))
     for words in commands(page):
         words = [str(name) for word in words for name in (Path().glob(word) if "*" in word else [word])]
         done = command(*words)
-        assert done.exit_code in (0, 1) and isinstance(done.exception, SystemExit | None), (words, done.output)
+        assert done.exit_code == expected_exit(words), (words, done.output)
+        assert isinstance(done.exception, SystemExit | None)
         assert done.stdout
     for snippet in blocks(page, "python"):
         exec(snippet, {"vere_spec": vere_spec})
