@@ -27,8 +27,9 @@ def commands(page):
 
 
 def expected_exit(words):
-    """The examples' model violates its property, and every way to mend it succeeds."""
-    return int(words[0] in ("verify", "falsify") or (words[0] == "batch" and "--repair" not in words))
+    """The examples' model violates its property, and only VeRe without the prover's help leaves it so."""
+    verifies = words[0] in ("verify", "falsify") or (words[0] == "batch" and "--repair" not in words)
+    return int(verifies or "--no-proof" in words)
 
 
 @pytest.fixture(scope="module")
