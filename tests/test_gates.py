@@ -101,8 +101,8 @@ def test_the_solver_lists_or_serialises_an_assignment():
     [
         ("float32", "1.5", [], "unsat"),
         ("float32", "1.5", ["--timeout", 0], "timed-out"),
-        ("real", "1.00000001", [], "unsat"),
-        ("float32", "1.00000001", ["--timeout", 20], "unknown"),
+        ("real", "1.0000002", [], "unsat"),
+        ("float32", "1.0000002", ["--timeout", 20], "unknown"),
     ],
 )
 def test_the_querys_type_chooses_the_arithmetic(kind, threshold, words, answer):

@@ -166,8 +166,6 @@ class Auto:
     def _worth_reshaping(self) -> bool:
         """The longer attempts are made only for the user's own limits, and only while they may come near the best."""
         best, plain = self._best, self._plain
-        if self._layers == [self._original.layers[-1]] and not self._bounded and plain.used < np.inf:
-            return False  # the output layer has been solved exactly
         if self._attempts < (1 if best.is_local and best.used < 1 else 2):
             return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
         reach = min(OUT_OF_REACH * self._slack, 2 * best.used)
