@@ -89,9 +89,12 @@ def train_in_torch(x: np.ndarray, y: np.ndarray, decision: str, hidden: tuple[in
 
 
 def train(table: Table, rng: np.random.Generator) -> Layers:
-    """On inputs that are standardised or, one time in four, scaled to [0, 1]. The scaling is folded into the layers."""
+    """On standardised inputs or, less often, on ones in [0, 1] or in small raw units. The scaling is folded in."""
     x, y = table.x, table.y
-    centre, scale = (x.min(axis=0), np.ptp(x, axis=0)) if rng.random() < 0.25 else (x.mean(axis=0), x.std(axis=0))
+    mean, spread, inputs = x.mean(axis=0), x.std(axis=0), x.shape[1]
+    raw = mean - rng.uniform(1, 5, inputs) * spread, rng.uniform(0.6, 2, inputs) * spread
+    scalings = (mean, spread), (x.min(axis=0), np.ptp(x, axis=0)), raw
+    centre, scale = scalings[rng.choice(3, p=(0.7, 0.15, 0.15))]
     offset, size = (y.mean(axis=0), y.std(axis=0)) if table.decision == "none" else (0, 1)
     trainer, hidden = (train_in_sklearn, train_in_torch)[rng.integers(2)], HIDDEN[rng.integers(len(HIDDEN))]
     wanted = (y - offset) / size if table.decision == "none" else y

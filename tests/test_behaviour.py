@@ -100,7 +100,7 @@ def test_labels_tell_the_decision(check):
     ],
 )
 def test_every_plausible_reading_is_protected(check, outputs, last, bad, rules, values):
-    model = [0, 1][-outputs:], [0, -0.5][-outputs:]
+    model = [0, 1][-outputs:], [0, 0.5][-outputs:]
     result = check(model, model, bad, last)
     assert [agreement.rule for agreement in result.drift.agreements] == rules
     assert (figure(result, "deviation").limit < np.inf) == values
@@ -173,3 +173,30 @@ def test_the_bound_covers_the_true_share_as_often_as_it_says():
     assert 0.93 < np.mean(independent) < 0.99 and 0.93 < np.mean(clustered) < 0.999
     count = needed_for(0.05)
     assert upper_bound(np.zeros(count, bool)) <= 0.05 < upper_bound(np.zeros(count - 1, bool))
+
+
+def test_a_logit_with_a_margin_keeps_its_sign_too(check):
+    result = check(([1], [-0.99]), ([1], [-1.005]), "(<= Y_0 -0.5)", x=LINE)
+    assert result.drift.deviation < 0.06 and result.exit_code == 1 and "class 1" in result.message
+
+
+def test_real_labels_protect_the_values_even_if_one_is_badly_predicted(check):
+    labels = np.column_stack([RNG.normal(size=len(LINE)), LINE])
+    result = check(([0.1, 1], [0, 0]), ([0.1, 1], [5, 5]), NEVER_FIRST, x=LINE, labels=labels)
+    assert result.exit_code == 1 and "deviation" in result.message
+
+
+def test_rows_in_other_units_are_no_evidence(check):
+    old, new = ([0, 1], [0.5, 0]), ([0, 1], [0.9, 0])
+    assert "one answer" in check(old, new, NEVER_FIRST, x=100 + LINE).message
+    labels = np.arange(len(LINE)) % 10 == 0
+    assert "units" in check(old, new, NEVER_FIRST, x=10 * LINE, labels=labels, decision="argmax").message
+
+
+def test_an_option_that_cannot_apply_is_an_error(check, tmp_path):
+    model = [0, 1], [0.5, 0]
+    with pytest.raises(InputError, match="class labels"):
+        check(model, model, NEVER_FIRST, max_accuracy_loss=1)
+    np.savetxt(tmp_path / "rows.csv", LINE, header="age", comments="")
+    with pytest.raises(InputError, match="no column 'aproved'"):
+        check(model, model, NEVER_FIRST, domain=None, data=tmp_path / "rows.csv", label_column="aproved")

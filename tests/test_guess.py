@@ -45,16 +45,16 @@ def test_an_input_that_the_rule_fixes_often_has_just_that_value(layers, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("inputs", "upper", "bias", "cause"),
-    [(3, 5000, 0, "first layer"), (40, 1, 0, "40 inputs"), (3, 25, 15, "one answer")],
-    ids=["raw units", "an image", "one answer"],
+    ("lower", "inputs", "bias", "cause"),
+    [(-5000, 3, 0, "first layer"), (0, 3, 0, "first layer"), (-4, 40, 0, "40 inputs"), (-20, 3, 15, "one answer")],
+    ids=["raw units", "scaled to start at 0", "an image", "one answer"],
 )
-def test_a_guess_that_is_no_evidence_writes_nothing(inputs, upper, bias, cause, tmp_path):
+def test_a_guess_that_is_no_evidence_writes_nothing(lower, inputs, bias, cause, tmp_path):
     """The second output wins where the first input is over `bias`."""
     last = np.zeros((2, inputs))
     last[1, 0] = 1
     model = save_dense(tmp_path / "m.onnx", [(np.eye(inputs), np.zeros(inputs)), (last, [bias + 0.1, 0])])
-    prop = write_property(tmp_path / "p.vnnlib", [0] * inputs, [upper] * inputs, 2, "(>= Y_1 Y_0)")
+    prop = write_property(tmp_path / "p.vnnlib", [lower] * inputs, [-lower or 3] * inputs, 2, "(>= Y_1 Y_0)")
     result = vere_spec.repair(model, prop, rewrite_region=True)
     assert (result.status, result.exit_code, result.output) == ("failed", 1, None)
     assert cause in result.message and "no evidence" in result.message and "--data" in result.message

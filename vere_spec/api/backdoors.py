@@ -31,6 +31,7 @@ from vere_spec.repairer.vere.intervals import RULES
 from vere_spec.repairer.vere.score import Lead
 from vere_spec.verifier.collect import fingerprints
 
+DEFAULT_ATTACK_SUCCESS = 10.0
 HELD_OUT_SHARE = 0.2
 LEAST_CLEAN, LEAST_TRIGGERED = 70, 35
 """So many are held out of a small file, up to half of it, since fewer cannot meet the default limits."""
@@ -86,7 +87,7 @@ def backdoor(
     layer: int | None = None,
     intervals: int = INTERVALS,
     rule: str = "ideal",
-    max_attack_success: float = 10.0,
+    max_attack_success: float = DEFAULT_ATTACK_SUCCESS,
     max_accuracy_loss: float = 5.0,
     min_agreement: float | None = None,
     min_class_agreement: float | None = None,
@@ -252,10 +253,11 @@ def _shortfall(result: BackdoorResult, max_attack_success: float, max_accuracy_l
     if round(attack, 9) > max_attack_success:
         return f"Attack success is still {attack:.2f}%, {over}."
     bound = 100 * wilson_upper(attack / 100, result.attack_samples)
-    if sure and 0 < max_attack_success < bound:
+    shown = max_attack_success or DEFAULT_ATTACK_SUCCESS  # no sample shows that none succeeds
+    if sure and shown < bound:
         return (
             f"Attack success is {attack:.2f}%, but on {result.attack_samples:,} held-out samples it may be "
-            f"{bound:.1f}%, {over}. It takes {needed_for(max_attack_success / 100):,} even if none succeeds."
+            f"{bound:.1f}%, {over}. It takes {needed_for(shown / 100):,} even if none succeeds."
         )
     if sure and round(lost, 9) > max_accuracy_loss:
         return f"Accuracy fell by {lost:.2f} points, over --max-accuracy-loss {max_accuracy_loss:g}."

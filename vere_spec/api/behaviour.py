@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from vere_spec.api.inputs import PathLike, require_choice, require_range
 from vere_spec.checker.behaviour import Behaviour, default_limits
 from vere_spec.checker.domain import Boxes, Domain, Points
-from vere_spec.checker.guess import guess_domain
-from vere_spec.checker.reading import RANKINGS, read_decision
+from vere_spec.checker.guess import Guess, guess_domain
+from vere_spec.checker.reading import RANKINGS, SIGN, class_numbers, read_decision
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import read_data
@@ -19,6 +21,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.spec.vnnlib import read_domain
+from vere_spec.verifier.falsifier import affordable
 
 DATA_SHOWN = 0.5
 """The share of `data` that a repair learns from. The rest measures it."""
@@ -38,6 +41,8 @@ def make_domain(
         raise InputError("give either --domain or --data, not both")
     if data is not None:
         points = read_data(Path(data), model.runtime.inputs, columns)
+        if columns.labels and points.y is None:
+            raise InputError(f"{data}: has no column {columns.labels[0]!r}, which --label-column names")
         return Points.split(points.x, points.y, shown, seed, Path(data).name)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None
@@ -70,8 +75,22 @@ def make_behaviour(
     limits = defaults.with_options(min_agreement, min_class_agreement, max_deviation, max_accuracy_loss)
     if max_deviation is not None and max_deviation < math.inf:
         reading = replace(reading, values=True)
-    if (min_agreement or min_class_agreement) and reading.source == "the property" and model.runtime.outputs > 1:
+    stated = bool(min_agreement or min_class_agreement)
+    if reading.source == "the property" and model.runtime.outputs == 1:
+        if (stated or max_deviation is None) and _changes_sign(model, domain):  # it may be a logit with a margin
+            reading = replace(reading, rules=SIGN)
+    elif reading.source == "the property" and stated:
         reading = replace(reading, rules=RANKINGS)
         if min_agreement and max_deviation is None:  # the user thinks of decisions, and the values are only a guess
             limits = replace(limits, deviation=limits.deviation * defaults.loosening(min_agreement))
+    if max_accuracy_loss is not None and (not reading.rules or class_numbers(rows[1], model.runtime.outputs) is None):
+        raise InputError("--max-accuracy-loss needs --data with class labels, and a decision")
     return Behaviour(domain, reading, limits)
+
+
+def _changes_sign(model: Model, domain: Domain) -> bool:
+    count, rng = affordable(model.function, 10_000, least=500), np.random.default_rng(0)
+    parts = domain.held_out(count, rng)
+    x = np.concatenate([part.x for part in (parts[: len(domain.own) or None] if isinstance(domain, Guess) else parts)])
+    positive = model(x[:count]) > 0
+    return bool(min(positive.mean(), 1 - positive.mean()) > (0.01 if domain.is_guess else 0))

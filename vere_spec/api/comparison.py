@@ -19,6 +19,7 @@ from vere_spec.files.data import read_data
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
+from vere_spec.verifier.attacks import attack
 from vere_spec.verifier.decide import Decision, check_sizes, decide_all, find_violations
 from vere_spec.verifier.falsifier import affordable
 
@@ -89,7 +90,8 @@ def check(
     budget = start_clock(new, read, timeout, threads, progress)
     decide_all(new, read, settings, budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
-    drift = measure_drift(old, new, given, behaviour, seed)
+    broken = [prop for prop in read[len(paths) :] if attack(old, prop, settings, budget)]  # these had to change too
+    drift = measure_drift(old, new, given + broken, behaviour, seed)
     watchdog.on_timeout(lambda: judged(drift))
     before = find_violations(old, given, settings, budget.capped(20), every=True)
     witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}

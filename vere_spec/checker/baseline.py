@@ -9,6 +9,7 @@ import numpy as np
 
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.checker.confidence import lower_bound
+from vere_spec.checker.guess import Guess
 from vere_spec.checker.reading import Rule
 
 LEAST_CLASS, COMMON_CLASS = 10, 100
@@ -57,7 +58,8 @@ class Baseline:
         self.groups = [group for part, points in members.items() for group in self._groups(part, points, least)]
 
     def _groups(self, part: int, points: np.ndarray, least: int) -> Iterator[Group]:
-        limits = self.behaviour.limits
+        limits, domain = self.behaviour.limits, self.behaviour.domain
+        least = len(points) + 1 if isinstance(domain, Guess) and not domain.has_classes(part) else least
         for rule, decisions in self._decisions.items():
             yield Group(part, rule, None, points, 1 - limits.agreement / 100)
             for index in np.flatnonzero(np.bincount(decisions[points]) >= least).tolist():

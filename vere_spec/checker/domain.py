@@ -26,6 +26,7 @@ class Part:
 
     x: np.ndarray
     name: str = ""
+    number: int = 0
     labels: np.ndarray | None = None
     rows: np.ndarray | None = None
     """[points]: the distinct row that each point is, or lies near. None for points that were drawn independently."""
@@ -103,7 +104,7 @@ class Points:
 
     def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
         labels = None if self.labels is None else self.labels[self.shown :]
-        return [Part(self.x[self.shown :], "", labels, self.rows[self.shown :])]
+        return [Part(self.x[self.shown :], labels=labels, rows=self.rows[self.shown :])]
 
     def near_held_out(self, origins: np.ndarray, count: int, rng: np.random.Generator) -> Part:
         """`count` points, near each of these held-out points in turn."""
@@ -113,7 +114,8 @@ class Points:
     def round_all(self, count: int, rng: np.random.Generator) -> Part:
         """Further out, where a class may lie that no row has."""
         return Part(
-            _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng), "round the rows; none has that class"
+            _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng),
+            "round the rows; no safe row has that class",
         )
 
 

@@ -10,11 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vere_spec.checker.baseline import COMMON_CLASS, LEAST_CLASS, Baseline, Group
+from vere_spec.checker.baseline import LEAST_CLASS, Baseline, Group
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.checker.confidence import WEAK_Z, Z, lower_bound, upper_bound
-from vere_spec.checker.domain import LEAST_ROWS, MANY_ROWS, Part, Points
-from vere_spec.checker.guess import Guess
+from vere_spec.checker.domain import MANY_ROWS, Part, Points
 from vere_spec.checker.reading import Rule
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
@@ -22,6 +21,8 @@ from vere_spec.verifier.falsifier import affordable
 
 NEAR_POINTS = 20_000
 SECOND_SAMPLE = 4
+ZERO_STANDS_FOR = 0.05
+"""No sample shows that nothing at all changes. An allowance of zero asks for no change in it, and for this bound."""
 GIVE_DATA = "Pass --data with some real rows, or --domain with the inputs' ranges"
 OPTIONS = {
     "agreement": "--min-agreement",
@@ -91,10 +92,10 @@ class Comparison:
     @classmethod
     def of(cls, old: Model, new: Model, properties: Sequence[Property], part: Part) -> Comparison:
         before = old(part.x)
-        return cls(part, before, before if new is old else new(part.x), _margins(properties, part.x, before))
+        return cls(part, before, before if new is old else new(part.x), joint_margins(properties, part.x, before))
 
 
-def _margins(properties: Sequence[Property], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def joint_margins(properties: Sequence[Property], x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.min([np.full(len(x), np.inf), *(prop.margin(x, y) for prop in properties)], axis=0)
 
 
@@ -141,14 +142,19 @@ def worst_figures(
 
 
 def _estimates(behaviour: Behaviour, seen: Comparison, least: int, z: float = Z) -> _Estimates:
-    """No sample shows that nothing at all changes, so an allowance of zero is judged by the sample itself."""
-    baseline, rows = Baseline(behaviour, seen.before, np.where(seen.margins > 0, 0, -1), least), seen.part.rows
+    baseline, rows = (
+        Baseline(behaviour, seen.before, np.where(seen.margins > 0, seen.part.number, -1), least),
+        seen.part.rows,
+    )
     found = {}
     for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
         value = group.figure(float(losses.mean()))
         best = lower_bound(losses) if group.is_rare else value
         bound = group.figure(upper_bound(losses, None if rows is None else rows[group.points], z))
-        bound = value if not group.allowed else best if group.is_rare and rows is None else bound
+        if group.is_rare and rows is None:
+            bound = best
+        if not group.allowed and bound <= ZERO_STANDS_FOR:
+            bound = value
         found[group.rule, group.index] = _Estimate(group, seen.part.name, value, bound, best)
     return found
 
@@ -213,47 +219,17 @@ def _all_groups(behaviour: Behaviour, outputs: int) -> int:
     return len(behaviour.rules) * (1 + max(2, outputs)) + outputs
 
 
-def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
-    """Why the domain cannot show that any change keeps the limits, and what to pass; empty if it can."""
-    domain, rng = behaviour.domain, np.random.default_rng(0)
-    if not (behaviour.limits_decisions or behaviour.limits_values):
-        return ""
-    if isinstance(domain, Points) and domain.distinct < domain.needed:
-        return (
-            f"{domain.name} has {domain.distinct} distinct {'row' if domain.distinct == 1 else 'rows'}, too few to "
-            f"show that the model's behaviour is kept. At least {domain.needed} are needed, and hundreds are better."
-        )
-    count = affordable(model.function, NEAR_POINTS, least=1000)
-    if isinstance(domain, Guess):
-        if domain.doubt:
-            return f"{domain.doubt}, so a guess is no evidence that its behaviour is kept. {GIVE_DATA}."
-        y = np.concatenate([model(cloud.sample(count // len(domain.own), rng)) for cloud in domain.own])
-        for rule in behaviour.rules if behaviour.limits_decisions else ():
-            if (np.bincount(behaviour.decide(y, rule)) >= COMMON_CLASS).sum() < 2:
-                other = "" if behaviour.reading.source == "--decision" else "; or --decision, if it is not used so"
-                return (
-                    f"the model always gives one answer by {rule} on the guess at its inputs, so the guess is no "
-                    f"evidence that a repair keeps its decisions. {GIVE_DATA}{other}."
-                )
-        return ""
-    x = domain.held_out(count, rng)[0].x[:count]
-    y = model(x)
-    if ((_margins(properties, x, y) > 0) & np.isfinite(y).all(axis=1)).sum() < min(LEAST_ROWS, len(x)):
-        return (
-            f"the original is safe at fewer than {LEAST_ROWS} points of {domain.description}, too few to show that "
-            "its behaviour is kept. Pass --data or --domain with inputs that need not change."
-        )
-    return ""
-
-
 def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
     """The limit that is missed most clearly, and what to pass next; empty if none is."""
     if not (missed := [figure for figure in figures if not figure.met]):
         return ""
-    figure, domain = min(missed, key=lambda each: each.meets(each.value)), behaviour.domain
+    figure = max(missed, key=lambda each: (not each.meets(each.value), each.kind == "accuracy", each.used))
+    domain = behaviour.domain
     where = " on a guess at the inputs" * domain.is_guess + f" ({figure.part})" * bool(figure.part)
     found = f"{figure.subject} is {figure.text(figure.value)}{where}"
     limit = f"{'under' if figure.is_floor else 'over'} {OPTIONS[figure.kind]} {figure.limit:g}"
+    if figure.kind == "accuracy":
+        return f"{found}, {limit}. The property may contradict the labels; if it is right, loosen the limit."
     if not figure.meets(figure.value):
         return f"{found}, {limit}. {ways_on(behaviour) or 'Loosen the limit if that loss is acceptable.'}"
     doubt = f"{found}, but in a sample of {figure.samples:,} it may be {figure.text(figure.bound)}, {limit}."

@@ -6,7 +6,7 @@ the rule does not narrow. Neither is sure, so the guess is several clouds, and t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,13 +40,21 @@ class Cloud:
     """A value that half of the points have exactly, or NaN."""
     power: int | None = None
     """A step is this power of a uniform number; with None it is Gaussian."""
+    heaped: bool = False
+    """Whether each point's steps also shrink together, as where a few large values set the ranges."""
+    jumps: np.ndarray | None = None
+    """One input of each point moves up or down by this much, where it is not zero."""
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         chosen, shape = rng.integers(len(self.centres), size=count), (count, self.centres.shape[1])
         arrays = self.centres, self.below, self.above, self.atoms
         centres, below, above, atoms = (each[chosen if len(each) > 1 else 0] for each in arrays)
         steps = rng.random(shape) ** self.power if self.power else np.abs(rng.standard_normal(shape))
+        steps *= rng.random((count, 1)) ** 2 if self.heaped else 1
         x = centres + steps * np.where(rng.random(shape) * (below + above) < below, -below, above)
+        if self.jumps is not None:
+            moved = (rng.random(shape) * (self.jumps[chosen] > 0)).argmax(axis=1)
+            x[np.arange(count), moved] += rng.choice([-1, 1], count) * self.jumps[chosen, moved]
         return x if np.isnan(atoms).all() else np.where(np.isnan(atoms) | (rng.random(shape) < 0.5), x, atoms)
 
 
@@ -63,9 +71,13 @@ class Guess:
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         clouds = self.own + self.fitted
-        return [Part(cloud.sample(count // len(clouds), rng), cloud.name) for cloud in clouds]
+        return [Part(cloud.sample(count // len(clouds), rng), cloud.name, i) for i, cloud in enumerate(clouds)]
 
     held_out = for_repair
+
+    def has_classes(self, part: int) -> bool:
+        """Most faces are the ends of the data, and the classes that appear beyond them are none of the user's."""
+        return (self.own + self.fitted)[part].jumps is None
 
 
 def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
@@ -94,21 +106,44 @@ def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     reach = RANGE / 2 * spreads
     fitted = middles + np.clip((1 - whole) * (centre + shift * scale - middles), -reach, reach)
 
-    # A side ends within the data, so a narrow one that lies off the centre stands for its mirror image too.
-    narrow = RANGE * sizes < 2 * np.abs(shifts) + 1e-300
-    low = np.where(narrow, np.minimum(lower, 2 * centre - upper), lower)
-    high = np.where(narrow, np.maximum(upper, 2 * centre - lower), upper)
-    mode = np.where(whole > 0.5, np.clip(centre, lower, upper), centre)
-    return Guess(
-        tuple(gaussian(f"{times:g} times the first layer's scale", centre, times * scale) for times in SCALES),
-        (
-            gaussian("amid the ranges", fitted, spreads),
-            gaussian("off the middle", fitted + np.clip(centre - fitted, -reach, reach) / 2, 0.6 * spreads),
-            Cloud("even over the ranges", low, 0 * low, high - low, atoms, 1),
-            Cloud("skewed in the ranges", mode, np.maximum(mode - lower, 0), np.maximum(upper - mode, 0), atoms, 2),
-        ),
-        f"the model has {lower.shape[1]:,} inputs" if lower.shape[1] > MOST_INPUTS else "",
+    own = tuple(gaussian(f"{times:g} times the first layer's scale", centre, times * scale) for times in SCALES)
+    others = (
+        gaussian("amid the ranges", fitted, spreads),
+        gaussian("off the middle", fitted + np.clip(centre - fitted, -reach, reach) / 2, 0.6 * spreads),
+        *_bounded_clouds(lower, upper, centre, scale, whole > 0.5, atoms),
     )
+    doubt = f"the model has {lower.shape[1]:,} inputs" if lower.shape[1] > MOST_INPUTS else ""
+    return Guess(own, others, doubt or unknown.doubt * _contradicts(shifts, RANGE * sizes / 2))
+
+
+def _bounded_clouds(
+    lower: np.ndarray, upper: np.ndarray, centre: np.ndarray, scale: np.ndarray, whole: np.ndarray, atoms: np.ndarray
+) -> Iterator[Cloud]:
+    """A side that lacks the centre is one end of its input's range: as a rule, the rest mirrors it in the centre."""
+    widths, narrowed = upper - lower, (centre < lower) | (centre > upper)
+    low = np.where(narrowed, np.minimum(lower, 2 * centre - upper), lower)
+    high = np.where(narrowed, np.maximum(upper, 2 * centre - lower), upper)
+    yield Cloud("even over the ranges", low, 0 * low, high - low, atoms, 1)
+    if (wide := widths > scale).any():  # if the centre is wrong, any side may be the narrowed one
+        low, high = np.where(wide, lower, low), np.where(wide, upper, high)
+        yield Cloud("across one face", low, 0 * low, high - low, atoms, 1, jumps=wide * widths)
+    mode = np.where(whole, np.clip(centre, lower, upper), centre)
+    yield Cloud("skewed in the ranges", mode, np.maximum(mode - lower, 0), np.maximum(upper - mode, 0), atoms, 2)
+    if lower.min() == 0:  # counts, amounts, or inputs scaled to [0, 1]
+        span = np.maximum(widths, RANGE / 2 * scale)
+        yield Cloud("heaped at the lower ends", np.where(lower < span / 2, 0, lower), 0 * span, span, atoms, 2, True)
+
+
+def _contradicts(shifts: np.ndarray, radii: np.ndarray) -> bool:
+    """Whether some region's wide sides show that the first layer's centre is not the data's. Both are in its scale.
+
+    The centre of standardised inputs lies well inside every side but the few that a rule narrows. That of inputs
+    scaled to [0, 1] lies at their ends, and that of raw ones outside them.
+    """
+    depths = radii - np.abs(shifts)
+    inside = (depths >= 0.75).sum(axis=1)
+    outside = ((depths < 0.75) & (radii > np.where(np.abs(depths) < 0.5, 0.6, 1.25))).sum(axis=1)
+    return bool((outside > np.where(inside, 2 + inside / 4, 0)).any())
 
 
 def _standardisation(network: Network) -> tuple[np.ndarray, np.ndarray] | None:

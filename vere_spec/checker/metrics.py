@@ -10,7 +10,8 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.gate import Comparison, Figure, lack_of_evidence, shortfall, worst_figures
+from vere_spec.checker.evidence import lack_of_evidence
+from vere_spec.checker.gate import Comparison, Figure, shortfall, worst_figures
 from vere_spec.checker.reading import Rule, class_numbers
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property

@@ -82,7 +82,7 @@ def read_decision(
         if classes is not None and outputs == 1:  # a regressor may have been fitted to 0 and 1
             regressor = predicted and head != "Sigmoid"
             return Reading(SIGN * bool(rule or not regressor), regressor, "the labels", threshold)
-        if rule or predicted:
+        if rule or predicted or (classes is None and labels[0].size == outputs > 1):
             return Reading((rule,) if rule else (), not rule, "the labels", threshold)
 
     conditions = list(dict.fromkeys(region.condition for prop in properties for region in prop.regions))

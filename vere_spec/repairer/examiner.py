@@ -134,7 +134,8 @@ class Examiner:
         self.boxes += decision.branches
         if decision.verdict == "holds":
             return decision
-        self.state = decision.reason.partition(";")[0] if not decision.witness else f"{prop.path.name} was violated"
+        reason = "the last proof was not finished" if decision.timed_out else decision.reason.partition(";")[0]
+        self.state = f"{prop.path.name} was violated" if decision.witness else reason
         self._seconds *= 1.5 if decision.timed_out else 1
         for target in self._task.targets_of(prop):
             if decision.witness and target.region.contains(decision.witness.x[None]):

@@ -10,7 +10,8 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.checker.behaviour import Behaviour
 from vere_spec.checker.domain import Points
-from vere_spec.checker.gate import lack_of_evidence, ways_on
+from vere_spec.checker.evidence import lack_of_evidence
+from vere_spec.checker.gate import ways_on
 from vere_spec.checker.metrics import Drift, measure_drift
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
@@ -154,8 +155,9 @@ def _run(
             drift = measure(repaired)
             return Outcome(repaired, drift, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
     advice = "a longer --timeout" if budget.spent else "another --method or --layer"
+    advice += ", or --no-proof for an unproved repair" * bool(rounds and task.options.proof)
     cause = "time ran out" if budget.spent else "no provable repair was found"
-    failure = f"{cause} after {rounds} rounds: {examiner.state}. Try {advice}, or --no-proof for an unproved repair."
+    failure = f"{cause} in round {max(rounds, 1)}: {examiner.state}. Try {advice}."
     if not budget.spent and (task.behaviour.limits_decisions or task.behaviour.limits_values):
         failure = f"{failure} The limits on behaviour may be in the way. {ways_on(task.behaviour)}".strip()
     return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent)

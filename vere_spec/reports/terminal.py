@@ -49,7 +49,7 @@ def repair_lines(result: RepairResult) -> Lines:
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
     if result.status == "missed" and ((result.drift and result.drift.shortfall) or result.verdict == "violated"):
-        yield line("  Run `vere-spec repair` on the original, with the same properties and limits.", "dim")
+        yield line("To mend the original within the limits, run `vere-spec repair` on it.", "dim")
     if result.status == "unchanged" or not result.drift:
         return
     yield line()
@@ -97,8 +97,9 @@ def drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
     points, figures = "guessed points" if drift.guessed else "points", {(f.kind, f.rule): f for f in drift.figures}
     for agreement in drift.agreements:
         yield _row(f"Agreement ({agreement.rule})", agreement.overall, points)
-        if drift.guessed and (worst := figures.get(("agreement", agreement.rule))):
-            yield "  worst part", percent(worst.value), f"of {worst.samples:,} {points}: {worst.part}"
+        if worst := figures.get(("agreement", agreement.rule)):
+            part = f", in the worst part: {worst.part}" * bool(worst.part)
+            yield "  where it was safe", percent(worst.value), f"of {worst.samples:,} {points}{part}"
         if worst := figures.get(("class", agreement.rule)):
             yield "  worst class", percent(worst.value), f"of {worst.samples:,} {points} of class {worst.index}"
         yield _row("  rarer decisions", agreement.minority, "outside the commonest class")
