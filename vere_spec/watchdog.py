@@ -90,6 +90,9 @@ def before_concluding(step: Callable[[Any], object]) -> Iterator[None]:
 @contextmanager
 def paused() -> Iterator[None]:
     """The time spent in here does not count."""
+    if _state.deadline == math.inf:
+        yield
+        return
     with _changed:
         since = time.monotonic()
         try:

@@ -64,12 +64,12 @@ class Baseline:
             yield Group(part, rule, None, points, 1 - limits.agreement / 100)
             for index in np.flatnonzero(np.bincount(decisions[points]) >= least).tolist():
                 yield Group(part, rule, index, points[decisions[points] == index], 1 - limits.class_agreement / 100)
-        if self.behaviour.reading.values:
-            y = self.y[points].astype(float)
-            for index, variance in enumerate(
-                np.maximum(y.var(axis=0), np.square(FLAT * np.abs(y).mean(axis=0) + 1e-15))
-            ):
-                yield Group(part, None, index, points, limits.deviation, float(variance))
+        if self.behaviour.reading.values:  # an output that is constant but for a few points counts as constant
+            for index, y in enumerate(self.y[points].T.astype(float)):
+                usual = y == np.median(y)
+                own = usual if len(y) - usual.sum() < min(LEAST_CLASS, len(y) / 100) else np.ones_like(usual)
+                variance = max(y[own].var(), (FLAT * np.abs(y[own]).mean() + 1e-15) ** 2)
+                yield Group(part, None, index, points[own], limits.deviation, float(variance))
 
     def losses(self, after: np.ndarray) -> Iterator[np.ndarray]:
         """For each group, at each of its points: whether the decision changed, or the squared change in variances."""

@@ -51,7 +51,7 @@ class Limits:
 
 def default_limits(domain: Domain) -> Limits:
     """Real inputs can fare worse than guessed ones, so a guess must show more."""
-    return Limits(97.5, 90.0, 0.08, 3.0) if domain.is_guess else Limits(95.0, 85.0, 0.12, 3.0)
+    return Limits(97.0, 90.0, 0.08, 3.0) if domain.is_guess else Limits(95.0, 85.0, 0.12, 3.0)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ REPAIR = (
     flag("--rewrite-region", "Repair even where every point violates."),
 )
 LIMITS = (
-    option("--min-agreement", "PERCENT", "Decisions to keep; 0 for no limits. [default: 95; guessed 97.5]", float),
+    option("--min-agreement", "PERCENT", "Decisions to keep; 0 for no limits. [default: 95; guessed 97]", float),
     option("--min-class-agreement", "PERCENT", "The same in each class. [default: 85; guessed 90]", float),
     option("--max-deviation", "D", "Of any output, over its spread. [default: 0.12; guessed 0.08]", float),
     option("--max-accuracy-loss", "POINTS", "On labelled --data. [default: 3]", float),

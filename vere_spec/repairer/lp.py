@@ -8,15 +8,15 @@ from vere_spec.checker.baseline import Baseline
 from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
 from vere_spec.repairer.demands import Demands, without_last_activation
-from vere_spec.repairer.layer import Layer, changed, rounded
+from vere_spec.repairer.layer import Layer, rounded
 from vere_spec.repairer.minimal import Infeasible, Unsolved, smallest_change
 from vere_spec.repairer.task import Proposal, Task
 from vere_spec.verifier.falsifier import affordable
 
-DOMAIN_SAMPLES = 4000
+DOMAIN_SAMPLES = 8000
 HEADROOM = 0.6
 """The share of the allowed disagreement that may be used on the sample, since the floor is measured on other points."""
-ANCHORS_AT_ONCE = 16
+ANCHORS_AT_ONCE, MOST_BATCHES = 16, 250
 
 
 class LinearProgram:
@@ -31,10 +31,11 @@ class LinearProgram:
             )
         self.node = layers[-1]
         self._problem([Demands.avoiding(t.region.condition, t.region.lower[None], t.margin) for t in task.targets])
-        x, parts = task.sample_domain(affordable(task.network, DOMAIN_SAMPLES, least=100))
-        self.usage = Layer.of(task.network, self.node, x).usage if len(x) else None
-        y = task.network(x)
-        self.x, self.baseline = x, Baseline(task.behaviour, y, np.where(task.was_safe(x, y), parts, -1))
+        x, parts = task.sample_classes(affordable(task.network, DOMAIN_SAMPLES, least=100))
+        self.on_domain = Layer.of(task.network, self.node, x) if len(x) else None
+        self.usage = self.on_domain.usage if self.on_domain else None
+        y = self.on_domain.outputs(self.on_domain.unchanged) if self.on_domain else task.network(x)
+        self.x, self.baseline = x, Baseline(task.behaviour, y, parts)
         self.anchors: list[Demands] = []
         self.change: np.ndarray | None = None
 
@@ -42,7 +43,7 @@ class LinearProgram:
         parts = [Demands.avoiding(t.region.condition, t.points, t.margin) for t in self.task.targets if len(t.points)]
         change = self._solve(parts + self.anchors) if parts else None
         if change is None and self.anchors:
-            self.anchors, self.x = [], self.x[:0]
+            self.anchors, self.on_domain = [], None
             change = self._solve(parts)
         count = ANCHORS_AT_ONCE
         while change is not None and count and (anchors := self._wanted_anchors(change, count)):
@@ -69,9 +70,9 @@ class LinearProgram:
     def _wanted_anchors(self, change: np.ndarray, count: int) -> list[Demands]:
         """The clearest decisions that `change` overturns in the group that loses most, if it loses too many."""
         network, behaviour, x, baseline = self.task.network, self.task.behaviour, self.x, self.baseline
-        if not len(x) or not baseline.groups or len(self.anchors) * ANCHORS_AT_ONCE > len(x):
+        if not self.on_domain or not baseline.groups or len(self.anchors) > MOST_BATCHES:
             return []
-        after = changed(network, {self.node: change})(x)
+        after = self.on_domain.outputs(change)
         used = baseline.used(after) * [bool(group.rule) for group in baseline.groups]
         group, threshold = baseline.groups[used.argmax()], behaviour.reading.threshold
         if not group.rule or not used.max() > HEADROOM or not behaviour.limits_decisions:

@@ -8,11 +8,15 @@ from typing import Literal, Protocol
 import numpy as np
 
 from vere_spec.budget import Budget
+from vere_spec.checker.baseline import COMMON_CLASS, Baseline
 from vere_spec.checker.behaviour import Behaviour
+from vere_spec.checker.metrics import DOMAIN_SAMPLES
 from vere_spec.network.graph import Network
+from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
+from vere_spec.verifier.falsifier import affordable
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,17 @@ class Task:
         """At most `count` points that a method may fit, and the number of each one's part."""
         parts = [part.x for part in self.behaviour.domain.for_repair(count, self.rng)]
         return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    def sample_classes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `sample_domain`, where the original is safe, and with more than their share of the rarer classes."""
+        drawn = DOMAIN_SAMPLES * (6 if self.behaviour.domain.is_guess else 2)  # twice what the gate draws
+        x, parts = self.sample_domain(affordable(self.network, drawn, least=count))
+        y = evaluate(self.network, x)
+        parts = np.where(self.was_safe(x, y), parts, -1)
+        chosen = (self.rng.random(len(x)) * len(x) < count) & (parts >= 0)
+        for group in Baseline(self.behaviour, y, parts, 1).groups:
+            chosen[self.rng.permutation(group.points)[:COMMON_CLASS]] = True
+        return x[chosen], parts[chosen]
 
     def was_safe(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: whether the original's outputs `y` are finite, and need not change."""

@@ -64,11 +64,18 @@ class LocalRepair:
     """It is fitted on a sample of its own, since a few neurons can dodge the very points that `judge` measures."""
 
     def __init__(
-        self, task: Task, body: Network, chain: list[int], margins: Margins, judge: Gauge, emphasis: Emphasis
+        self,
+        task: Task,
+        body: Network,
+        chain: list[int],
+        margins: Margins,
+        judge: Gauge,
+        share: float,
+        emphasis: Emphasis,
     ) -> None:
         self._task, self._body, self._chain, self._margins, self._judge = task, body, chain, margins, judge
         self._gauge = gauge = sample_gauge(task, body, judge.tail)
-        self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(0.005, emphasis, task.rng)
+        self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(share, emphasis, task.rng)
         self._spare = Spare(body, chain, damage.thinned(task.rng), task.rng)
         self._hinges = HingeFitter(len(gauge.x), task.rng)
         patches = [self._patch(owner, target) for owner, target in enumerate(task.targets) if target.violated]

@@ -51,6 +51,11 @@ def _least(*candidates: _Candidate) -> _Candidate:
     return min(candidates, key=lambda candidate: candidate.used)
 
 
+def _share(earlier: _Candidate | None) -> float:
+    """About how many decisions will change: under the default limits, a twentieth uses up an allowance."""
+    return float(np.clip(earlier.used / 20 if earlier else 0, 0.005, 0.3))
+
+
 class Auto:
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -61,7 +66,7 @@ class Auto:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
         self._margins, self._gauge = Margins(task.targets, tail), sample_gauge(task, self._original, tail)
         self._slack = task.behaviour.slack
-        self._damage = self._gauge.damage(0.005, {}, task.rng).thinned(task.rng)
+        self._damage = self._gauge.damage(_share(None), {}, task.rng).thinned(task.rng)
         self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
         """`_plain` is the best but for the local correction. Reshaping starts from it."""
         self._chain = [] if task.options.layer else relu_chain(self._original)
@@ -102,7 +107,7 @@ class Auto:
         for _ in range(min(LOCAL_ATTEMPTS[0], self._local_attempts)):
             self._local_attempts -= 1
             task.budget.report("Fitting a local correction")
-            local = LocalRepair(task, self._original, self._chain, self._margins, self._gauge, emphasis)
+            local = LocalRepair(task, self._original, self._chain, self._margins, self._gauge, _share(least), emphasis)
             if not local.has_room:
                 self._chain = []
                 return
@@ -180,8 +185,7 @@ class Auto:
             self._unshaped = start.body
             self._bounded = self._bounded or [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
         self._emphasis = self._gauge.emphasised(self._emphasis, start.body)
-        share = float(np.clip(start.used / 20, 0.005, 0.3))
-        damage = self._gauge.damage(share, self._emphasis, task.rng).thinned(task.rng)
+        damage = self._gauge.damage(_share(start), self._emphasis, task.rng).thinned(task.rng)
 
         neurons: tuple[Neuron, ...] = ()
         if self._bounded:

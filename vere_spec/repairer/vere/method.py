@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from vere_spec.checker.baseline import COMMON_CLASS, Baseline
+from vere_spec.checker.baseline import Baseline
 from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
@@ -88,15 +88,9 @@ def _choose_site(network: Network, layer: int | None) -> Site:
 
 
 def _keep(task: Task) -> Keep:
-    """The domain where the original is safe, with more than their share of the rarer classes."""
-    behaviour, count = task.behaviour, affordable(task.network, DOMAIN_SAMPLES, least=500)
-    x, parts = task.sample_domain(affordable(task.network, 5 * DOMAIN_SAMPLES, least=500))
+    behaviour, (x, parts) = task.behaviour, task.sample_classes(affordable(task.network, DOMAIN_SAMPLES, least=500))
     y = evaluate(task.network, x)
-    x, y, parts = (array[task.was_safe(x, y)] for array in (x, y, parts))
-    chosen = task.rng.random(len(x)) * len(x) < count
-    for group in Baseline(behaviour, y, parts).groups:
-        chosen[task.rng.permutation(group.points)[:COMMON_CLASS]] = True
-    x, y, baseline = x[chosen], y[chosen], Baseline(behaviour, y[chosen], parts[chosen])
+    baseline = Baseline(behaviour, y, parts)
 
     def damage(new: np.ndarray) -> float:
         return float(baseline.used(new).max(initial=0)) / ALLOWANCE
