@@ -189,7 +189,7 @@ def _on_rows(
     """Where the rows may meet a limit but are too few for confidence, points near them decide.
 
     A file has many classes of few rows, so those need less confidence. Points further out stand in for a class that
-    no row has.
+    no row has. They are a guess, so what they lose counts twice.
     """
     points, count = behaviour.domain, affordable(old.function, NEAR_POINTS, least=1000)
     assert isinstance(points, Points)
@@ -211,7 +211,8 @@ def _on_rows(
             if key in near:
                 found[key] = own._replace(bound=min(own.bound, max(own.best, near[key].bound)))
     if len(rows.before) < MANY_ROWS and behaviour.rules and len(found) < _all_groups(behaviour, rows.before.shape[1]):
-        found = on(points.round_all(count, rng), LEAST_CLASS) | found
+        guessed = on(points.round_all(count, rng), LEAST_CLASS)
+        found = {key: each._replace(bound=min(1.0, 2 * each.bound)) for key, each in guessed.items()} | found
     return list(found.values())
 
 
