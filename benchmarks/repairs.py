@@ -26,7 +26,7 @@ def mnist_options(source: Path, scratch: Path) -> list[object]:
 
 
 def damage(drifts: list[dict]) -> str:
-    agreements = [max(a["outside"]["percent"] for a in drift["agreements"]) for drift in drifts if drift["agreements"]]
+    agreements = [min(a["outside"]["percent"] for a in drift["agreements"]) for drift in drifts if drift["agreements"]]
     lost = [d["accuracy_before"]["percent"] - d["accuracy_after"]["percent"] for d in drifts if d["accuracy_before"]]
     if not agreements:
         return f"deviation at most {max((drift['deviation'] for drift in drifts), default=0):.3f}"

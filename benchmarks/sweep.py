@@ -61,6 +61,7 @@ class Task:
         )
         self.holds = self._property("holds", centres, radius, y[:, 0].max() + np.ptp(y[:, 0]))
         self.fails = self._property("fails", centres, radius, np.quantile(y[:, 0], 0.95))
+        self.domain = self._property("domain", np.zeros((1, inputs)), 1, 0)
 
     def _property(self, name: str, centres: np.ndarray, radius: float, threshold: float) -> Path:
         def box(centre: np.ndarray) -> str:
@@ -117,11 +118,12 @@ def cases(folder: Path, seed: int) -> Iterator[Case]:
         written = limit | {"output": task.folder / "out.onnx"}
         yield Case(name, "verify", (task.model, task.holds), limit)
         yield Case(name, "falsify", files, limit | {"output": task.folder / "bad.npz"})
-        yield Case(name, "repair", files, limit | {"output": repaired})
-        yield Case(name, "check", (task.model, repaired, task.fails), limit)
+        kept = limit | {"domain": task.domain}
+        yield Case(name, "repair", files, kept | {"output": repaired})
+        yield Case(name, "check", (task.model, repaired, task.fails), kept)
         for method in ("vere", "lp"):
-            yield Case(name, "repair", files, written | {"method": method, "proof": False})
-        yield Case(name, "repair", files, written | {"report": task.folder / "report.html"})
+            yield Case(name, "repair", files, written | kept | {"method": method, "proof": False})
+        yield Case(name, "repair", files, written | kept | {"report": task.folder / "report.html"})
         if "boxes" not in shape:
             yield Case(name, "patch", (task.model, task.points(1000, 1)), written)
             yield Case(name, "watermark", (task.model, task.points(10)), {})
