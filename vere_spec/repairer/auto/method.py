@@ -20,12 +20,14 @@ from vere_spec.repairer.auto.settle import Settler
 from vere_spec.repairer.auto.shape import Shaper
 from vere_spec.repairer.auto.spare import relu_chain
 from vere_spec.repairer.task import Neuron, Proposal, Target, Task
-from vere_spec.verifier.falsifier import FEW_INPUTS
+from vere_spec.verifier.falsifier import FEW_INPUTS, operations
 
 CHEAP = 0.1
 """Beyond this share of an allowance, the output layer alone costs too much."""
 CLEARANCE = 0.6
 """Further attempts are made until every figure is within this share of its allowance. The gate needs the rest."""
+SMALL = 1e5
+"""With more multiply-adds the later steps take seconds, so a deviation is cheap if its square is."""
 WIDENING = 3
 OUT_OF_REACH = 8
 """After two attempts, damage this many times over the allowance is not worth a third."""
@@ -65,12 +67,13 @@ class Auto:
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
         self._margins, self._gauge = Margins(task.targets, tail), sample_gauge(task, self._original, tail)
+        self._cheap = CHEAP if task.behaviour.rules or operations(self._original) < SMALL else CHEAP**0.5
         self._slack = task.behaviour.slack
         self._damage = self._gauge.damage(_share(None), {}, task.rng).thinned(task.rng)
         self._best = self._plain = _Candidate(self._original, self._settler(self._original), np.inf)
         """`_plain` is the best but for the local correction. Reshaping starts from it."""
         self._chain = [] if task.options.layer else relu_chain(self._original)
-        self._local_attempts, self._tolerated = LOCAL_ATTEMPTS[1], CHEAP
+        self._local_attempts, self._tolerated = LOCAL_ATTEMPTS[1], self._cheap
         """Beyond that damage a local correction is tried: again, if further weak points make the last one dearer."""
         self._local: LocalRepair | None = None
         self._bounded: list[Target] = []
@@ -111,7 +114,7 @@ class Auto:
             if not local.has_room:
                 self._chain = []
                 return
-            local.grow(CHEAP)
+            local.grow(self._cheap)
             found = self._corrected(local)
             if least is None or found.used < least.used:
                 self._local, least, self._best = local, found, _least(found, self._best)
@@ -129,7 +132,9 @@ class Auto:
         """Make the bound itself reach the margin: by a stronger local correction, or else by training."""
         self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *targets])), 0
         candidates = (
-            [self._corrected(self._local)] if self._local and self._local.raise_to_bound(self._bounded, CHEAP) else []
+            [self._corrected(self._local)]
+            if self._local and self._local.raise_to_bound(self._bounded, self._cheap)
+            else []
         )
         if not candidates or candidates[0].used > CLEARANCE:
             self._plain = self._reshaped()
@@ -172,7 +177,7 @@ class Auto:
         """The longer attempts are made only for the user's own limits, and only while they may come near the best."""
         best, plain = self._best, self._plain
         if self._attempts < (1 if best.is_local and best.used < 1 else 2):
-            return best.used > (CLEARANCE if self._attempts or best.is_local else CHEAP)
+            return best.used > (CLEARANCE if self._attempts or best.is_local else self._cheap)
         reach = min(OUT_OF_REACH * self._slack, 2 * best.used)
         return best.used > CLEARANCE * self._slack and not reach < plain.used < np.inf
 
