@@ -142,10 +142,8 @@ def worst_figures(
 
 
 def _estimates(behaviour: Behaviour, seen: Comparison, least: int, z: float = Z) -> _Estimates:
-    baseline, rows = (
-        Baseline(behaviour, seen.before, np.where(seen.margins > 0, seen.part.number, -1), least),
-        seen.part.rows,
-    )
+    parts, rows = np.where(seen.margins > 0, seen.part.number, -1), seen.part.rows
+    baseline = Baseline(behaviour, seen.before, parts, least)
     found = {}
     for group, losses in zip(baseline.groups, baseline.losses(seen.after), strict=True):
         value = group.figure(float(losses.mean()))

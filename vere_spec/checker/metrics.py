@@ -20,7 +20,6 @@ from vere_spec.verifier.collect import collect, fingerprints
 from vere_spec.verifier.falsifier import affordable
 
 DOMAIN_SAMPLES = 50_000
-"""Three times as many for a guess, which has several parts."""
 DRAWDOWN_SAMPLES = 5_000
 TRIAL_DIVISOR = 100
 MEASURING_PASSES = 8
@@ -89,8 +88,13 @@ class Safety:
     drawdown: Share
 
 
+def domain_samples(guessed: bool) -> int:
+    """How many points the gate draws for a model that is cheap to run. A guess has several parts."""
+    return DOMAIN_SAMPLES * (3 if guessed else 1)
+
+
 def _drift_samples(model: Model, guessed: bool) -> int:
-    return affordable(model.function, DOMAIN_SAMPLES * (3 if guessed else 1), least=1000)
+    return affordable(model.function, domain_samples(guessed), least=1000)
 
 
 def measuring_seconds(model: Model) -> float:

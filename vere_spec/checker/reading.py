@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.files.data import is_one_hot
 from vere_spec.network.model import Model
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition
@@ -56,8 +57,7 @@ def class_numbers(labels: np.ndarray | None, outputs: int) -> np.ndarray | None:
         return None
     rows, classes = labels.reshape(len(labels), -1), max(2, outputs)
     if rows.shape[1] > 1:
-        one_hot = rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
-        return rows.argmax(axis=1) if one_hot else None
+        return rows.argmax(axis=1) if is_one_hot(rows, classes) else None
     distinct, ranks = np.unique(rows[:, 0], return_inverse=True)
     if np.isin(distinct, np.arange(classes)).all():
         return rows[:, 0].astype(int)

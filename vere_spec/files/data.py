@@ -40,10 +40,14 @@ def read_data(path: Path, inputs: int, columns: Columns = Columns()) -> Data:
     return Data(x, y)
 
 
+def is_one_hot(rows: np.ndarray, classes: int) -> bool:
+    return rows.shape[1] == classes and bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+
+
 def class_labels(path: Path, y: np.ndarray, classes: int) -> np.ndarray:
     """[points], from class numbers or one-hot rows."""
     rows = y.reshape(len(y), -1)
-    if rows.shape[1] == classes and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+    if is_one_hot(rows, classes):
         return rows.argmax(axis=1)
     if rows.shape[1] != 1:
         raise InputError(

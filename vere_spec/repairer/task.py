@@ -10,7 +10,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.checker.baseline import COMMON_CLASS, Baseline
 from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.metrics import DOMAIN_SAMPLES
+from vere_spec.checker.metrics import domain_samples
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Arithmetic
@@ -78,7 +78,7 @@ class Task:
 
     def sample_classes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """As `sample_domain`, where the original is safe, and with more than their share of the rarer classes."""
-        drawn = DOMAIN_SAMPLES * (6 if self.behaviour.domain.is_guess else 2)  # twice what the gate draws
+        drawn = 2 * domain_samples(self.behaviour.domain.is_guess)
         x, parts = self.sample_domain(affordable(self.network, drawn, least=count))
         y = evaluate(self.network, x)
         parts = np.where(self.was_safe(x, y), parts, -1)
