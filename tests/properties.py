@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from vere_spec.search.proof import Witness
 from vere_spec.spec.region import Condition, Region
-from vere_spec.verifier.proof import Witness
 
 SQUARE = "(assert (<= -1 X_0 1)) (assert (<= -1 X_1 1))"
 BAD = "(assert (>= Y_0 0))"

@@ -7,7 +7,7 @@ from properties import write_property
 
 import vere_spec
 from vere_spec import InputError
-from vere_spec.checker.confidence import needed_for, upper_bound
+from vere_spec.metrics.confidence import needed_for, upper_bound
 
 RNG = np.random.default_rng(0)
 LINE = RNG.uniform(0, 1, (4000, 1))

@@ -9,9 +9,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
+from vere_spec.search import branching
+from vere_spec.search.proof import Settings, Witness
 from vere_spec.spec.vnnlib import read_property
-from vere_spec.verifier import branching
-from vere_spec.verifier.proof import Settings, Witness
 
 
 def outcome(model, bad, arithmetic="float", confirm=True, budget=None):

@@ -11,8 +11,8 @@ from vere_spec.bounds.compiled import problem, searcher
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.network.operators import Dense
-from vere_spec.verifier.falsifier import Falsifier
-from vere_spec.verifier.splitting import Splitting
+from vere_spec.search.falsifier import Falsifier
+from vere_spec.search.splitting import Splitting
 
 INPUTS, WIDTH = 4, 96
 BOX = [0.2] * INPUTS, [0.5] * INPUTS

@@ -17,12 +17,12 @@ import vere_spec
 from vere_spec.budget import Budget
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
+from vere_spec.search import foreign
+from vere_spec.search.attacks import referee
+from vere_spec.search.decide import BRIEF_SECONDS, decide
+from vere_spec.search.falsifier import RUNTIME_POINTS, Falsifier
+from vere_spec.search.proof import Settings
 from vere_spec.spec.vnnlib import read_property
-from vere_spec.verifier import foreign
-from vere_spec.verifier.attacks import referee
-from vere_spec.verifier.decide import BRIEF_SECONDS, decide
-from vere_spec.verifier.falsifier import RUNTIME_POINTS, Falsifier
-from vere_spec.verifier.proof import Settings
 
 extra = pytest.mark.skipif(not all(map(find_spec, foreign.INSTALL)), reason="needs the lirpa extra and auto_LiRPA")
 
@@ -55,7 +55,7 @@ def test_a_supported_graph_imports_nothing_of_the_extra(tmp_path):
     model, prop = summed(tmp_path, "Tanh"), on_cube(tmp_path, 2, "(>= Y_0 1.7)")
     script = (
         "import sys, vere_spec; print(vere_spec.verify(*sys.argv[1:]).verdict,"
-        "{'onnx2torch', 'auto_LiRPA', 'vere_spec.verifier.conversion'} & set(sys.modules))"
+        "{'onnx2torch', 'auto_LiRPA', 'vere_spec.search.conversion'} & set(sys.modules))"
     )
     run = subprocess.run([sys.executable, "-c", script, model.path, prop.path], capture_output=True, text=True)
     assert run.stdout == "holds set()\n", run.stderr
@@ -164,7 +164,7 @@ def test_wide_layers_are_bounded_silently(tmp_path, capfd):
 
 @extra
 def test_a_conversion_that_differs_is_refused(tmp_path, monkeypatch):
-    from vere_spec.verifier import conversion
+    from vere_spec.search import conversion
 
     other = summed(tmp_path, "Atan").stored.proto
     monkeypatch.setattr(conversion, "_readable", lambda proto: other)

@@ -7,7 +7,7 @@ from properties import write_property
 
 import vere_spec
 from vere_spec.api.inputs import load
-from vere_spec.checker.guess import guess_domain
+from vere_spec.metrics.guess import guess_domain
 
 CENTRE, SCALE = np.array([500.0, -3.0, 0.02]), np.array([40.0, 1.0, 0.001])
 

@@ -7,10 +7,10 @@ from scipy.optimize import linprog
 
 from vere_spec import repair
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Behaviour, Limits
-from vere_spec.checker.domain import Boxes
-from vere_spec.checker.reading import Reading
 from vere_spec.errors import InputError
+from vere_spec.metrics.behaviour import Behaviour, Limits
+from vere_spec.metrics.domain import Boxes
+from vere_spec.metrics.reading import Reading
 from vere_spec.network.model import Model
 from vere_spec.repairer.lp import LinearProgram
 from vere_spec.repairer.minimal import Constraints, Infeasible, Unsolved, size, smallest_change

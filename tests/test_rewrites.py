@@ -97,7 +97,7 @@ def saved(tmp_path, build, dtype):
     ],
 )
 def test_a_proof_covers_the_graph_as_written_and_as_run(tmp_path, monkeypatch, build, dtype, written):
-    monkeypatch.setattr("vere_spec.verifier.crosscheck.Replay.refutes", lambda *_: False)
+    monkeypatch.setattr("vere_spec.search.crosscheck.Replay.refutes", lambda *_: False)
     path = saved(tmp_path, build, dtype)
     ran = float(run(path, [17], dtype).item())
     assert abs(ran - written) > 0.9, "this onnxruntime no longer rewrites the graph"

@@ -23,12 +23,12 @@ from vere_spec.budget import Budget
 from vere_spec.network import rewrites
 from vere_spec.network.operators import Relu
 from vere_spec.network.rounding import Rounding
+from vere_spec.search import branching, splitting
+from vere_spec.search.batched.goal import Clauses
+from vere_spec.search.crosscheck import Replay
+from vere_spec.search.proof import Settings
 from vere_spec.spec.typed import RoundedAtom
 from vere_spec.spec.variables import Variables
-from vere_spec.verifier import branching, splitting
-from vere_spec.verifier.batched.goal import Clauses
-from vere_spec.verifier.crosscheck import Replay
-from vere_spec.verifier.proof import Settings
 
 
 def compiled(network, region, judge, kind, budget):

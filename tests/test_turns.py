@@ -7,10 +7,10 @@ from properties import at_most, replaying
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
-from vere_spec.verifier import branching
-from vere_spec.verifier.batched import work
-from vere_spec.verifier.proof import Settings
-from vere_spec.verifier.splitting import Prover
+from vere_spec.search import branching
+from vere_spec.search.batched import work
+from vere_spec.search.proof import Settings
+from vere_spec.search.splitting import Prover
 
 INPUTS = 8
 

@@ -20,14 +20,14 @@ from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
+from vere_spec.search import branching, splitting
+from vere_spec.search.attacks import referee
+from vere_spec.search.crosscheck import Replay
+from vere_spec.search.decide import decide
+from vere_spec.search.falsifier import Falsifier
+from vere_spec.search.proof import Settings
 from vere_spec.spec.covering import covering
 from vere_spec.spec.vnnlib import read_property
-from vere_spec.verifier import branching, splitting
-from vere_spec.verifier.attacks import referee
-from vere_spec.verifier.crosscheck import Replay
-from vere_spec.verifier.decide import decide
-from vere_spec.verifier.falsifier import Falsifier
-from vere_spec.verifier.proof import Settings
 
 CHAIN_SHARE = 0.5
 """Of the graphs. A chain gets many more cases than another graph, because its engine is so much faster."""

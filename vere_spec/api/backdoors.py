@@ -12,15 +12,15 @@ import numpy as np
 from vere_spec import watchdog
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
-from vere_spec.checker.behaviour import Behaviour, default_limits
-from vere_spec.checker.confidence import needed_for, wilson_upper
-from vere_spec.checker.domain import Points
-from vere_spec.checker.metrics import Drift, measure_drift, measuring_seconds
-from vere_spec.checker.reading import Reading
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
+from vere_spec.metrics.behaviour import Behaviour, default_limits
+from vere_spec.metrics.confidence import needed_for, wilson_upper
+from vere_spec.metrics.domain import Points
+from vere_spec.metrics.drift import Drift, measure_drift, measuring_seconds
+from vere_spec.metrics.reading import Reading
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
 from vere_spec.repairer.task import Neuron
@@ -29,7 +29,7 @@ from vere_spec.repairer.vere.engine import INTERVALS
 from vere_spec.repairer.vere.head import cut
 from vere_spec.repairer.vere.intervals import RULES
 from vere_spec.repairer.vere.score import Lead
-from vere_spec.verifier.collect import fingerprints
+from vere_spec.search.collect import fingerprints
 
 DEFAULT_ATTACK_SUCCESS = 10.0
 HELD_OUT_SHARE = 0.2

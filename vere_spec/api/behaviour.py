@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.api.inputs import PathLike, require_choice, require_range
-from vere_spec.checker.behaviour import Behaviour, default_limits
-from vere_spec.checker.domain import Boxes, Domain, Points
-from vere_spec.checker.guess import Guess, guess_domain
-from vere_spec.checker.reading import RANKINGS, SIGN, class_numbers, read_decision
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import read_data
+from vere_spec.metrics.behaviour import Behaviour, default_limits
+from vere_spec.metrics.domain import Boxes, Domain, Points
+from vere_spec.metrics.guess import Guess, guess_domain
+from vere_spec.metrics.reading import RANKINGS, SIGN, class_numbers, read_decision
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.vnnlib import read_domain
-from vere_spec.verifier.falsifier import affordable
 
 DATA_SHOWN = 0.5
 """The share of `data` that a repair learns from. The rest measures it."""

@@ -14,14 +14,14 @@ from vere_spec.api.behaviour import make_behaviour, make_domain
 from vere_spec.api.inputs import ColumnNames, PathLike, Paths, as_columns, as_paths, load, make_settings, start_clock
 from vere_spec.api.results import EXIT_CODES, OUT_OF_TIME, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
-from vere_spec.checker.metrics import Drift, measure_drift, measure_safety, measuring_seconds
 from vere_spec.files.data import read_data
+from vere_spec.metrics.drift import Drift, measure_drift, measure_safety, measuring_seconds
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.search.attacks import attack
+from vere_spec.search.decide import Decision, check_sizes, decide_all, find_violations
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
-from vere_spec.verifier.attacks import attack
-from vere_spec.verifier.decide import Decision, check_sizes, decide_all, find_violations
-from vere_spec.verifier.falsifier import affordable
 
 GUESSED = "what it changed is measured on a guess at the inputs; pass --data to measure it on real rows"
 

@@ -13,10 +13,10 @@ from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.search.decide import check_sizes, prepare
+from vere_spec.search.proof import Device, Settings
 from vere_spec.spec.property import Property
 from vere_spec.spec.vnnlib import read_property
-from vere_spec.verifier.decide import check_sizes, prepare
-from vere_spec.verifier.proof import Device, Settings
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]

@@ -22,14 +22,14 @@ from vere_spec.api.inputs import (
     require_range,
 )
 from vere_spec.budget import Budget, Progress
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.domain import Points
-from vere_spec.checker.metrics import measure_drift, measuring_seconds
-from vere_spec.checker.reading import RANKINGS, Rule, read_decision, sign_threshold
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data
 from vere_spec.files.writing import check_output
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.domain import Points
+from vere_spec.metrics.drift import measure_drift, measuring_seconds
+from vere_spec.metrics.reading import RANKINGS, Rule, read_decision, sign_threshold
 from vere_spec.network.model import Model
 from vere_spec.patcher import wishes
 from vere_spec.patcher.result import PatchResult
@@ -39,7 +39,7 @@ from vere_spec.patcher.split import EXPECTED_STEPS
 from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.minimal import Norm
-from vere_spec.verifier.collect import fingerprints
+from vere_spec.search.collect import fingerprints
 
 LARGEST_NUMBER = 2**32
 

@@ -9,9 +9,9 @@ from vere_spec.api.inputs import load, start_clock
 from vere_spec.api.results import PropertyResult, VerifyResult
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
+from vere_spec.search.decide import decide
+from vere_spec.search.proof import Settings
 from vere_spec.spec.variables import DeclaredNetwork
-from vere_spec.verifier.decide import decide
-from vere_spec.verifier.proof import Settings
 
 
 def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[VerifyResult, DeclaredNetwork]:

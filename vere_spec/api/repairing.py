@@ -27,8 +27,8 @@ from vere_spec.api.inputs import (
 )
 from vere_spec.api.results import OUT_OF_TIME, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
-from vere_spec.checker.metrics import measuring_seconds
 from vere_spec.files.writing import check_output
+from vere_spec.metrics.drift import measuring_seconds
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of

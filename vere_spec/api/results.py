@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from vere_spec.checker.metrics import Drift, Safety
+from vere_spec.metrics.drift import Drift, Safety
 from vere_spec.repairer.task import Neuron
+from vere_spec.search.decide import Decision, Verdict
 from vere_spec.spec.property import Property
-from vere_spec.verifier.decide import Decision, Verdict
 
 OUT_OF_TIME = "time ran out; try a longer --timeout"
 EXIT_CODES = {"holds": 0, "violated": 1, "error": 2, "unknown": 3, "fault": 4}

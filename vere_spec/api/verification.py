@@ -14,9 +14,9 @@ from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_settings,
 from vere_spec.api.results import OUT_OF_TIME, FalsifyResult, PropertyResult, VerifyResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.files.writing import check_output, write_atomically
+from vere_spec.search.collect import collect, confirmed
+from vere_spec.search.decide import Decision, Verdict, decide, decide_all
 from vere_spec.spec.property import Property
-from vere_spec.verifier.collect import collect, confirmed
-from vere_spec.verifier.decide import Decision, Verdict, decide, decide_all
 
 CONFIRMING_SECONDS = 60.0
 """What `falsify` keeps back to replay its counterexamples in onnxruntime."""

@@ -15,10 +15,10 @@ from vere_spec import watchdog
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice
 from vere_spec.api.patching import search_clock
 from vere_spec.budget import Progress
-from vere_spec.checker.reading import Ranking, decide
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels
+from vere_spec.metrics.reading import Ranking, decide
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.patcher.marks import Marks, Removal

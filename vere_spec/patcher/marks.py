@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.reading import Ranking
+from vere_spec.metrics.reading import Ranking
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, smallest_change

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vere_spec.checker.metrics import Drift
+from vere_spec.metrics.drift import Drift
 from vere_spec.repairer.minimal import Norm
 
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from vere_spec.checker.reading import Rule, decide, sign_threshold
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, class_labels, read_data
 from vere_spec.files.reading import read_text
+from vere_spec.metrics.reading import Rule, decide, sign_threshold
 from vere_spec.network.model import Model
 from vere_spec.repairer.demands import Demands
+from vere_spec.search.collect import fingerprints
 from vere_spec.spec.formula import Atom, Formula, Junction
 from vere_spec.spec.meaning import Query
 from vere_spec.spec.syntax import Source
 from vere_spec.spec.vnnlib import read_condition
-from vere_spec.verifier.collect import fingerprints
 
 
 def read_points(path: Path, model: Model, columns: Columns) -> Data:

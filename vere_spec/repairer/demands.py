@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import logit
 
-from vere_spec.checker.reading import Ranking
+from vere_spec.metrics.reading import Ranking
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Operator, Relu, Sigmoid, Softmax, Tanh
 from vere_spec.spec.region import Condition

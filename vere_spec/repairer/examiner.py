@@ -12,12 +12,12 @@ from vere_spec.bounds.compiled.state import WEAK
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.repairer.task import Target, Task
+from vere_spec.search import splitting
+from vere_spec.search.decide import SPLITTING_SUFFICES, Decision, decide, regions_suffice
+from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
+from vere_spec.search.proof import Settings
+from vere_spec.search.splitting import Splitting
 from vere_spec.spec.property import Property
-from vere_spec.verifier import splitting
-from vere_spec.verifier.decide import SPLITTING_SUFFICES, Decision, decide, regions_suffice
-from vere_spec.verifier.falsifier import FEW_INPUTS, Falsifier
-from vere_spec.verifier.proof import Settings
-from vere_spec.verifier.splitting import Splitting
 
 WEAK_POINTS = 256
 """How many weak points end a search."""

@@ -8,24 +8,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.domain import Points
-from vere_spec.checker.evidence import lack_of_evidence
-from vere_spec.checker.gate import ways_on
-from vere_spec.checker.metrics import Drift, measure_drift
 from vere_spec.errors import InputError
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.domain import Points
+from vere_spec.metrics.drift import Drift, measure_drift
+from vere_spec.metrics.evidence import lack_of_evidence
+from vere_spec.metrics.gate import ways_on
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.examiner import Examiner
 from vere_spec.repairer.targets import make_target, ordering_network
 from vere_spec.repairer.task import Method, Neuron, Options, Task
+from vere_spec.search.attacks import always_violated, attack
+from vere_spec.search.collect import collect
+from vere_spec.search.decide import ALWAYS_VIOLATED, Decision, find_violations
+from vere_spec.search.falsifier import affordable, confirm
+from vere_spec.search.proof import Settings
 from vere_spec.spec.property import Property
-from vere_spec.verifier.attacks import always_violated, attack
-from vere_spec.verifier.collect import collect
-from vere_spec.verifier.decide import ALWAYS_VIOLATED, Decision, find_violations
-from vere_spec.verifier.falsifier import affordable, confirm
-from vere_spec.verifier.proof import Settings
 
 MAX_ROUNDS = 200
 NARROW = 1.3

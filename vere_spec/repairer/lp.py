@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from vere_spec.checker.baseline import Baseline
-from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
+from vere_spec.metrics.baseline import Baseline
+from vere_spec.metrics.reading import lead
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer, rounded
 from vere_spec.repairer.minimal import Infeasible, Unsolved, smallest_change
 from vere_spec.repairer.task import Proposal, Task
-from vere_spec.verifier.falsifier import affordable
+from vere_spec.search.falsifier import affordable
 
 DOMAIN_SAMPLES = 8000
 HEADROOM = 0.6

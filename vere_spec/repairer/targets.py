@@ -12,10 +12,10 @@ from vere_spec.network.model import evaluate
 from vere_spec.network.operators import Sigmoid, Softmax, Tanh
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.task import Target
+from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier.falsifier import Falsifier, affordable
 
 MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""

@@ -8,15 +8,15 @@ from typing import Literal, Protocol
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.baseline import COMMON_CLASS, Baseline
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.metrics import domain_samples
+from vere_spec.metrics.baseline import COMMON_CLASS, Baseline
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.drift import domain_samples
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
-from vere_spec.verifier.falsifier import affordable
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from PIL import Image
 
-from vere_spec.checker.reading import Rule, decide
+from vere_spec.metrics.reading import Rule, decide
 from vere_spec.reports.labels import Labels
 from vere_spec.reports.slices import Slice
 

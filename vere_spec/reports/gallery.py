@@ -13,21 +13,21 @@ import numpy as np
 
 from vere_spec.api.behaviour import DATA_SHOWN, make_domain
 from vere_spec.api.inputs import as_columns, load
-from vere_spec.checker.domain import Boxes, Domain
-from vere_spec.checker.reading import Rule, decide, sign_threshold
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.plain import plain
+from vere_spec.metrics.domain import Boxes, Domain
+from vere_spec.metrics.reading import Rule, decide, sign_threshold
 from vere_spec.network.model import Model
 from vere_spec.repairer.vere.score import Lead
 from vere_spec.reports import drawing
 from vere_spec.reports.calls import Call
 from vere_spec.reports.labels import Labels, labels_of
 from vere_spec.reports.slices import Slice, cut, worst_point
+from vere_spec.search.falsifier import FEW_INPUTS, affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
 from vere_spec.suites.jobs import METRICS, BatchResult, Row
-from vere_spec.verifier.falsifier import FEW_INPUTS, affordable
 
 MAX_PICTURED = 4
 """How many of a call's properties, or of a suite's rows, get pictures."""

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.api.demonstration import MODEL, demo_file
-from vere_spec.checker.reading import Rule
 from vere_spec.files.reading import read_bytes
+from vere_spec.metrics.reading import Rule
 from vere_spec.suites.collision import DOMAIN, entries
 
 

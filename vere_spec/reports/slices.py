@@ -10,9 +10,9 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import Falsifier, affordable, confirm
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
-from vere_spec.verifier.falsifier import Falsifier, affordable, confirm
 
 SIDE = 240
 SEARCHED_REGIONS = 8

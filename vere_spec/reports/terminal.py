@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
-from vere_spec.checker.metrics import Drift, Share
+from vere_spec.metrics.drift import Drift, Share
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
 
 SHOWN_VALUES = 12

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
-from vere_spec.checker.metrics import Share
 from vere_spec.files.plain import plain
+from vere_spec.metrics.drift import Share
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
 NOT_RUN = "the batch stopped before this row"

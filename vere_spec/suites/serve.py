@@ -29,7 +29,7 @@ def serve() -> None:
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     load_search(Budget())
-    for module in ("vere_spec.api.verification", *["vere_spec.verifier.branching"] * (PRELOAD in sys.argv)):
+    for module in ("vere_spec.api.verification", *["vere_spec.search.branching"] * (PRELOAD in sys.argv)):
         import_module(module)
     print("ready", file=replies, flush=True)
     while True:

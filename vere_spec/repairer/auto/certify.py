@@ -17,7 +17,7 @@ from vere_spec.bounds.batched.outputs import forward, lower_bounds
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.task import Target, Task
-from vere_spec.verifier.falsifier import affordable
+from vere_spec.search.falsifier import affordable
 
 RATE = 0.01
 """Adam's step, relative to the size of a layer's weights."""

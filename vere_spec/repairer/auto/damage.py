@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.checker.reading import Rule, decide, lead
+from vere_spec.metrics.reading import Rule, decide, lead
 
 ANCHORS = 8192
 

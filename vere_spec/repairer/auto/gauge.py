@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from vere_spec.checker.baseline import COMMON_CLASS, Baseline, GroupKey
-from vere_spec.checker.behaviour import default_limits
-from vere_spec.checker.reading import Rule, lead
+from vere_spec.metrics.baseline import COMMON_CLASS, Baseline, GroupKey
+from vere_spec.metrics.behaviour import default_limits
+from vere_spec.metrics.reading import Rule, lead
 from vere_spec.network.graph import Network, Node
 from vere_spec.network.model import evaluate
 from vere_spec.repairer.auto.damage import ANCHORS, Damage, variances
 from vere_spec.repairer.task import Task
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.sampling import sample_regions
-from vere_spec.verifier.falsifier import affordable
 
 INSIDE_WEIGHT = 0.01
 """The weight of the regions' safe points, beside 1 for the domain."""

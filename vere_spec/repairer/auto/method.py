@@ -20,7 +20,7 @@ from vere_spec.repairer.auto.settle import Settler
 from vere_spec.repairer.auto.shape import Shaper
 from vere_spec.repairer.auto.spare import relu_chain
 from vere_spec.repairer.task import Neuron, Proposal, Target, Task
-from vere_spec.verifier.falsifier import FEW_INPUTS, operations
+from vere_spec.search.falsifier import FEW_INPUTS, operations
 
 CHEAP = 0.1
 """Beyond this share of an allowance, the output layer alone costs too much."""

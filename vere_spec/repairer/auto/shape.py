@@ -14,8 +14,8 @@ from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.margins import Margins, Points, lowest
 from vere_spec.repairer.auto.metric import Freed, Metric, Step, least_distance, length
 from vere_spec.repairer.task import Task
+from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier.falsifier import Falsifier, affordable
 
 BATCH = 1024
 ROWS = 96

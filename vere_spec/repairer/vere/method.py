@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from vere_spec.checker.baseline import Baseline
-from vere_spec.checker.reading import lead
 from vere_spec.errors import InputError
+from vere_spec.metrics.baseline import Baseline
+from vere_spec.metrics.reading import lead
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.repairer.task import Neuron, Proposal, Target, Task
@@ -17,8 +17,8 @@ from vere_spec.repairer.vere.engine import INTERVALS, Demand, Engine, Keep, clos
 from vere_spec.repairer.vere.intervals import ideal
 from vere_spec.repairer.vere.score import Margin
 from vere_spec.repairer.vere.site import Site
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier.falsifier import affordable
 
 ROUNDS = 30
 """For one proposal."""

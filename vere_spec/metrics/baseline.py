@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.confidence import lower_bound
-from vere_spec.checker.guess import Guess
-from vere_spec.checker.reading import Rule
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.confidence import lower_bound
+from vere_spec.metrics.guess import Guess
+from vere_spec.metrics.reading import Rule
 
 LEAST_CLASS, COMMON_CLASS = 10, 100
 """Of points that are drawn, a class with fewer than the first is not measured. One with fewer than the second is too

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.checker.domain import Part
+from vere_spec.metrics.domain import Part
 from vere_spec.network.graph import Network
 from vere_spec.network.operators import Affine, Conv, Dense
 from vere_spec.spec.region import Region

@@ -7,11 +7,11 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.search import splitting
+from vere_spec.search.falsifier import Falsifier, operations
+from vere_spec.search.proof import Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
-from vere_spec.verifier import splitting
-from vere_spec.verifier.falsifier import Falsifier, operations
-from vere_spec.verifier.proof import Witness
 
 FEW = 64
 """With fewer sampled violations than this, a region is attacked as well."""

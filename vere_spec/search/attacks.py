@@ -9,10 +9,10 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import Falsifier, Gradient, confirm, operations
+from vere_spec.search.proof import Referee, Settings, Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier.falsifier import Falsifier, Gradient, confirm, operations
-from vere_spec.verifier.proof import Referee, Settings, Witness
 
 PAUSE = 20
 """After a fresh attack during a proof, the next one waits this many times as long as it took."""

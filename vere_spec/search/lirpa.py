@@ -12,7 +12,7 @@ import torch
 
 from vere_spec.budget import Budget
 from vere_spec.network.builder import Unsupported
-from vere_spec.verifier.conversion import Conversion, agrees, contained, tolerance
+from vere_spec.search.conversion import Conversion, agrees, contained, tolerance
 
 TRUSTED = {
     *("Abs", "Atan", "Exp", "Gelu", "HardTanh", "LeakyRelu", "Log", "Max", "Min", "Mul", "Pow", "Reciprocal", "Relu"),
@@ -50,7 +50,7 @@ class Bounder:
     def _build(self) -> Any:
         from auto_LiRPA import BoundedModule
 
-        from vere_spec.verifier.lirpa_rules import RULES
+        from vere_spec.search.lirpa_rules import RULES
 
         x = self._conversion.points[:2]
         module = BoundedModule(self._conversion.module, self._box(x, x), dict(OPTIONS), "cpu", custom_ops=RULES)

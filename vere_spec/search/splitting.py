@@ -16,8 +16,8 @@ from vere_spec.bounds.compiled.state import OVERFLOW, UNVISITED
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic, Rounding
+from vere_spec.search.proof import Proof, Referee, Witness
 from vere_spec.spec.region import Region
-from vere_spec.verifier.proof import Proof, Referee, Witness
 
 MAX_FREE_INPUTS = 24
 WAVE = 64

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.checker.domain import Domain
-from vere_spec.checker.reading import Reading, Rule, decide
+from vere_spec.metrics.domain import Domain
+from vere_spec.metrics.reading import Reading, Rule, decide
 
 
 @dataclass(frozen=True)

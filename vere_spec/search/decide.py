@@ -17,14 +17,14 @@ from vere_spec.errors import InputError
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.graph import Network
 from vere_spec.network.model import DISAGREEMENT, Model
+from vere_spec.search import foreign, splitting
+from vere_spec.search.attacks import always_violated, attack, attack_harder, referee
+from vere_spec.search.crosscheck import Replay
+from vere_spec.search.falsifier import Falsifier
+from vere_spec.search.proof import Proof, Referee, Settings, Witness
 from vere_spec.spec.covering import covering
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
-from vere_spec.verifier import foreign, splitting
-from vere_spec.verifier.attacks import always_violated, attack, attack_harder, referee
-from vere_spec.verifier.crosscheck import Replay
-from vere_spec.verifier.falsifier import Falsifier
-from vere_spec.verifier.proof import Proof, Referee, Settings, Witness
 
 Verdict = Literal["holds", "violated", "unknown"]
 Prover = Callable[[Region, Referee], Proof]
@@ -220,6 +220,6 @@ def prove(network: Network, region: Region, referee: Referee, settings: Settings
         proof = rival.advance(budget, math.inf if len(region.free) <= SPLITTING_SUFFICES else HEAD_START)
         if rival.finished or budget.spent:
             return proof
-    from vere_spec.verifier import branching
+    from vere_spec.search import branching
 
     return branching.prove(network, region, referee, settings, budget, rival)

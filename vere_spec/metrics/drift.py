@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.evidence import lack_of_evidence
-from vere_spec.checker.gate import Comparison, Figure, shortfall, worst_figures
-from vere_spec.checker.reading import Rule, class_numbers
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.evidence import lack_of_evidence
+from vere_spec.metrics.gate import Comparison, Figure, shortfall, worst_figures
+from vere_spec.metrics.reading import Rule, class_numbers
 from vere_spec.network.model import Model
+from vere_spec.search.collect import collect, fingerprints
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
-from vere_spec.verifier.collect import collect, fingerprints
-from vere_spec.verifier.falsifier import affordable
 
 DOMAIN_SAMPLES = 50_000
 DRAWDOWN_SAMPLES = 5_000

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vere_spec.checker.baseline import COMMON_CLASS
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.domain import LEAST_ROWS, Points
-from vere_spec.checker.gate import GIVE_DATA, NEAR_POINTS, joint_margins
-from vere_spec.checker.guess import Guess
-from vere_spec.checker.reading import class_numbers
+from vere_spec.metrics.baseline import COMMON_CLASS
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.domain import LEAST_ROWS, Points
+from vere_spec.metrics.gate import GIVE_DATA, NEAR_POINTS, joint_margins
+from vere_spec.metrics.guess import Guess
+from vere_spec.metrics.reading import class_numbers
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
-from vere_spec.verifier.falsifier import affordable
 
 UNITS = "Check that the inputs are in the model's own order and units"
 

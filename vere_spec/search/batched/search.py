@@ -14,10 +14,10 @@ from vere_spec.bounds.batched.choice import choose_input, choose_neuron
 from vere_spec.bounds.batched.condense import Condensed
 from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, sweep, tighten
 from vere_spec.bounds.batched.linear import Span
-from vere_spec.verifier.batched.domains import Domains, Stack, end_to_end
-from vere_spec.verifier.batched.goal import Clauses
-from vere_spec.verifier.batched.leaves import solve_leaf
-from vere_spec.verifier.batched.work import Work
+from vere_spec.search.batched.domains import Domains, Stack, end_to_end
+from vere_spec.search.batched.goal import Clauses
+from vere_spec.search.batched.leaves import solve_leaf
+from vere_spec.search.batched.work import Work
 
 Obstacle = Literal["rounding", "undecided"]
 """`undecided`: we hold a point that is plainly bad, and the referee does not confirm it."""

@@ -12,10 +12,10 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model, evaluate
 from vere_spec.network.operators import Conv, Dense
 from vere_spec.network.runtime import Runtime
+from vere_spec.search.proof import Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
-from vere_spec.verifier.proof import Witness
 
 FEW_INPUTS = 32
 """Up to this many free inputs, sampling and random steps are worth as much as gradients."""

@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
+from vere_spec.search.collect import fingerprints
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample_regions
-from vere_spec.verifier.collect import fingerprints
 
 LEAST_ROWS = 25
 """Fewer distinct rows say too little of where the data lies, however many points are put near them."""

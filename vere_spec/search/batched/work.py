@@ -10,9 +10,9 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.crown import Objective, Relaxed, crown
 from vere_spec.budget import Budget
+from vere_spec.search.proof import Referee, Witness
+from vere_spec.search.splitting import Prover
 from vere_spec.spec.region import Region
-from vere_spec.verifier.proof import Referee, Witness
-from vere_spec.verifier.splitting import Prover
 
 WORK_PER_EFFORT = 1 / 7
 """How much of the compiled engine's work takes one core as long as a unit of effort."""

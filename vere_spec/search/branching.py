@@ -17,12 +17,12 @@ from vere_spec.bounds.batched.crown import Relaxed, sweep
 from vere_spec.bounds.batched.refine import Refiner
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
+from vere_spec.search.batched.goal import Clauses, Goal
+from vere_spec.search.batched.search import InputSearch, Obstacle, Search
+from vere_spec.search.batched.work import Stop, Work
+from vere_spec.search.proof import Proof, Referee, Settings
+from vere_spec.search.splitting import Prover
 from vere_spec.spec.region import Region
-from vere_spec.verifier.batched.goal import Clauses, Goal
-from vere_spec.verifier.batched.search import InputSearch, Obstacle, Search
-from vere_spec.verifier.batched.work import Stop, Work
-from vere_spec.verifier.proof import Proof, Referee, Settings
-from vere_spec.verifier.splitting import Prover
 
 Outcome = Literal["proved", "overflow"] | Obstacle
 Strategy = Iterator[Outcome | None]

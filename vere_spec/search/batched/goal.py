@@ -18,8 +18,8 @@ from vere_spec.bounds.batched.linear import Matrix, Span
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.search.proof import Settings
 from vere_spec.spec.region import Condition, Region
-from vere_spec.verifier.proof import Settings
 
 
 @dataclass(frozen=True, eq=False)

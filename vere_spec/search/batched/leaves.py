@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.ascent import Duals, certify, joined
 from vere_spec.bounds.batched.crown import Objective, Relaxed
-from vere_spec.verifier.batched.work import Work
+from vere_spec.search.batched.work import Work
 
 
 class _Conditions(NamedTuple):

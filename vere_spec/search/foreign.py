@@ -11,14 +11,14 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
+from vere_spec.search.proof import Proof, Referee
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
-from vere_spec.verifier.proof import Proof, Referee
 
 if TYPE_CHECKING:
-    from vere_spec.verifier.conversion import Conversion
-    from vere_spec.verifier.lirpa import Bounder
+    from vere_spec.search.conversion import Conversion
+    from vere_spec.search.lirpa import Bounder
 
 LIRPA = "git+https://github.com/Verified-Intelligence/auto_LiRPA@a050a3d61f4cb68b108fa7f07dcb3e4d7ef304df"
 INSTALL = {
@@ -43,7 +43,7 @@ def convert(model: Model, prop: Property, seed: int, budget: Budget) -> Conversi
     """The model in torch, compared with onnxruntime on the property's regions. Raises `Unsupported`."""
     _require("onnx2torch")
     budget.report("Converting the model with onnx2torch")
-    from vere_spec.verifier.conversion import Conversion
+    from vere_spec.search.conversion import Conversion
 
     rng, count = np.random.default_rng(seed), 1 + 15 // len(prop.regions)
     x = np.concatenate([sample(region, count, rng, faces=True) for region in prop.regions[:64]])
@@ -52,7 +52,7 @@ def convert(model: Model, prop: Property, seed: int, budget: Budget) -> Conversi
 
 def bounder(conversion: Conversion, budget: Budget) -> Bounder:
     _require("auto_LiRPA")
-    from vere_spec.verifier.lirpa import Bounder
+    from vere_spec.search.lirpa import Bounder
 
     return Bounder(conversion, budget)
 

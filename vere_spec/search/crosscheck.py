@@ -9,10 +9,10 @@ import numpy as np
 from vere_spec.network.agreement import agrees
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.search.falsifier import operations
+from vere_spec.search.proof import Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import round_inside, sample
-from vere_spec.verifier.falsifier import operations
-from vere_spec.verifier.proof import Witness
 
 MOST_POINTS, FEWEST_POINTS = 32, 4
 WORK = 2e7

@@ -10,14 +10,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vere_spec.checker.baseline import LEAST_CLASS, Baseline, Group
-from vere_spec.checker.behaviour import Behaviour
-from vere_spec.checker.confidence import WEAK_Z, Z, lower_bound, upper_bound
-from vere_spec.checker.domain import MANY_ROWS, Part, Points
-from vere_spec.checker.reading import Rule
+from vere_spec.metrics.baseline import LEAST_CLASS, Baseline, Group
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.confidence import WEAK_Z, Z, lower_bound, upper_bound
+from vere_spec.metrics.domain import MANY_ROWS, Part, Points
+from vere_spec.metrics.reading import Rule
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
-from vere_spec.verifier.falsifier import affordable
 
 NEAR_POINTS = 20_000
 SECOND_SAMPLE = 4
