@@ -10,7 +10,7 @@ from properties import at_most, region
 from vere_spec.bounds.compiled import problem, searcher
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
-from vere_spec.network.operators import Dense
+from vere_spec.operators import Dense
 from vere_spec.search.falsifier import Falsifier
 from vere_spec.search.splitting import Splitting
 

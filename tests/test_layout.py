@@ -4,20 +4,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDER = (
-    *(
-        "errors",
-        "watchdog",
-        "budget",
-        "files",
-        "spec",
-        "network",
-        "bounds",
-        "search",
-        "metrics",
-        "repairer",
-        "patcher",
-    ),
-    *("api", "suites", "reports", "testing", "cli", "__main__"),
+    *("errors", "watchdog", "budget", "files", "spec", "operators", "network", "bounds", "search", "metrics"),
+    *("repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
 )
 
 

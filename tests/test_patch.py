@@ -11,13 +11,13 @@ from vere_spec.api.patching import patch
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
-from vere_spec.patcher import derived
-from vere_spec.patcher.single import solve_layer
-from vere_spec.patcher.split import Grid, total
-from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer, changed
 from vere_spec.repairer.minimal import size
+from vere_spec.repairer.patch import derived
+from vere_spec.repairer.patch.single import solve_layer
+from vere_spec.repairer.patch.split import Grid, total
+from vere_spec.repairer.patch.strategies import STRATEGIES
 
 NORMS = ["linf", "l1"]
 BELOW = "(or " + " ".join(f"(<= Y_{j} Y_{i})" for i in (0, 1) for j in (2, 3, 4)) + ")"

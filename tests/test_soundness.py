@@ -21,8 +21,8 @@ from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.searcher import Searcher
 from vere_spec.budget import Budget
 from vere_spec.network import rewrites
-from vere_spec.network.operators import Relu
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Relu
 from vere_spec.search import branching, splitting
 from vere_spec.search.batched.goal import Clauses
 from vere_spec.search.crosscheck import Replay

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from vere_spec.network.operators import Affine, Max, Relu
+from vere_spec.operators import Affine, Max, Relu
 
 WIDTH = 160
 """The most variables. A quantity is a row of coefficients on them, in which variable 0 is the constant one."""

@@ -31,14 +31,14 @@ from vere_spec.metrics.domain import Points
 from vere_spec.metrics.drift import measure_drift, measuring_seconds
 from vere_spec.metrics.reading import RANKINGS, Rule, read_decision, sign_threshold
 from vere_spec.network.model import Model
-from vere_spec.patcher import wishes
-from vere_spec.patcher.result import PatchResult
-from vere_spec.patcher.rounding import failing_points
-from vere_spec.patcher.search import Search
-from vere_spec.patcher.split import EXPECTED_STEPS
-from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.minimal import Norm
+from vere_spec.repairer.patch import wishes
+from vere_spec.repairer.patch.result import PatchResult
+from vere_spec.repairer.patch.rounding import failing_points
+from vere_spec.repairer.patch.search import Search
+from vere_spec.repairer.patch.split import EXPECTED_STEPS
+from vere_spec.repairer.patch.strategies import STRATEGIES
 from vere_spec.search.collect import fingerprints
 
 LARGEST_NUMBER = 2**32

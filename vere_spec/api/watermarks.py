@@ -21,11 +21,11 @@ from vere_spec.files.data import class_labels
 from vere_spec.metrics.reading import Ranking, decide
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.patcher.marks import Marks, Removal
-from vere_spec.patcher.wishes import read_points
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Norm, Unsolved, size
+from vere_spec.repairer.patch.marks import Marks, Removal
+from vere_spec.repairer.patch.wishes import read_points
 
 Accuracy = Callable[[np.ndarray], float]
 """The percent of the data that is classified correctly after a change."""

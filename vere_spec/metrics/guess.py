@@ -13,7 +13,7 @@ import numpy as np
 
 from vere_spec.metrics.domain import Part
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Affine, Conv, Dense
+from vere_spec.operators import Affine, Conv, Dense
 from vere_spec.spec.region import Region
 
 SCALES = 0.5, 1.0, 2.0

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from vere_spec.network.graph import Node
-from vere_spec.network.operators import Operator, Scale, Select, Slot
+from vere_spec.operators import Operator, Scale, Select, Slot
 
 
 class Unsupported(Exception):

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Slot
+from vere_spec.operators import Slot
 
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 

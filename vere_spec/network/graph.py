@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from vere_spec.network.operators import Add, Affine, Operator, Weighted
+from vere_spec.operators import Add, Affine, Operator, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""

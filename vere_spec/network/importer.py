@@ -14,9 +14,9 @@ from vere_spec.errors import InputError
 from vere_spec.network import lower_activations, lower_linear, lower_windows
 from vere_spec.network.builder import Activation, Builder, Call, Unsupported, Value
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Scale, Sigmoid, Softmax, Tanh
 from vere_spec.network.runtime import FLOAT_TYPES, open_session
 from vere_spec.network.sizes import check_node_sizes
+from vere_spec.operators import Scale, Sigmoid, Softmax, Tanh
 
 
 @dataclass(frozen=True)

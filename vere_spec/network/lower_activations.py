@@ -11,7 +11,7 @@ import numpy as np
 from vere_spec.network.builder import Activation, Builder, Call
 from vere_spec.network.lower_linear import plus
 from vere_spec.network.lower_windows import largest
-from vere_spec.network.operators import Relu, Softmax
+from vere_spec.operators import Relu, Softmax
 
 
 def relu(builder: Builder, call: Call) -> Activation:

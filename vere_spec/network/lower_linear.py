@@ -9,7 +9,7 @@ from functools import partial, reduce
 import numpy as np
 
 from vere_spec.network.builder import Activation, Builder, Call
-from vere_spec.network.operators import Add, Conv, Dense, Scale, Slot
+from vere_spec.operators import Add, Conv, Dense, Scale, Slot
 
 
 def gemm(builder: Builder, call: Call) -> Activation:

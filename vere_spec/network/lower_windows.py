@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vere_spec.network.builder import Activation, Builder, Call
-from vere_spec.network.operators import Conv, Dense, Max, window_indices
+from vere_spec.operators import Conv, Dense, Max, window_indices
 
 
 @dataclass(frozen=True)

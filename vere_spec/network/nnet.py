@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Dense, Relu
+from vere_spec.operators import Dense, Relu
 
 UNITS = ".nnet inputs and outputs are in normalised units: the header's limits, means and ranges are not applied"
 

@@ -19,7 +19,7 @@ from typing import Literal
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Affine
+from vere_spec.operators import Affine
 
 Arithmetic = Literal["float", "real"]
 

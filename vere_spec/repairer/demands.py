@@ -11,7 +11,7 @@ from scipy.special import logit
 
 from vere_spec.metrics.reading import Ranking
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Operator, Relu, Sigmoid, Softmax, Tanh
+from vere_spec.operators import Operator, Relu, Sigmoid, Softmax, Tanh
 from vere_spec.spec.region import Condition
 
 

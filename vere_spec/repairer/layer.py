@@ -10,7 +10,7 @@ from scipy import sparse
 
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Affine, Conv, Dense
+from vere_spec.operators import Affine, Conv, Dense
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.minimal import Constraints, Norm
 

@@ -9,8 +9,8 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
-from vere_spec.network.operators import Sigmoid, Softmax, Tanh
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Sigmoid, Softmax, Tanh
 from vere_spec.repairer.task import Target
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.spec.property import Property

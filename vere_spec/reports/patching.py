@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vere_spec.api.watermarks import MarkSet, WatermarkResult
-from vere_spec.patcher.result import PatchResult
+from vere_spec.repairer.patch.result import PatchResult
 from vere_spec.reports.terminal import drift_note, drift_rows
 from vere_spec.reports.text import Lines, headline, line, paragraph, percent, table
 

@@ -10,8 +10,8 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model, evaluate
-from vere_spec.network.operators import Conv, Dense
 from vere_spec.network.runtime import Runtime
+from vere_spec.operators import Conv, Dense
 from vere_spec.search.proof import Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region

@@ -52,7 +52,7 @@ class Relaxation:
         """The size of a fair step in each dual."""
         raise NotImplementedError
 
-    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+    def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
         """A dual and a position for each neuron: that dual multiplies `sign * (x - position) <= 0`. Zero if none."""
         raise NotImplementedError
 
@@ -95,7 +95,7 @@ class Triangle(Relaxation):
         typical = 2.4 * rows.square().mean(-1, keepdim=True).sqrt()
         return torch.addcmul(typical, 1 - typical, self.unstable)
 
-    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+    def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
         return (sign * self.side).clamp(min=0), self.cut
 
     @property
@@ -135,7 +135,7 @@ class Band(Relaxation):
     def units(self, rows: Tensor) -> Tensor:
         return (rows * (self.slope + self.lower_slope)).square().mean(-1, keepdim=True).sqrt().expand_as(rows)
 
-    def wall(self, sign: int) -> tuple[Tensor, Tensor]:
+    def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
         return torch.full_like(self.slope, sign), self.upper if sign > 0 else self.lower
 
     @property
@@ -167,7 +167,7 @@ class Activation:
     def interval(self, lower: Tensor, upper: Tensor) -> Span:
         return self(lower), self(upper)
 
-    def bends(self, lower: Tensor, upper: Tensor) -> Tensor:
+    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Where tighter bounds would give a tighter relaxation."""
         raise NotImplementedError
 
@@ -186,7 +186,7 @@ class Rectifier(Activation):
     def __call__(self, x: Tensor) -> Tensor:
         return torch.nn.functional.leaky_relu(x, self.leak) if self.leak else x.relu()
 
-    def bends(self, lower: Tensor, upper: Tensor) -> Tensor:
+    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
         return ~((lower >= 0) | (upper <= 0))
 
     def offsets(self, slope: Tensor, lower: Tensor, upper: Tensor) -> Span:
@@ -195,7 +195,7 @@ class Rectifier(Activation):
         return torch.zeros_like(highest), highest
 
     def relax(self, lower: Tensor, upper: Tensor) -> Triangle:
-        unstable = self.bends(lower, upper).to(lower.dtype)
+        unstable = self.is_unstable(lower, upper).to(lower.dtype)
         active = (upper > 0).to(lower.dtype) - unstable
         share = torch.addcmul(active, unstable, upper / ((upper - lower) * unstable + (1 - unstable)))
         leak = lower.new_full((1, 1, 1), self.leak)
@@ -233,7 +233,7 @@ class Curve(Activation):
         low, high = self(lower), self(upper)
         return low - self._error(low), high + self._error(high)
 
-    def bends(self, lower: Tensor, upper: Tensor) -> Tensor:
+    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
         return ~(self(upper) - self(lower) <= self.error)
 
     def _extreme(self, slope: Tensor, lower: Tensor, upper: Tensor, highest: bool) -> Tensor:

@@ -26,7 +26,7 @@ def choose_input(relaxed: Relaxed, trace: Trace, free: Tensor) -> Tensor:
     return free[scores.nan_to_num(0).argmax(-1)]
 
 
-def choose_neuron(relaxed: Relaxed, trace: Trace, bending: Tensor) -> Tensor:
-    """[boxes]: of the `bending` neurons, laid end to end, the one whose relaxation costs the bound most."""
+def choose_neuron(relaxed: Relaxed, trace: Trace, unstable: Tensor) -> Tensor:
+    """[boxes]: of the `unstable` neurons, laid end to end, the one whose relaxation costs the bound most."""
     losses = [relaxed.relaxations[i].loss(rows) for i, rows in coefficients(relaxed, trace).items()]
-    return torch.where(bending, torch.cat(losses, -1).nan_to_num(0), -1).argmax(-1)[:, 0]
+    return torch.where(unstable, torch.cat(losses, -1).nan_to_num(0), -1).argmax(-1)[:, 0]

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vere_spec import operators
 from vere_spec.bounds.batched.activations import Activation, Rectifier, SCurve, Softplus
 from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix
-from vere_spec.network import operators
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 

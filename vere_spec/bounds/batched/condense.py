@@ -50,9 +50,9 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     Only neurons that bend need stay. Keeping the active ones too is cheaper where it spares the later layers a
     matrix for each earlier one.
     """
-    bending = {i: _bending(relaxed, i) for i in relaxed.relaxations}
-    live = {i: bending[i] | (part.slope.ravel() != 0) for i, part in relaxed.relaxations.items()}
-    plan = min({0: free} | bending, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
+    unstable = {i: _unstable(relaxed, i) for i in relaxed.relaxations}
+    live = {i: unstable[i] | (part.slope.ravel() != 0) for i, part in relaxed.relaxations.items()}
+    plan = min({0: free} | unstable, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
     cost = _cost(relaxed, plan)
     if free.any() and cost * gain <= relaxed.circuit.costs[-1] and cost <= MOST_ENTRIES:
         return _build(relaxed, plan, meter)
@@ -60,7 +60,7 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     return Condensed(relaxed, relaxed, everything)
 
 
-def _bending(relaxed: Relaxed, step: int) -> Tensor:
+def _unstable(relaxed: Relaxed, step: int) -> Tensor:
     error = relaxed.errors[relaxed.circuit.steps[step].inputs[0]]
     return (relaxed.relaxations[step].gap > error).ravel()
 

@@ -160,7 +160,7 @@ def sweep(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) 
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
             if bounder and relaxed.relaxations:
-                span = tighten(relaxed, step.inputs[0], span, activation.bends(*span), bounder)
+                span = tighten(relaxed, step.inputs[0], span, activation.is_unstable(*span), bounder)
             relaxed.relaxations[i] = activation.relax(*span)
             span = activation.interval(*span)
             magnitude = _magnitude(span, rounding.floor)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vere_spec.network.operators import Conv
+from vere_spec.operators import Conv
 
 Span = tuple[Tensor, Tensor]
 """Lower and upper bounds."""

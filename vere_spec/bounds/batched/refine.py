@@ -94,9 +94,9 @@ class _Trees:
         self.bounds[rows, leaves] = torch.maximum(self.bounds[rows, leaves], bound)
         if self.refiner.splits:
             self.duals[rows, leaves] = found.last.neurons[:, 0]
-            bending = (joined(rough, lambda part: part.gap) > 0) & (self.sides[rows, leaves][:, None] == 0)
+            unstable = (joined(rough, lambda part: part.gap) > 0) & (self.sides[rows, leaves][:, None] == 0)
             self.choices[rows, leaves] = torch.where(
-                bending.any(-1)[:, 0], choose_neuron(rough, found.trace, bending), -1
+                unstable.any(-1)[:, 0], choose_neuron(rough, found.trace, unstable), -1
             )
             values = rough.circuit.values(rough.minimiser(found.trace), max(rounded.terms))
             value = sum(((values[i] * term).sum(-1) for i, term in rounded.terms.items()), bound.new_zeros(1))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vere_spec.network.graph import Network, Node
-from vere_spec.network.operators import Affine, Dense, Relu, Scale, Select, Weighted
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Affine, Dense, Relu, Scale, Select, Weighted
 from vere_spec.spec.region import Region
 
 

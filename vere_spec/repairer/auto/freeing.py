@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Dense
+from vere_spec.operators import Dense
 from vere_spec.repairer.auto.metric import Freed
 from vere_spec.repairer.task import Neuron, Task
 from vere_spec.repairer.vere.localise import hidden_layers, significance

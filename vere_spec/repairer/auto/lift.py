@@ -13,7 +13,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
-from vere_spec.network.operators import Dense, Relu
+from vere_spec.operators import Dense, Relu
 from vere_spec.repairer.auto.gauge import Gauge
 from vere_spec.repairer.task import Target
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Affine
+from vere_spec.operators import Affine
 from vere_spec.repairer.task import Target
 from vere_spec.spec.region import Condition
 

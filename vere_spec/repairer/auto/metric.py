@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Conv, Dense
+from vere_spec.operators import Conv, Dense
 from vere_spec.repairer.auto.damage import Damage
 
 HIDDEN_DAMPING = 0.5, 1e-3

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Affine, Dense, Relu
+from vere_spec.operators import Affine, Dense, Relu
 from vere_spec.repairer.auto.damage import Damage
 from vere_spec.repairer.auto.metric import FULL_FACTOR_LIMIT
 

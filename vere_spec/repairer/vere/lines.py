@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vere_spec.network.operators import Operator, Relu, Sigmoid
+from vere_spec.operators import Operator, Relu, Sigmoid
 from vere_spec.repairer.vere.score import Score
 from vere_spec.repairer.vere.site import Stages
 

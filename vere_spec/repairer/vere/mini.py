@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vere_spec.network.operators import Relu
+from vere_spec.operators import Relu
 from vere_spec.repairer.vere.site import Patch, Site
 
 WIDTH = 768

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Dense, Operator, Relu, Scale, Sigmoid, Tanh, Weighted
+from vere_spec.operators import Dense, Operator, Relu, Scale, Sigmoid, Tanh, Weighted
 
 ACTIVATIONS = (Relu, Sigmoid, Tanh)
 

@@ -56,9 +56,12 @@ def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Ten
 
 def _conditions(relaxed: Relaxed, allowed: Tensor, work: Work) -> Iterator[_Conditions]:
     circuit, start = relaxed.circuit, 0
-    walls = [(circuit.steps[i].inputs[0], [part.wall(1), part.wall(-1)]) for i, part in relaxed.relaxations.items()]
-    walls.append((circuit.last, [(allowed.double(), torch.zeros_like(allowed))]))
-    for step, sides in walls:
+    constraints = [
+        (circuit.steps[i].inputs[0], [part.split_constraint(1), part.split_constraint(-1)])
+        for i, part in relaxed.relaxations.items()
+    ]
+    constraints.append((circuit.last, [(allowed.double(), torch.zeros_like(allowed))]))
+    for step, sides in constraints:
         for sign, (duals, position) in zip((1, -1), sides, strict=False):
             for index in filter(len, duals.ravel().nonzero()[:, 0].split(circuit.capacity(step))):
                 work.meter(circuit.effort(step, 2 * len(index)))

@@ -49,8 +49,8 @@ class Search:
         self.hopeless = False
         """The obstacle is the network's own, and would not go with tighter bounds or without condensing."""
         self._depth, self._last_round = 0.0, math.inf
-        roots, bending = self._roots(), joined(self.root, lambda part: part.gap).ravel() > 0
-        self._stack = Stack(roots, torch.cat([bending.new_ones(roots.lower.shape[-1] - len(bending)), bending]))
+        roots, unstable = self._roots(), joined(self.root, lambda part: part.gap).ravel() > 0
+        self._stack = Stack(roots, torch.cat([unstable.new_ones(roots.lower.shape[-1] - len(unstable)), unstable]))
 
     @property
     def finished(self) -> bool:
@@ -136,22 +136,22 @@ class Search:
 
     def _branch(self, domains: Domains, exact: Relaxed, rough: Relaxed, trace: Trace, order: Tensor) -> None:
         """Push the children of the domains `order`, so that the last one's come off the stack first."""
-        bending = (joined(exact, lambda part: part.gap) > 0).expand(domains.size, 1, -1)
+        unstable = (joined(exact, lambda part: part.gap) > 0).expand(domains.size, 1, -1)
         slack = sum(dot(rows.abs(), rough.relaxations[i].gap) for i, rows in coefficients(rough, trace).items())
-        nearly_linear = (slack < -NEARLY_LINEAR * domains.bound[:, None])[:, 0] | ~bending[:, 0].any(-1)
+        nearly_linear = (slack < -NEARLY_LINEAR * domains.bound[:, None])[:, 0] | ~unstable[:, 0].any(-1)
         done = torch.zeros_like(nearly_linear)
         for leaf in order[nearly_linear[order], None].flip(0):
-            done[leaf] = self._solve(domains.take(leaf), not bending[leaf].any())
+            done[leaf] = self._solve(domains.take(leaf), not unstable[leaf].any())
         if len(order := order[~done[order]]):
-            index, cuts = self._choose(exact, rough, trace, bending)
+            index, cuts = self._choose(exact, rough, trace, unstable)
             parents, index = domains.take(order), index[order]
             neuron = index - (domains.lower.shape[-1] - domains.neurons.shape[-1])
             parents.neurons.scatter_(2, neuron.clamp(min=0)[:, None, None], 0.0)
             self._stack.push(parents.halves(index, cuts[order, 0, index]))
 
-    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, bending: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
         """An index into each domain's bounds, and where each entry of them would be cut."""
-        return choose_neuron(rough, trace, bending), joined(exact, lambda part: part.cut)
+        return choose_neuron(rough, trace, unstable), joined(exact, lambda part: part.cut)
 
     def _inspect(self, rough: Relaxed, trace: Trace, allowed: Tensor, open_: Tensor) -> None:
         """Run the bounds' minimisers. The referee sees the best when one may be bad, and now and then anyway."""
@@ -227,10 +227,10 @@ class InputSearch(Search):
         start = joined(exact, lambda part: part.start).to(self.work.dtype)
         return domains._replace(lower=lower, upper=upper, neurons=start), exact
 
-    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, bending: Tensor) -> tuple[Tensor, Tensor]:
-        neuron, cuts = super()._choose(exact, rough, trace, bending)
+    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
+        neuron, cuts = super()._choose(exact, rough, trace, unstable)
         smooth = any(isinstance(activation, Curve) for activation in self.circuit.activations.values())
-        many = bending[:, 0].sum(-1) > (0 if smooth else FEW_NEURONS)
+        many = unstable[:, 0].sum(-1) > (0 if smooth else FEW_NEURONS)
         index = torch.where(many, choose_input(rough, trace, self._free), exact.centre.shape[-1] + neuron)
         return index, torch.cat([exact.centre, cuts], -1)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
-from vere_spec.network.operators import Relu
+from vere_spec.operators import Relu
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer, changed
 from vere_spec.repairer.minimal import Norm, size

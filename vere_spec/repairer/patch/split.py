@@ -9,11 +9,11 @@ from scipy import sparse
 
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
-from vere_spec.patcher.descent import descend, first_order_cost, unmet
-from vere_spec.patcher.single import search_budget, solve_layer
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer, changed
 from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, Unsolved, size, smallest_change
+from vere_spec.repairer.patch.descent import descend, first_order_cost, unmet
+from vere_spec.repairer.patch.single import search_budget, solve_layer
 
 Changes = dict[int, np.ndarray]
 """The change at each changed node."""

@@ -10,14 +10,14 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.patcher.result import LayerChange, PatchResult
-from vere_spec.patcher.rounding import past_ties, settle
-from vere_spec.patcher.single import GAP, Bracket, solve_layer
-from vere_spec.patcher.split import Changes, Grid, total
-from vere_spec.patcher.strategies import STRATEGIES
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Norm, size
+from vere_spec.repairer.patch.result import LayerChange, PatchResult
+from vere_spec.repairer.patch.rounding import past_ties, settle
+from vere_spec.repairer.patch.single import GAP, Bracket, solve_layer
+from vere_spec.repairer.patch.split import Changes, Grid, total
+from vere_spec.repairer.patch.strategies import STRATEGIES
 
 ONLY_TIES = "The smallest change meets the demands only as a tie, or not after rounding."
 ROUNDING_SECONDS = 10.0

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.patcher import derived
-from vere_spec.patcher.descent import approach, descend, first_order_cost, pursue, restore, unmet
-from vere_spec.patcher.gradient import climb
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Infeasible, Norm, Unsolved, size
+from vere_spec.repairer.patch import derived
+from vere_spec.repairer.patch.descent import approach, descend, first_order_cost, pursue, restore, unmet
+from vere_spec.repairer.patch.gradient import climb
 
 GAP = 1e-4
 """Bounds this close, relative to the cost, count as equal."""
@@ -123,7 +123,7 @@ class _Bisection:
 
     def _probe(self, cap: float, top: float) -> None:
         if not derived.fits(self.layer, len(self.points)):
-            from vere_spec.patcher.refutation import refutes
+            from vere_spec.repairer.patch.refutation import refutes
 
             if refutes(self.layer, self.demands, self.points, cap, self.norm):
                 self.lower = cap

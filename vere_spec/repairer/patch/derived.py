@@ -11,11 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from vere_spec.budget import Budget
-from vere_spec.network.operators import Affine, Max, Operator, Relu, Sigmoid, Tanh
-from vere_spec.patcher.program import Program
+from vere_spec.operators import Affine, Max, Operator, Relu, Sigmoid, Tanh
 from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Constraints, Norm
+from vere_spec.repairer.patch.program import Program
 
 MAX_WEIGHTS = 100_000
 MAX_NEURONS = 3_000

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vere_spec.patcher.split import Grid
+from vere_spec.repairer.patch.split import Grid
 
 EXPLORATION = 0.02
 """How much a rarely visited branch is favoured, as a share of the best cost."""

@@ -12,12 +12,12 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model, evaluate
-from vere_spec.network.operators import Weighted
-from vere_spec.patcher.descent import pursue
-from vere_spec.patcher.split import Changes
+from vere_spec.operators import Weighted
 from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer, changed, rounded
 from vere_spec.repairer.minimal import Infeasible, Norm, Unsolved
+from vere_spec.repairer.patch.descent import pursue
+from vere_spec.repairer.patch.split import Changes
 
 ATTEMPTS = 12
 CLEAR_MARGIN = 1e-4
