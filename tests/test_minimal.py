@@ -12,9 +12,10 @@ from vere_spec.metrics.behaviour import Behaviour, Limits
 from vere_spec.metrics.domain import Boxes
 from vere_spec.metrics.reading import Reading
 from vere_spec.network.model import Model
+from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.lp import LinearProgram
 from vere_spec.repairer.minimal import Constraints, Infeasible, Unsolved, size, smallest_change
-from vere_spec.repairer.task import Options, Target, Task
+from vere_spec.repairer.task import Options, Task
 
 NORMS = ["linf", "l1"]
 
@@ -82,18 +83,18 @@ def task(folder, last=None, **options):
     points = rng.uniform(box.lower, box.upper, (200, 2))
     target = Target(box, True, 0.01, points, points[:0], np.zeros((0, 2, 2)))
     behaviour = Behaviour(Boxes((box,), "the box"), Reading(("argmax",)), Limits(0, 0, np.inf, 100))
-    return Task(network, (target,), behaviour, Options("lp", **options), 200, rng, Budget())
+    return Task(network, Goal((target,)), behaviour, Options("lp", **options), 200, rng, Budget())
 
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_method_reaches_the_margin_and_then_has_no_more_to_offer(tmp_path, norm):
     job = task(tmp_path, norm=norm)
-    method, target = LinearProgram(job), job.targets[0]
-    network = method.propose().network
+    method, target = LinearProgram(job), job.goal.targets[0]
+    network = method.propose(job.goal).network
     assert target.region.condition.margin(target.points, network(target.points)).min() == pytest.approx(0.01, abs=1e-5)
     assert np.array_equal(network.weighted(1).weight, job.network.weighted(1).weight)
     assert np.array_equal(network.weighted(3).bias, job.network.weighted(3).bias)
-    assert any(method.propose() is None for _ in range(5))
+    assert any(method.propose(job.goal) is None for _ in range(5))
 
 
 def test_the_method_keeps_to_the_agreement_floor(shared, tmp_path):

@@ -1,4 +1,4 @@
-"""Judging proposals: attack, then prove, and tell each target where it fell short."""
+"""Judging proposals: attack, then prove, and return a goal that says where they fell short."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import numpy as np
 from vere_spec.bounds.compiled.state import WEAK
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.repairer.task import Target, Task
+from vere_spec.repairer.goal import Goal, Target
+from vere_spec.repairer.task import Task
 from vere_spec.search import splitting
 from vere_spec.search.decide import SPLITTING_SUFFICES, Decision, decide, regions_suffice
 from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.search.proof import Settings
 from vere_spec.search.splitting import Splitting
 from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
 
 WEAK_POINTS = 256
 """How many weak points end a search."""
@@ -37,47 +39,49 @@ class Examiner:
 
     def __init__(self, task: Task, settings: Settings) -> None:
         self._task, self._settings = task, replace(settings, last_attacks=())  # a wider margin is cheaper
-        self._left: dict[Target, Splitting] = {}
-        self._stalls: Counter[Target] = Counter()
-        self._work: Counter[Target] = Counter()
+        self._left: dict[Region, Splitting] = {}
+        self._stalls: Counter[Region] = Counter()
+        self._work: Counter[Region] = Counter()
         """Spent on each since it last stalled or was proved."""
-        self._setbacks: Counter[Target] = Counter()
+        self._setbacks: Counter[Region] = Counter()
         self._seconds = FIRST_SECONDS
         self.boxes = 0
         self.state = "no proposal was made"
         """How far the last proposal got."""
 
-    def attack(self, network: Network) -> bool:
-        """Whether the network withstood the falsifier."""
-        task, withstood = self._task, True
-        for target in task.targets:
-            target.stubborn_boxes, target.needs_bound = target.stubborn_boxes[:0], False
+    def attack(self, network: Network, goal: Goal) -> tuple[bool, Goal]:
+        """Whether the network withstood the falsifier, and the goal with the weak points that were found."""
+        task, weakened = self._task, []
+        goal = goal.updated(replace(t, stubborn_boxes=t.stubborn_boxes[:0], needs_bound=False) for t in goal.targets)
+        for target in goal.targets:
             falsifier = Falsifier(network, target.region, task.rng, task.budget, -np.inf)
-            x, margins = falsifier.attack((1 if target.violated else 0.25) * min(1, 2 / len(task.targets) ** 0.5))
-            if target.violated and len(task.targets) < 100:
+            x, margins = falsifier.attack((1 if target.violated else 0.25) * min(1, 2 / len(goal.targets) ** 0.5))
+            if target.violated and len(goal.targets) < 100:
                 recent = target.weak_points[-WEAK_POINTS:]
                 near, reached = falsifier.refine(recent[np.argsort(falsifier.margins(recent))[:32]], 8, 0.02)
                 x, margins = np.vstack([x, near]), np.concatenate([margins, reached])
             worst = np.argsort(margins)[:WEAK_POINTS]
             if margins[worst[0]] < target.margin / 2:
-                self._note(target, x[worst[margins[worst] < target.margin / 2]])
-                withstood, self.state = False, "the falsifier still found weak points"
-        return withstood
+                weakened.append(self._noted(target, x[worst[margins[worst] < target.margin / 2]]))
+                self.state = "the falsifier still found weak points"
+        return not weakened, goal.updated(weakened)
 
-    def prove(self, repaired: Model, properties: Sequence[Property]) -> dict[Property, Decision] | None:
-        """The decisions, if all of them are `holds`. Otherwise the targets have learnt something."""
+    def prove(
+        self, repaired: Model, properties: Sequence[Property], goal: Goal
+    ) -> tuple[dict[Property, Decision], Goal]:
+        """The decisions, if all of them are `holds`. Otherwise none, and the goal with what the search has learnt."""
         whole = repaired.network
         network = whole.head(len(self._task.network.nodes) - 1)
-        targets = [target for target in self._task.targets if self._splits(network, target)]
-        resumed = [target for target in targets if target in self._left]
+        targets = [target for target in goal.targets if self._splits(network, target)]
+        resumed = [target for target in targets if target.region in self._left]
         passes = (
-            [(target, self._left.pop(target), target.margin / 2) for target in resumed],
+            [(target, self._left.pop(target.region), target.margin / 2) for target in resumed],
             [(target, None, target.margin / 2) for target in targets if target not in resumed],
             [(target, None, 0.0) for target in resumed],
         )
         for searches in passes:
-            if sum(not self._search(network, *search) for search in searches):
-                return None
+            if unproved := [target for search in searches if (target := self._search(network, *search))]:
+                return {}, goal.updated(unproved)
 
         proved = {target.region for target in targets} if len(network.nodes) == len(whole.nodes) else set()
         decisions = {}
@@ -85,49 +89,52 @@ class Examiner:
             holds = proved.issuperset(prop.regions) and regions_suffice(repaired, prop, self._settings)
             decisions[prop] = Decision("holds") if holds else self._decide(repaired, prop)
             if decisions[prop].verdict != "holds":
-                return None
-        return decisions
+                return {}, goal.updated(self._after(decisions[prop], target) for target in goal.targets_of(prop))
+        return decisions, goal
 
     def _splits(self, network: Network, target: Target) -> bool:
-        hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target] < 2
+        hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target.region] < 2
         return hopeful and splitting.applies(network, target.region)
 
-    def _search(self, network: Network, target: Target, earlier: Splitting | None, weak: float) -> bool:
-        """Whether input splitting proved what an `earlier` search left open, or else the whole region."""
+    def _search(self, network: Network, target: Target, earlier: Splitting | None, weak: float) -> Target | None:
+        """Split what an `earlier` search left open, or else the whole region. None if proved, or the updated target."""
         budget, search = self._task.budget, Splitting(network, target.region, self._settings.arithmetic)
         if earlier:
             search.resume(earlier)
         failed, limit, allowance = search.open[:0], np.inf, max(PATIENCE, PATIENT_BOXES * search.root_work)
-        earlier_work, stalled = self._work.pop(target, 0), False
+        earlier_work, stalled = self._work.pop(target.region, 0), False
         for stuck in search.waves(budget, weak):
             failed += stuck
             share = 1 - search.share(search.open + failed)
             limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
             budget.report(f"Proving, {self.boxes + search.visited:,} boxes", share)
-            stalled = earlier_work + search.work > allowance * (1 + 4 * share) * 1.5 ** max(0, self._stalls[target] - 3)
+            stalled = earlier_work + search.work > allowance * (1 + 4 * share) * 1.5 ** max(
+                0, self._stalls[target.region] - 3
+            )
             if stalled or len(failed) >= WEAK_POINTS or search.work > limit:
                 break
         self.boxes += search.visited
         if not len(failed) and not len(search.open):
-            return True
+            return None
 
         if stalled and len(search.open):
             some = search.open[self._task.rng.permutation(len(search.open))[:WEAK_POINTS]]
-            target.stubborn_boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
-            self._stalls[target] += 1
+            boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
+            target = replace(target, stubborn_boxes=boxes)
+            self._stalls[target.region] += 1
         else:
-            self._work[target] = earlier_work + search.work
-        self._left[target], search.open = search, search.open + failed
+            self._work[target.region] = earlier_work + search.work
+        self._left[target.region], search.open = search, search.open + failed
         self.state = f"the last proof covered {1 - search.share(search.open):.1%} of a region"
         if len(failed):
             points = search.inputs(failed.points[np.argsort(failed.margins)[:WEAK_POINTS]])
             falsifier = Falsifier(network, target.region, self._task.rng, budget, -np.inf)
-            self._note(
+            target = self._noted(
                 target, np.vstack([points[target.region.contains(points)], falsifier.refine(points[:64], 8, 0.01)[0]])
             )
             if (failed.margins[failed.reasons != WEAK] > target.margin / 2).any():
-                target.margin *= 2  # it is within the rounding error
-        return False
+                target = replace(target, margin=2 * target.margin)  # it is within the rounding error
+        return target
 
     def _decide(self, model: Model, prop: Property) -> Decision:
         decision = decide(model, prop, self._settings, self._task.budget.capped(self._seconds))
@@ -137,17 +144,22 @@ class Examiner:
         reason = "the last proof was not finished" if decision.timed_out else decision.reason.partition(";")[0]
         self.state = f"{prop.path.name} was violated" if decision.witness else reason
         self._seconds *= 1.5 if decision.timed_out else 1
-        for target in self._task.targets_of(prop):
-            if decision.witness and target.region.contains(decision.witness.x[None]):
-                self._note(target, decision.witness.x[None].astype(np.float64), weight=3)
-            elif decision.timed_out:
-                target.needs_bound = len(target.region.free) > SPLITTING_SUFFICES or self._seconds > 3 * FIRST_SECONDS
-            elif not decision.witness:
-                target.margin *= 4
         return decision
 
-    def _note(self, target: Target, points: np.ndarray, weight: int = 1) -> None:
-        target.weak_points = np.concatenate([target.weak_points, points])
-        self._setbacks[target] += weight
-        if self._setbacks[target] >= (6 if len(target.region.free) > FEW_INPUTS else 60):
-            target.needs_bound, self._setbacks[target] = len(target.region.free) > SPLITTING_SUFFICES, 0
+    def _after(self, decision: Decision, target: Target) -> Target:
+        """One target of a property that the general prover did not prove."""
+        if decision.witness and target.region.contains(decision.witness.x[None]):
+            return self._noted(target, decision.witness.x[None].astype(np.float64), weight=3)
+        if decision.timed_out:
+            is_wide = len(target.region.free) > SPLITTING_SUFFICES
+            return replace(target, needs_bound=is_wide or self._seconds > 3 * FIRST_SECONDS)
+        return target if decision.witness else replace(target, margin=4 * target.margin)
+
+    def _noted(self, target: Target, points: np.ndarray, weight: int = 1) -> Target:
+        region = target.region
+        target = replace(target, weak_points=np.concatenate([target.weak_points, points]))
+        self._setbacks[region] += weight
+        if self._setbacks[region] < (6 if len(region.free) > FEW_INPUTS else 60):
+            return target
+        self._setbacks[region] = 0
+        return replace(target, needs_bound=len(region.free) > SPLITTING_SUFFICES)

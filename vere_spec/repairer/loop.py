@@ -18,6 +18,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.examiner import Examiner
+from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.targets import make_target, ordering_network
 from vere_spec.repairer.task import Method, Neuron, Options, Task
 from vere_spec.search.attacks import always_violated, attack
@@ -110,10 +111,10 @@ def repair(
         for prop in properties
         for region in prop.regions
     )
-    task = Task(network, targets, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
-    outcome = _run(model, properties, task, settings, measure)
+    task = Task(network, Goal(targets), behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
+    outcome, goal = _run(model, properties, task, settings, measure)
     if _missed_narrowly(outcome) and not isinstance(behaviour.domain, Points):  # rows would be held out no longer
-        again = _run(model, properties, task, settings, measure)
+        again, _ = _run(model, properties, replace(task, goal=goal), settings, measure)
         outcome = replace(again, rounds=outcome.rounds + again.rounds) if again.model else outcome
     return replace(outcome, counterexamples=found, before=decisions)
 
@@ -126,51 +127,55 @@ def _missed_narrowly(outcome: Outcome) -> bool:
 
 def _run(
     model: Model, properties: Sequence[Property], task: Task, settings: Settings, measure: Callable[[Model], Drift]
-) -> Outcome:
+) -> tuple[Outcome, Goal]:
+    goal = task.goal
     method, examiner, budget, rounds = _method(task), Examiner(task, settings), task.budget, 0
     while rounds < MAX_ROUNDS and not budget.spent:
         budget.report("Changing weights", stage=f"Round {rounds + 1}")
         with np.errstate(all="ignore"):
-            proposal = method.propose()
+            proposal = method.propose(goal)
         changed = {i: proposal.network.parameters(i) for i in task.network.layers} if proposal else {}
         if proposal is None or not all(np.isfinite(part).all() for pair in changed.values() for part in pair):
             break
         rounds += 1
-        withstood = not task.options.proof or examiner.attack(proposal.network)
+        withstood, goal = True, goal.with_margins(proposal.margins)
+        if task.options.proof:
+            withstood, goal = examiner.attack(proposal.network, goal)
         if not withstood and not proposal.doubtful:
             continue
         repaired = model.with_network(model.network.with_parameters(changed))
         if not isinstance(repaired.graph, Network):
             break
         if proposal.doubtful and (drift := measure(repaired)).shortfall:  # more demands would not lower the damage
-            return Outcome(repaired, drift, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
+            return Outcome(repaired, drift, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes), goal
         if not withstood:
             continue
-        decisions = (
-            examiner.prove(repaired, properties)
-            if task.options.proof
-            else _unproved(repaired, properties, task, settings)
-        )
+        if task.options.proof:
+            decisions, goal = examiner.prove(repaired, properties, goal)
+        else:
+            decisions = _unproved(repaired, properties, goal, settings)
         if decisions:
             drift = measure(repaired)
-            return Outcome(repaired, drift, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes)
+            return Outcome(
+                repaired, drift, decisions, neurons=proposal.neurons, rounds=rounds, boxes=examiner.boxes
+            ), goal
     advice = "a longer --timeout" if budget.spent else "another --method or --layer"
     advice += ", or --no-proof for an unproved repair" * bool(rounds and task.options.proof)
     cause = "time ran out" if budget.spent else "no provable repair was found"
     failure = f"{cause} in round {max(rounds, 1)}: {examiner.state}. Try {advice}."
     if not budget.spent and (task.behaviour.limits_decisions or task.behaviour.limits_values):
         failure = f"{failure} The limits on behaviour may be in the way. {ways_on(task.behaviour)}".strip()
-    return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent)
+    return Outcome(None, rounds=rounds, boxes=examiner.boxes, failure=failure, undecided=budget.spent), goal
 
 
 def _unproved(
-    repaired: Model, properties: Sequence[Property], task: Task, settings: Settings
+    repaired: Model, properties: Sequence[Property], goal: Goal, settings: Settings
 ) -> dict[Property, Decision]:
     """`violated` where an attack, or a counterexample of the original, still succeeds; otherwise `unknown`."""
     decisions = {}
     for prop in properties:
         witness = attack(repaired, prop, settings, Budget())
-        for target in task.targets_of(prop):
+        for target in goal.targets_of(prop):
             margins = target.region.condition.margin(target.points, repaired(target.points))
             witness = witness or confirm(repaired, prop, target.region, target.points, margins)
         decisions[prop] = Decision("violated" if witness else "unknown", witness)

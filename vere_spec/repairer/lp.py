@@ -8,6 +8,7 @@ from vere_spec.errors import InputError
 from vere_spec.metrics.baseline import Baseline
 from vere_spec.metrics.reading import lead
 from vere_spec.repairer.demands import Demands, without_last_activation
+from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.layer import Layer, rounded
 from vere_spec.repairer.minimal import Infeasible, Unsolved, smallest_change
 from vere_spec.repairer.task import Proposal, Task
@@ -30,7 +31,7 @@ class LinearProgram:
                 "Leave --layer out, or use --method vere."
             )
         self.node = layers[-1]
-        self._problem([Demands.avoiding(t.region.condition, t.region.lower[None], t.margin) for t in task.targets])
+        self._problem([Demands.avoiding(t.region.condition, t.region.lower[None], t.margin) for t in task.goal.targets])
         x, parts = task.sample_classes(affordable(task.network, DOMAIN_SAMPLES, least=100))
         self.on_domain = Layer.of(task.network, self.node, x) if len(x) else None
         self.usage = self.on_domain.usage if self.on_domain else None
@@ -39,8 +40,8 @@ class LinearProgram:
         self.anchors: list[Demands] = []
         self.change: np.ndarray | None = None
 
-    def propose(self) -> Proposal | None:
-        parts = [Demands.avoiding(t.region.condition, t.points, t.margin) for t in self.task.targets if len(t.points)]
+    def propose(self, goal: Goal) -> Proposal | None:
+        parts = [Demands.avoiding(t.region.condition, t.points, t.margin) for t in goal.targets if len(t.points)]
         change = self._solve(parts + self.anchors) if parts else None
         if change is None and self.anchors:
             self.anchors, self.on_domain = [], None

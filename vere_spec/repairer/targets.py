@@ -11,7 +11,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Sigmoid, Softmax, Tanh
-from vere_spec.repairer.task import Target
+from vere_spec.repairer.goal import Target
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -14,8 +15,8 @@ from vere_spec.metrics.drift import domain_samples
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.repairer.goal import Goal
 from vere_spec.search.falsifier import affordable
-from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
 
@@ -30,34 +31,12 @@ class Options:
     rewrite_region: bool = False
 
 
-@dataclass(eq=False)
-class Target:
-    """One region of a repaired or kept property, with the evidence gathered there. The loop keeps it up to date."""
-
-    region: Region
-    violated: bool
-    """Whether the original network violates it."""
-    margin: float
-    """What a proposal should reach at every point. The loop hands back points that have under half of it."""
-    counterexamples: np.ndarray
-    """[points, inputs]: violations of the original network, well spread."""
-    weak_points: np.ndarray
-    """[points, inputs]: where earlier proposals fell short, the newest last."""
-    stubborn_boxes: np.ndarray
-    """[boxes, 2, inputs]: where input splitting has just stalled."""
-    needs_bound: bool = False
-    """Set for one round when points have failed to pin the region down: its bound itself must reach the margin."""
-
-    @property
-    def points(self) -> np.ndarray:
-        return np.concatenate([self.counterexamples, self.weak_points])
-
-
 @dataclass(frozen=True)
 class Task:
     network: Network
     """The original. A last Softmax, Sigmoid or Tanh is left off where the conditions only compare outputs."""
-    targets: tuple[Target, ...]
+    goal: Goal
+    """As it stood when the method was made. `Method.propose` gets the current one."""
     behaviour: Behaviour
     options: Options
     samples: int
@@ -66,10 +45,6 @@ class Task:
     budget: Budget
     device: str = "cpu"
     arithmetic: Arithmetic = "float"
-
-    def targets_of(self, prop: Property) -> list[Target]:
-        regions = set(prop.regions)
-        return [target for target in self.targets if target.region in regions]
 
     def sample_domain(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """At most `count` points that a method may fit, and the number of each one's part."""
@@ -90,7 +65,7 @@ class Task:
     def was_safe(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: whether the original's outputs `y` are finite, and need not change."""
         safe = np.isfinite(y).all(axis=1)
-        for region in (target.region for target in self.targets if target.violated):
+        for region in (target.region for target in self.goal.targets if target.violated):
             inside = np.flatnonzero(region.contains(x))
             safe[inside] &= region.condition.margin(x[inside], y[inside]) > 0
         return safe
@@ -112,8 +87,10 @@ class Proposal:
     """The hidden neurons that fault localisation chose."""
     doubtful: bool = False
     """Whether the method expects it to miss a limit on behaviour, so that it is measured before any proof."""
+    margins: Mapping[Region, float] = field(default_factory=dict)
+    """The margins that the method aimed for in place of the goal's. The loop adopts them."""
 
 
 class Method(Protocol):
-    def propose(self) -> Proposal | None:
-        """The next candidate, given the targets as they are now. None when the method has nothing more to offer."""
+    def propose(self, goal: Goal) -> Proposal | None:
+        """The next candidate, for the goal as it is now. None when the method has nothing more to offer."""

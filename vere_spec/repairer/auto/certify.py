@@ -16,7 +16,8 @@ from vere_spec.bounds.batched.circuit import Overrides
 from vere_spec.bounds.batched.outputs import forward, lower_bounds
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.damage import Damage
-from vere_spec.repairer.task import Target, Task
+from vere_spec.repairer.goal import Target
+from vere_spec.repairer.task import Task
 from vere_spec.search.falsifier import affordable
 
 RATE = 0.01

@@ -30,7 +30,7 @@ def dense_layers(network: Network, layers: list[int]) -> list[int]:
 def significant_neurons(task: Task, layers: list[int], x: np.ndarray) -> tuple[Freed, tuple[Neuron, ...]]:
     """In each dense hidden layer, the neurons that VeRe's fault localisation ranks highest; elsewhere, all."""
     network, freed, neurons = task.network, dict(every_neuron(task.network, layers)), []
-    target = max(task.targets, key=lambda target: len(target.counterexamples))
+    target = max(task.goal.targets, key=lambda target: len(target.counterexamples))
     points = task.rng.permutation(target.counterexamples if len(target.counterexamples) else target.weak_points)
     for node in sorted(set(layers) & set(hidden_layers(network))):
         scores = significance(network, node, x[:1024], points[:LOCALISED_POINTS], target.region.condition, INTERVALS)

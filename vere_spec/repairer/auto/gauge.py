@@ -83,7 +83,7 @@ def sample_gauge(task: Task, body: Network, tail: Network | None) -> Gauge:
     rng, count, behaviour = task.rng, affordable(body, 8 * ANCHORS, least=2048), task.behaviour
     behaviour = replace(behaviour, limits=behaviour.limits.at_least(default_limits(behaviour.domain)))
     domain, parts = task.sample_domain(count)
-    inside = sample_regions([target.region for target in task.targets], count // 32, rng)
+    inside = sample_regions([target.region for target in task.goal.targets], count // 32, rng)
     x = np.concatenate([domain, inside]).astype(body.working_type)
     y = evaluate(body, x)
     final = tail(y) if tail else y

@@ -15,7 +15,8 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.operators import Dense, Relu
 from vere_spec.repairer.auto.gauge import Gauge
-from vere_spec.repairer.task import Target
+from vere_spec.repairer.goal import Target
+from vere_spec.spec.region import Region
 
 ALLOWANCE = 0.02
 """The share of a limit that one lift may use up."""
@@ -25,19 +26,19 @@ ALLOWANCE = 0.02
 class Lift:
     """Makes one atom of one clause false everywhere, by changing only the weights of `output`."""
 
-    target: Target
+    region: Region
     clause: int
     atom: int
     output: int
 
-    def apply(self, network: Network) -> Network:
-        last, condition = len(network.nodes) - 1, self.target.region.condition
+    def apply(self, network: Network, margin: float) -> Network:
+        last, condition = len(network.nodes) - 1, self.region.condition
         layer, on_outputs = network.weighted(last), condition.on_outputs[self.atom]
         weight, bias, spare = layer.weight.copy(), layer.bias.copy(), 4 * np.finfo(network.precision).eps
         wanted = spare * np.abs(on_outputs) @ np.abs(weight)
         weight[self.output] += np.maximum(0, wanted - on_outputs @ weight) / on_outputs[self.output]
         constant = on_outputs @ bias + condition.offset[self.atom]
-        bias[self.output] += max(0, self.target.margin - constant) / on_outputs[self.output]
+        bias[self.output] += max(0, margin - constant) / on_outputs[self.output]
         return network.with_parameters({last: (weight, bias)})
 
 
@@ -51,12 +52,15 @@ def cheap_lifts(network: Network, target: Target, gauge: Gauge, done: list[Lift]
     centres, used = target.stubborn_boxes.mean(axis=1), gauge.used(network)
 
     def clearance(lift: Lift) -> float:
-        return float(condition.atom_values(centres, evaluate(lift.apply(network), centres))[lift.atom].min())
+        y = evaluate(lift.apply(network, target.margin), centres)
+        return float(condition.atom_values(centres, y)[lift.atom].min())
 
     margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)
-    margins[[lift.clause for lift in done if lift.target is target]] = np.nan
+    margins[[lift.clause for lift in done if lift.region is target.region]] = np.nan
     for clause in np.flatnonzero(margins <= 2 * np.nanmin([np.inf, *margins]))[:16]:
         atoms = condition.clauses[clause]
-        lifts = [Lift(target, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a]).tolist()]
-        if cheap := [lift for lift in lifts[:32] if gauge.used(lift.apply(network)) <= used + ALLOWANCE]:
+        lifts = [
+            Lift(target.region, clause, a, k) for a in atoms for k in np.flatnonzero(condition.on_outputs[a]).tolist()
+        ]
+        if cheap := [lift for lift in lifts[:32] if gauge.used(lift.apply(network, target.margin)) <= used + ALLOWANCE]:
             yield max(cheap, key=clearance)

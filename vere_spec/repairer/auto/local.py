@@ -17,7 +17,8 @@ from vere_spec.repairer.auto.gauge import Emphasis, Gauge, sample_gauge
 from vere_spec.repairer.auto.hinge import HingeFitter
 from vere_spec.repairer.auto.margins import Margins, Points
 from vere_spec.repairer.auto.spare import Spare
-from vere_spec.repairer.task import Target, Task
+from vere_spec.repairer.goal import Target
+from vere_spec.repairer.task import Task
 
 SPARED = 1 / 3
 """The largest share of a layer that is taken."""
@@ -78,9 +79,9 @@ class LocalRepair:
         self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(share, emphasis, task.rng)
         self._spare = Spare(body, chain, damage.thinned(task.rng), task.rng)
         self._hinges = HingeFitter(len(gauge.x), task.rng)
-        patches = [self._patch(owner, target) for owner, target in enumerate(task.targets) if target.violated]
+        patches = [self._patch(owner, target) for owner, target in enumerate(task.goal.targets) if target.violated]
         self._costs = {patch.owner: [damage.cost_along(push) for push in patch.pushes] for patch in patches}
-        self._raised = dict.fromkeys(task.targets, 0.0)
+        self._raised = {target.region: 0.0 for target in task.goal.targets}
         """What each target's correction gives beyond what its points need."""
         self._layout = self._laid_out(patches)
 
@@ -135,7 +136,9 @@ class LocalRepair:
             if task.budget.spent or not all(target.violated and gap < np.inf for target, gap in gaps.items() if gap):
                 break
             for target, gap in gaps.items():
-                self._raised[target] = 1.3 * self._raised[target] + gap if gap else self._raised[target]
+                self._raised[target.region] = (
+                    1.3 * self._raised[target.region] + gap if gap else self._raised[target.region]
+                )
         return False
 
     def _patch(self, owner: int, target: Target) -> _Patch:
@@ -157,7 +160,7 @@ class LocalRepair:
         if len(self._chain) > 2 and shielded.any():
             faces = *patch.faces, int(shielded.argmax())
             yield [replace(each, faces=faces) if each is patch else each for each in patches]
-        x = self._task.targets[patch.owner].counterexamples[:512] / self._spreads
+        x = self._margins.goal.targets[patch.owner].counterexamples[:512] / self._spreads
         if pieces and len(x) > len(patch.centres):
             centres = kmeans(x, len(patch.centres) + 1, iter=2, rng=self._task.rng)[0] * self._spreads
             yield [replace(each, centres=centres) if each is patch else each for each in patches]
@@ -204,7 +207,7 @@ class LocalRepair:
                 for piece in range(len(patch.centres)):
                     if (own := (pieces == piece) & (heights > 0)).any():
                         a, b = self._hinges.fit(features, costs, loud[own], heights[own], distances)
-                        neuron, raised = next(unused), self._raised[self._task.targets[patch.owner]]
+                        neuron, raised = next(unused), self._raised[self._task.goal.targets[patch.owner].region]
                         heights = heights - np.maximum(loud @ a + b, 0)
                         harm += costs * np.maximum(features @ a.astype(features.dtype) + b + raised, 0) ** 2
                         weight[neuron], bias[neuron], outgoing[:, neuron] = a, b + raised, patch.pushes[number]
@@ -215,7 +218,7 @@ class LocalRepair:
 
     def _demands(self, patch: _Patch, network: Network) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """The number of each push, the points that need it, and how much of it."""
-        x = self._task.targets[patch.owner].points.astype(network.working_type)
+        x = self._margins.goal.targets[patch.owner].points.astype(network.working_type)
         points, z = Points(x, np.full(len(x), patch.owner)), network(x)
         clauses, rows = np.nonzero(self._margins.reached(points, z) < 1)
         if len(rows):

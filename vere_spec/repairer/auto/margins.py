@@ -9,7 +9,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.operators import Affine
-from vere_spec.repairer.task import Target
+from vere_spec.repairer.goal import Goal
 from vere_spec.spec.region import Condition
 
 
@@ -44,8 +44,10 @@ class Points:
 class Margins:
     """Each clause must be false at each point, through the atom that is nearest to false. `z` is the body's output."""
 
-    def __init__(self, targets: Sequence[Target], tail: Network | None) -> None:
-        self._targets, self._tail = targets, tail
+    def __init__(self, goal: Goal, tail: Network | None) -> None:
+        self.goal = goal
+        """`Auto` replaces it with the current one, for all its stages."""
+        self._tail, targets = tail, goal.targets
         self._conditions = list(dict.fromkeys(target.region.condition for target in targets))
         numbers = {condition: i for i, condition in enumerate(self._conditions)}
         self._condition_of = np.array([numbers[target.region.condition] for target in targets])
@@ -56,7 +58,7 @@ class Margins:
         return ((self._conditions[number], np.flatnonzero(numbers == number)) for number in np.unique(numbers))
 
     def _wanted(self, points: Points) -> np.ndarray:
-        return np.array([target.margin for target in self._targets])[points.owners]
+        return np.array([target.margin for target in self.goal.targets])[points.owners]
 
     def reached(self, points: Points, z: np.ndarray) -> np.ndarray:
         """[clauses, points]: the share of its margin that each point has; infinite for a clause that it lacks."""

@@ -19,8 +19,10 @@ from vere_spec.repairer.auto.metric import can_change
 from vere_spec.repairer.auto.settle import Settler
 from vere_spec.repairer.auto.shape import Shaper
 from vere_spec.repairer.auto.spare import relu_chain
-from vere_spec.repairer.task import Neuron, Proposal, Target, Task
+from vere_spec.repairer.goal import Goal, Target
+from vere_spec.repairer.task import Neuron, Proposal, Task
 from vere_spec.search.falsifier import FEW_INPUTS, operations
+from vere_spec.spec.region import Region
 
 CHEAP = 0.1
 """Beyond this share of an allowance, the output layer alone costs too much."""
@@ -66,7 +68,7 @@ class Auto:
         self._layers = [node for node in layers if task.options.layer in (None, task.network.layers.index(node) + 1)]
         if not self._layers:
             raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
-        self._margins, self._gauge = Margins(task.targets, tail), sample_gauge(task, self._original, tail)
+        self._margins, self._gauge = Margins(task.goal, tail), sample_gauge(task, self._original, tail)
         self._cheap = CHEAP if task.behaviour.rules or operations(self._original) < SMALL else CHEAP**0.5
         self._slack = task.behaviour.slack
         self._damage = self._gauge.damage(_share(None), {}, task.rng).thinned(task.rng)
@@ -76,21 +78,21 @@ class Auto:
         self._local_attempts, self._tolerated = LOCAL_ATTEMPTS[1], self._cheap
         """Beyond that damage a local correction is tried: again, if further weak points make the last one dearer."""
         self._local: LocalRepair | None = None
-        self._bounded: list[Target] = []
+        self._bounded: list[Region] = []
         self._lifts: list[Lift] = []
-        self._unlifted: Counter[Target] = Counter()
+        self._unlifted: Counter[Region] = Counter()
         """How often a proof stalled and no lift was found."""
         self._emphasis: Emphasis = {}
         self._attempts, self._unshaped = 0, self._original
 
-    def propose(self) -> Proposal | None:
-        task = self._task
-        for target in task.targets:
+    def propose(self, goal: Goal) -> Proposal | None:
+        task, self._margins.goal = self._task, goal
+        for target in goal.targets:
             if len(target.stubborn_boxes):
                 self._ease_proof(target)
         self._best = self._refitted(self._best.settler)
         self._plain = self._plain if self._best.is_local else self._best
-        hopeless = [target for target in task.targets if target.needs_bound]
+        hopeless = [target.region for target in goal.targets if target.needs_bound]
         if self._chain and not self._bounded and (self._best.used > self._tolerated or (hopeless and not self._local)):
             self._try_local()
         if hopeless:
@@ -98,11 +100,12 @@ class Auto:
         while self._attempts < len(ATTEMPTS) and self._worth_reshaping() and not task.budget.spent:
             self._best = _least(self._reshaped(), self._best)
         if not self._best.settler.satisfied:  # there may be room for a repair, but not for the margins
-            self._best = self._with_margins(task.targets, 1 / 32)
+            self._best = self._with_margins(self._margins.goal.targets, 1 / 32)
         if not self._best.settler.satisfied:
             return None
         network = task.network.with_layers_of(self._best.body, self._layers)
-        return Proposal(network, self._best.neurons, doubtful=self._best.used > self._slack)
+        margins = {target.region: target.margin for target in self._margins.goal.targets}
+        return Proposal(network, self._best.neurons, self._best.used > self._slack, margins)
 
     def _try_local(self) -> None:
         """Which neurons are spared varies with the sample, so a near miss is tried again, stressing what it missed."""
@@ -128,12 +131,12 @@ class Auto:
         assert local
         return replace(self._settled(self._settler(local.solve()), ()), is_local=True)
 
-    def _bound(self, targets: list[Target]) -> None:
+    def _bound(self, regions: list[Region]) -> None:
         """Make the bound itself reach the margin: by a stronger local correction, or else by training."""
-        self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *targets])), 0
+        self._bounded, self._attempts = list(dict.fromkeys([*self._bounded, *regions])), 0
         candidates = (
             [self._corrected(self._local)]
-            if self._local and self._local.raise_to_bound(self._bounded, self._cheap)
+            if self._local and self._local.raise_to_bound(self._bounded_targets(), self._cheap)
             else []
         )
         if not candidates or candidates[0].used > CLEARANCE:
@@ -141,23 +144,26 @@ class Auto:
             candidates.append(self._plain)
         self._best = _least(*candidates)
 
+    def _bounded_targets(self) -> list[Target]:
+        current = {target.region: target for target in self._margins.goal.targets}
+        return [current[region] for region in self._bounded]
+
     def _ease_proof(self, target: Target) -> None:
         """After a stall: a cheap lift if there is one. If the stalls go on, a wider margin if that costs little."""
         found = []
         if self._layers[-1] == self._original.layers[-1]:
             found = list(cheap_lifts(self._best.body, target, self._gauge, self._lifts))
         self._lifts += found
-        self._unlifted[target] += not found
-        if not found and self._unlifted[target] >= 2:
+        self._unlifted[target.region] += not found
+        if not found and self._unlifted[target.region] >= 2:
             wider = self._with_margins([target], WIDENING)
-            if wider.used <= min(CLEARANCE, 2 * self._best.used + 0.02 * self._unlifted[target]):
+            if wider.used <= min(CLEARANCE, 2 * self._best.used + 0.02 * self._unlifted[target.region]):
                 self._best = wider
             else:
-                target.margin /= WIDENING
+                self._margins.goal = self._margins.goal.updated([target])
 
     def _with_margins(self, targets: Sequence[Target], factor: float) -> _Candidate:
-        for target in targets:
-            target.margin *= factor
+        self._margins.goal = self._margins.goal.with_margins({t.region: t.margin * factor for t in targets})
         return self._refitted(self._settler(self._best.settler.base))
 
     def _refitted(self, settler: Settler) -> _Candidate:
@@ -184,11 +190,14 @@ class Auto:
     def _reshaped(self) -> _Candidate:
         """Attempts grow bolder: the most significant neurons, then all of them. Each stresses the worst figures."""
         budget, start, attempt = self._task.budget, self._plain, self._attempts
-        task = replace(self._task, budget=budget.capped(budget.seconds_left / 2))  # leave time for the proof
+        half = budget.capped(budget.seconds_left / 2)  # leave time for the proof
+        task = replace(self._task, goal=self._margins.goal, budget=half)
         self._attempts, (steps, stride) = attempt + 1, ATTEMPTS[attempt]
         if not attempt:
             self._unshaped = start.body
-            self._bounded = self._bounded or [t for t in task.targets if t.violated and len(t.region.free) > FEW_INPUTS]
+            self._bounded = self._bounded or [
+                t.region for t in task.goal.targets if t.violated and len(t.region.free) > FEW_INPUTS
+            ]
         self._emphasis = self._gauge.emphasised(self._emphasis, start.body)
         damage = self._gauge.damage(_share(start), self._emphasis, task.rng).thinned(task.rng)
 
@@ -196,7 +205,7 @@ class Auto:
         if self._bounded:
             from vere_spec.repairer.auto.certify import Certifier
 
-            certifier = Certifier(task, start.settler.base, self._layers, self._bounded, damage)
+            certifier = Certifier(task, start.settler.base, self._layers, self._bounded_targets(), damage)
             settler = self._settler(certifier.run(2 * steps))
         else:
             freed = every_neuron(self._original, self._layers)

@@ -33,7 +33,7 @@ class Settler:
         self._points = Points.of([np.zeros((0, base.inputs))], np.dtype(float))
         self._features = np.zeros((0, cut.top.inputs))
         self._active = np.zeros((2, 0), int)
-        self._seen = [0] * len(task.targets)
+        self._seen = [0] * len(task.goal.targets)
         self.satisfied = False
         """Whether the last solution met every demand."""
 
@@ -43,7 +43,7 @@ class Settler:
 
     def solve(self, lifts: list[Lift]) -> Network:
         """Takes in the points that the targets have gained since the last call."""
-        known = [target.points for target in self._task.targets]
+        known = [target.points for target in self._margins.goal.targets]
         self.add(Points.of([x[seen:] for x, seen in zip(known, self._seen, strict=True)], np.dtype(float)))
         self._seen = [len(x) for x in known]
         top = self._current(lifts)
@@ -66,6 +66,7 @@ class Settler:
 
     def _current(self, lifts: list[Lift]) -> Network:
         top = self._metric.moved(self._cut.top, self._step)
+        margins = {target.region: target.margin for target in self._margins.goal.targets}
         for lift in lifts:
-            top = lift.apply(top)
+            top = lift.apply(top, margins[lift.region])
         return top

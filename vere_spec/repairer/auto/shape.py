@@ -34,7 +34,7 @@ class Shaper:
         self._cut = Cut(body, freed)
         self._whole = task.network.with_layers_of(body, body.layers)
         self._damage = self._cut.damage(damage)
-        self._known = Points.of([target.points for target in task.targets], body.working_type)
+        self._known = Points.of([target.points for target in task.goal.targets], body.working_type)
         self._active = self._watched = self.found = self._known[np.arange(0)]
         """`found` gathers the points that were weak at some step."""
         self._features = self._cut.features(self._watched.x)
@@ -86,9 +86,9 @@ class Shaper:
         """Watch the points that bound the last step, and the weakest that sampling and a short attack find now."""
         task, rng, body = self._task, self._task.rng, self._cut.joined(top)
         count = affordable(body, 16 * BATCH, 16 * 64) // 16
-        shares = np.array([4.0 if target.violated else 1.0 for target in task.targets])
+        shares = np.array([4.0 if target.violated else 1.0 for target in task.goal.targets])
         counts = rng.multinomial(count, shares / shares.sum())
-        fresh = [sample(target.region, n, rng, faces=True) for target, n in zip(task.targets, counts, strict=True)]
+        fresh = [sample(target.region, n, rng, faces=True) for target, n in zip(task.goal.targets, counts, strict=True)]
         old = self._known + self.found
         pool = old[rng.permutation(len(old))[:count]] + Points.of(fresh, body.working_type)
         reached = self._margins.reached(pool, body(pool.x)).min(axis=0)
@@ -96,11 +96,11 @@ class Shaper:
         short = rng.permutation(order[third : max(2 * third, int((reached < 1).sum()))])
         starts = pool[np.concatenate([order[:third], short[:third]])] + self._active
 
-        attacked, network = [starts.x[:0]] * len(task.targets), self._cut.joined(top, self._whole)
+        attacked, network = [starts.x[:0]] * len(task.goal.targets), self._cut.joined(top, self._whole)
         for owner in np.argsort(-np.bincount(starts.owners))[:3]:
             x = rng.permutation(starts.x[starts.owners == owner])[: min(ROWS // 2, count // 8)]
             if len(x):
-                falsifier = Falsifier(network, task.targets[owner].region, rng, task.budget, -np.inf)
+                falsifier = Falsifier(network, task.goal.targets[owner].region, rng, task.budget, -np.inf)
                 attacked[owner] = falsifier.refine(x.astype(float), 5, 0.03)[0]
         found = Points.of(attacked, body.working_type)
         self.found, self._watched = self.found + found, found + starts

@@ -12,12 +12,14 @@ from vere_spec.metrics.baseline import Baseline
 from vere_spec.metrics.reading import lead
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
-from vere_spec.repairer.task import Neuron, Proposal, Target, Task
+from vere_spec.repairer.goal import Goal, Target
+from vere_spec.repairer.task import Neuron, Proposal, Task
 from vere_spec.repairer.vere.engine import INTERVALS, Demand, Engine, Keep, closeness
 from vere_spec.repairer.vere.intervals import ideal
 from vere_spec.repairer.vere.score import Margin
 from vere_spec.repairer.vere.site import Site
 from vere_spec.search.falsifier import affordable
+from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
 
 ROUNDS = 30
@@ -38,13 +40,13 @@ class Vere:
         self._task, self._site = task, _choose_site(task.network, task.options.layer)
         self._new_engine = partial(Engine, self._site, _keep(task), ideal, INTERVALS, task.rng)
         self._engine = self._new_engine()
-        self._seen: dict[Target, int] = {}
-        self._alike = Counter(target.violated for target in task.targets)
+        self._seen: dict[Region, int] = {}
+        self._alike = Counter(target.violated for target in task.goal.targets)
         self._failures = 0
 
-    def propose(self) -> Proposal | None:
+    def propose(self, goal: Goal) -> Proposal | None:
         task, engine, is_first = self._task, self._engine, not self._seen
-        demands = [self._demand(target) for target in task.targets]
+        demands = [self._demand(target) for target in goal.targets]
         if demands := [demand for demand in demands if len(demand.x)]:
             engine.add(demands)
         repaired = engine.run(ROUNDS, task.budget)
@@ -63,11 +65,11 @@ class Vere:
 
     def _demand(self, target: Target) -> Demand:
         """The points that the engine has not seen: at first with the counterexamples and a sample of the region."""
-        task, parts = self._task, [target.weak_points[self._seen.get(target, 0) :]]
-        if target not in self._seen:
+        task, parts = self._task, [target.weak_points[self._seen.get(target.region, 0) :]]
+        if target.region not in self._seen:
             count = -(-task.samples // self._alike[target.violated])
             parts += [target.counterexamples, sample(target.region, count, task.rng)]
-        self._seen[target] = len(target.weak_points)
+        self._seen[target.region] = len(target.weak_points)
         x = np.concatenate(parts)
         return Demand(x, Margin(target.region.condition, x), target.margin)
 

@@ -1,0 +1,56 @@
+"""What the outputs of a repaired network must be. A goal never changes: whoever learns more makes a new one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One region of a repaired or kept property, with the evidence gathered there.
+
+    Its `region` and its place in `Goal.targets` stay the same from round to round, so either can serve as a key.
+    """
+
+    region: Region
+    violated: bool
+    """Whether the original network violates it."""
+    margin: float
+    """What a proposal should reach at every point. The loop hands back points that have under half of it."""
+    counterexamples: np.ndarray
+    """[points, inputs]: violations of the original network, well spread."""
+    weak_points: np.ndarray
+    """[points, inputs]: where earlier proposals fell short, the newest last."""
+    stubborn_boxes: np.ndarray
+    """[boxes, 2, inputs]: where input splitting has just stalled."""
+    needs_bound: bool = False
+    """Set for one round when points have failed to pin the region down: its bound itself must reach the margin."""
+
+    @property
+    def points(self) -> np.ndarray:
+        return np.concatenate([self.counterexamples, self.weak_points])
+
+
+@dataclass(frozen=True, eq=False)
+class Goal:
+    targets: tuple[Target, ...] = ()
+
+    def targets_of(self, prop: Property) -> list[Target]:
+        regions = set(prop.regions)
+        return [target for target in self.targets if target.region in regions]
+
+    def updated(self, targets: Iterable[Target]) -> Goal:
+        """With each of `targets` in place of the one that has its region."""
+        newer = {target.region: target for target in targets}
+        return replace(self, targets=tuple(newer.get(target.region, target) for target in self.targets))
+
+    def with_margins(self, margins: Mapping[Region, float]) -> Goal:
+        return self.updated(
+            replace(each, margin=margins[each.region]) for each in self.targets if each.region in margins
+        )
