@@ -12,6 +12,7 @@ import onnx
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Rounding
 from vere_spec.network.storage import Stored
+from vere_spec.operators import Softmax
 
 TYPES = {"float16": np.float16, "float": np.float32, "double": np.float64}
 WIDTH = 10
@@ -25,9 +26,12 @@ def cell(operator: str, name: str) -> str:
     if kind is np.float16 and operator != "Softmax":
         x = np.resize(np.nan_to_num(np.arange(2**16, dtype=np.uint16).view(kind)), (2**16 // WIDTH + 1, WIDTH))
     x = x.astype(kind)
-    exact = model.network.nodes[-1].operator.forward(x.astype(np.longdouble))
+    last = model.network.last
+    exact = last(x.astype(np.longdouble))
     rounding = Rounding.of(model.network, "float")
-    allowed = rounding.softmax(WIDTH) if operator == "Softmax" else rounding.curve
+    allowed = (
+        Softmax.error(WIDTH, rounding.unit) if operator == "Softmax" else last.as_computed(rounding.unit, 0).error(0)
+    )
     return f"{np.abs(model.runtime(x) - exact).max() / rounding.unit:.1f} of {allowed / rounding.unit:.0f}"
 
 

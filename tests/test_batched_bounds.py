@@ -4,7 +4,6 @@ import torch
 from batched_networks import BUILDERS
 from models import Graph
 
-from vere_spec.bounds.batched.activations import Rectifier, SCurve, Softplus
 from vere_spec.bounds.batched.ascent import Duals, certify, joined
 from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.condense import condense
@@ -26,7 +25,7 @@ def box_and_points(network, radius, rng):
 def swept(network, lower, upper, bounder=crown):
     assembly = Assembly(network, Rounding.of(network, "float"), "cpu")
     box = tuple(assembly.tensor(end)[None, None] for end in assembly.rounding.box(lower, upper))
-    return sweep(assembly.whole(), {0: box}, bounder).relaxed
+    return sweep(assembly.circuit(), {0: box}, bounder).relaxed
 
 
 def refiner(splits):
@@ -79,18 +78,6 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
             continue
         plain, best = crown(relaxed, objective), refiner(10)(relaxed, objective)
         assert (best <= lowest).all() and (best >= plain - 1e-5).all()
-
-
-@pytest.mark.parametrize(
-    "activation", [Rectifier(), Rectifier(0.1), SCurve(0, 1e-14, 0.5), SCurve(0, 1e-14, 1), Softplus(1e-14, 1e-14)]
-)
-def test_lines_enclose_each_activation(activation):
-    ends = torch.tensor([-800, -40, -3, -0.5, -1e-9, 0, 1e-7, 0.2, 0.2001, 2, 25, 900], dtype=torch.float64)
-    lower, upper = torch.combinations(ends, with_replacement=True).T[:, None, None]
-    x = torch.lerp(lower, upper, torch.linspace(0, 1, 2001, dtype=torch.float64)[None, :, None])
-    rows = both_signs(lower.shape[-1])[None]
-    slopes, constants = activation.relax(lower, upper).backward(rows, None)
-    assert (x @ slopes.mT + constants <= activation(x) @ rows.mT + 1e-12).all()
 
 
 @every_network

@@ -6,7 +6,7 @@ import pytest
 import torch
 from campaign.graphs import STEPS, Graph, opsets
 from onnx import helper, numpy_helper
-from test_import import assert_same, examples
+from test_operators import assert_same, examples
 from torch import nn
 
 from vere_spec.network.model import Model

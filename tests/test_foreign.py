@@ -15,8 +15,8 @@ from properties import region, write_property
 
 import vere_spec
 from vere_spec.budget import Budget
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
+from vere_spec.operators import Unsupported
 from vere_spec.search import foreign
 from vere_spec.search.attacks import referee
 from vere_spec.search.decide import BRIEF_SECONDS, decide

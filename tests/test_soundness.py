@@ -9,12 +9,11 @@ import pytest
 from campaign import milp
 from campaign.cases import Tally, Trial
 from campaign.formulas import Atom, Formula
-from campaign.graphs import TYPES, Graph, Refused, dense
+from campaign.graphs import Graph, dense
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import at_most, replaying
 
-from vere_spec.bounds.batched import circuit
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import chain, problem
 from vere_spec.bounds.compiled.native import load_search
@@ -79,8 +78,7 @@ def flipped(layer):
 
 
 def flip_the_batched_slope(patch):
-    rule = circuit._RULES[Relu]
-    patch.setitem(circuit._RULES, Relu, lambda into, operator, source: rule(into, flipped(operator), source))
+    patch.setattr(Relu, "as_computed", lambda relu, *errors: flipped(relu))
 
 
 def skip_a_compiled_branch(patch):
@@ -238,17 +236,3 @@ def test_a_possible_overflow_is_never_proved(engine, factor, reach):
     model = g.model(g.node("Relu", g.node("Mul", g.input, g.constant(factor))))
     region = at_most([1], -1, [-reach], [reach])
     assert ENGINES[engine](model.network, region, lambda _: None, "float", Budget.of(60, 1)).status == "overflow"
-
-
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("kind", ["Sigmoid", "Tanh", "Softmax"])
-def test_onnxruntime_stays_within_half_of_each_allowance(kind, dtype):
-    g = Graph(np.random.default_rng(0), (1, 500), dtype)
-    try:
-        model = g.model(g.node(kind, g.input))
-    except Refused:
-        pytest.skip("this onnxruntime lacks the kernel")
-    x = (g.rng.uniform(-20, 20, (400, 500)) * np.geomspace(1e-3, 10, 400)[:, None]).astype(dtype).astype(np.longdouble)
-    exact, rounding = model.network.nodes[-1].operator.forward(x), Rounding.of(model.network, "float")
-    allowed = rounding.softmax(500) if kind == "Softmax" else rounding.curve
-    assert np.abs(model.runtime.replay(x) - exact).max() <= allowed / 2

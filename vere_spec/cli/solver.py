@@ -35,9 +35,9 @@ def _opsets() -> Iterable[int]:
 
 
 def _operators() -> Iterable[str]:
-    from vere_spec.network.importer import OPERATORS
+    from vere_spec.operators import RULES
 
-    return OPERATORS
+    return sorted(RULES)
 
 
 CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {

@@ -2,28 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from vere_spec.operators import Add, Affine, Operator, Weighted
+from vere_spec.operators import Add, Affine, Node, Operator, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
-
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    operator: Operator
-    inputs: tuple[int, ...]
-    size: int
-    name: str = ""
-    """The ONNX tensor that this node computes, or helps to compute."""
-    limits: tuple[float, float] = (-math.inf, math.inf)
-    """No entry lies outside these, whatever the rounding: a Relu, Clip, Min or Max only picks among its arguments."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +33,10 @@ class Network:
     @property
     def outputs(self) -> int:
         return self.nodes[-1].size
+
+    @property
+    def last(self) -> Operator:
+        return self.nodes[-1].operator
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
@@ -167,6 +159,17 @@ class Network:
         if any(i < node for later in self.nodes[node + 1 :] for i in later.inputs):
             return None
         return self._subgraph(list(range(node, len(self.nodes))))
+
+    def split_activation(self, after: int = -2) -> tuple[Network, Network | None]:
+        """The network in front of its last activation, and the rest; or itself and None where it cannot be cut there.
+
+        The rest starts at the first non-linear node behind the node `after`. By default it is the last node alone.
+        """
+        later = range(after % len(self.nodes) + 1, len(self.nodes))
+        end = next((i - 1 for i in later if not isinstance(self.nodes[i].operator, Affine)), None)
+        if end is None or self.nodes[end].size != self.outputs or (rest := self.tail(end)) is None:
+            return self, None
+        return self.head(end), rest
 
     def _subgraph(self, kept: list[int]) -> Network:
         position = {old: new for new, old in enumerate(kept)}

@@ -11,13 +11,13 @@ import onnx
 from vere_spec.errors import InputError
 from vere_spec.network import nnet
 from vere_spec.network.agreement import agrees
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import Rewrite, read_graph
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
+from vere_spec.operators import Unsupported
 
 DISAGREEMENT = "a graph that onnxruntime computes differently from our reading"
 

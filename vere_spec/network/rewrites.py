@@ -16,10 +16,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from vere_spec.network.builder import Activation, Call, Unsupported
 from vere_spec.network.graph import Network
-from vere_spec.network.importer import LAYOUT, Reading, Rewrite, read_graph
-from vere_spec.network.runtime import FLOAT_TYPES, Runtime, open_session, optimised_graph
+from vere_spec.network.importer import Reading, Rewrite, read_graph
+from vere_spec.network.runtime import Runtime, open_session, optimised_graph
+from vere_spec.operators.layout import LAYOUT
+from vere_spec.operators.table import FLOAT_TYPES, Call, Unsupported, Variable
 
 MAX_DROPPABLE = 6
 """Each subset of the nodes that may be dropped needs a proof of its own."""
@@ -68,7 +69,7 @@ def _is_nearly_identity(call: Call) -> bool:
     kind = call.proto.op_type
     if kind not in ("Add", "Sub", "Mul", "Div") or not call.depends_on_input:
         return False
-    constant = call.arguments[0 if kind in ("Add", "Mul") and isinstance(call.arguments[1], Activation) else 1]
+    constant = call.arguments[0 if kind in ("Add", "Mul") and isinstance(call.arguments[1], Variable) else 1]
     if not isinstance(constant, np.ndarray) or constant.dtype != np.float64 or constant.size != 1:
         return False
     if kind in ("Add", "Sub"):

@@ -20,10 +20,12 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.operators import Affine
+from vere_spec.operators.base import DOUBLE_UNIT
 
 Arithmetic = Literal["float", "real"]
 
-DOUBLE_UNIT = 2.0**-53
+NONLINEAR_ERROR = 16
+"""About how far a non-linear operator errs, in unit roundoffs. Proofs use each operator's own allowance instead."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +61,6 @@ class Rounding:
         """The error of an affine run, as a share of its magnitude."""
         return math.expm1(min(700, roundings * math.log1p(self.unit))) * (1 + self.own) + self.own
 
-    @property
-    def curve(self) -> float:
-        """The absolute error allowed to Sigmoid and Tanh."""
-        return 16 * (self.unit + DOUBLE_UNIT)
-
-    def softmax(self, size: int) -> float:
-        """The absolute error allowed to each output of a Softmax."""
-        return (size + 32) * (self.unit + DOUBLE_UNIT)
-
     def errors(self, network: Network, values: list[np.ndarray]) -> list[np.ndarray]:
         """About how far each node of a `trace` may err by itself; NaN if it may overflow. No proof rests on this."""
         errors, magnitudes = [np.zeros(())], [np.abs(values[0])]
@@ -76,7 +69,7 @@ class Rounding:
                 magnitude = node.operator.absolute(self.floor).forward(*(magnitudes[i] for i in node.inputs))
                 error = np.where(magnitude < self.ceiling, self.relative(node.operator.roundings) * magnitude, np.nan)
             else:
-                magnitude, error = np.abs(value), np.array(self.curve)
+                magnitude, error = np.abs(value), np.array(NONLINEAR_ERROR * (self.unit + DOUBLE_UNIT))
             errors.append(error)
             magnitudes.append(magnitude)
         return errors

@@ -14,7 +14,6 @@ import onnxruntime
 from vere_spec.errors import InputError
 from vere_spec.network.sizes import check_tensor_sizes
 
-FLOAT_TYPES = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 _VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
 
 

@@ -18,9 +18,9 @@ import onnx.version_converter
 import torch
 from torch import Tensor, nn
 
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
+from vere_spec.operators import Unsupported
 
 OPSETS = (13, 17)
 """The oldest and the newest opset that onnx2torch reads well."""

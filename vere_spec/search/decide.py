@@ -14,9 +14,9 @@ import numpy as np
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.graph import Network
 from vere_spec.network.model import DISAGREEMENT, Model
+from vere_spec.operators import Unsupported
 from vere_spec.search import foreign, splitting
 from vere_spec.search.attacks import always_violated, attack, attack_harder, referee
 from vere_spec.search.crosscheck import Replay

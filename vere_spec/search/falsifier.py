@@ -11,7 +11,6 @@ from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model, evaluate
 from vere_spec.network.runtime import Runtime
-from vere_spec.operators import Conv, Dense
 from vere_spec.search.proof import Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
@@ -30,9 +29,7 @@ def operations(function: Network | Runtime) -> float:
     """Roughly what one point costs, in multiply-adds."""
     if not isinstance(function, Network):
         return 1e6
-    nodes = function.nodes
-    products = (n.size * n.operator.weight[0].size for n in nodes if isinstance(n.operator, Dense | Conv))
-    return sum(products) + 20 * sum(node.size for node in nodes)
+    return sum(node.operator.cost(node.size) + 20 * node.size for node in function.nodes)
 
 
 def affordable(function: Network | Runtime, wanted: int, least: int = 16) -> int:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.model import Model
+from vere_spec.operators import Unsupported
 from vere_spec.search.proof import Proof, Referee
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region

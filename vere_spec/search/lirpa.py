@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from vere_spec.budget import Budget
-from vere_spec.network.builder import Unsupported
+from vere_spec.operators import Unsupported
 from vere_spec.search.conversion import Conversion, agrees, contained, tolerance
 
 TRUSTED = {

@@ -1,4 +1,4 @@
-"""Non-linear layers, entry by entry, and the lines that enclose each over an interval.
+"""An activation's enclosing lines, with the slopes and multipliers that alpha- and beta-CROWN optimise.
 
 A relaxation has one free number for each neuron and row, its *dual*. Every dual within `limits` gives a valid bound.
 The lines' own rounding is small beside `own` times the magnitudes that the next affine run is charged for.
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.linear import Span
+from vere_spec.operators import Activation, Relu
 
 
 def dot(rows: Tensor, vectors: Tensor) -> Tensor:
@@ -82,10 +83,11 @@ class Triangle(Relaxation):
     side: Tensor
     """-1 for an active neuron, 1 for an inactive one, else 0: `side * x <= 0`."""
     leak: Tensor
+    lower_slope: Tensor
 
     @cached_property
     def start(self) -> Tensor:
-        return (torch.where(self.upper > -self.lower, 1.0, self.leak) - self.slope) * self.unstable
+        return self.lower_slope - self.slope
 
     @property
     def limits(self) -> Span:
@@ -157,144 +159,14 @@ class Band(Relaxation):
         return torch.lerp(above, below, rows.sign().clamp_(min=0)), x - edge
 
 
-@dataclass(frozen=True)
-class Activation:
-    """A rising function."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def interval(self, lower: Tensor, upper: Tensor) -> Span:
-        return self(lower), self(upper)
-
-    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """Where tighter bounds would give a tighter relaxation."""
-        raise NotImplementedError
-
-    def offsets(self, slope: Tensor, lower: Tensor, upper: Tensor) -> Span:
-        """The range of `f(x) - slope * x` over the interval."""
-        raise NotImplementedError
-
-    def relax(self, lower: Tensor, upper: Tensor) -> Relaxation:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Rectifier(Activation):
-    leak: float = 0.0
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.leaky_relu(x, self.leak) if self.leak else x.relu()
-
-    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
-        return ~((lower >= 0) | (upper <= 0))
-
-    def offsets(self, slope: Tensor, lower: Tensor, upper: Tensor) -> Span:
-        """For a slope between the two of the function, and equal to the one in force if the neuron is stable."""
-        highest = torch.maximum(upper.clamp(min=0) * (1 - slope), lower.clamp(max=0) * (self.leak - slope))
-        return torch.zeros_like(highest), highest
-
-    def relax(self, lower: Tensor, upper: Tensor) -> Triangle:
-        unstable = self.is_unstable(lower, upper).to(lower.dtype)
-        active = (upper > 0).to(lower.dtype) - unstable
-        share = torch.addcmul(active, unstable, upper / ((upper - lower) * unstable + (1 - unstable)))
-        leak = lower.new_full((1, 1, 1), self.leak)
-        slope = torch.lerp(leak, torch.ones_like(leak), share) if self.leak else share
-        intercept = self.offsets(slope, lower, upper)[1]
-        return Triangle(lower, upper, slope, intercept, intercept, unstable, 1 - unstable - 2 * active, leak)
-
-
-@dataclass(frozen=True)
-class Curve(Activation):
-    """A smooth function, computed to within `error`. Slopes are chosen freely, and intercepts then made valid."""
-
-    error: float
-    own: float
-
-    def derivative(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def touching(self, slope: Tensor) -> Span:
-        """Where `f(x) - slope * x` has its local minimum, and its local maximum."""
-        raise NotImplementedError
-
-    def slopes(self, lower: Tensor, upper: Tensor) -> Span:
-        """Of the lines below and above that are closest at the interval's middle."""
-        raise NotImplementedError
-
-    def _error(self, value: Tensor) -> Tensor:
-        return self.error + self.own * value.abs()
-
-    def _secant(self, lower: Tensor, upper: Tensor) -> Tensor:
-        wide = upper - lower > 1e-6
-        return torch.where(wide, (self(upper) - self(lower)) / (upper - lower).clamp(min=1e-6), self.derivative(lower))
-
-    def interval(self, lower: Tensor, upper: Tensor) -> Span:
-        low, high = self(lower), self(upper)
-        return low - self._error(low), high + self._error(high)
-
-    def is_unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
-        return ~(self(upper) - self(lower) <= self.error)
-
-    def _extreme(self, slope: Tensor, lower: Tensor, upper: Tensor, highest: bool) -> Tensor:
-        inner = self.touching(slope.detach())[highest].clamp(lower, upper)
-        x = torch.stack([lower, upper, inner])
-        value, line = self(x), slope * x
-        error = self._error(value) + self.own * line.abs()
-        return (value - line + error).amax(0) if highest else (value - line - error).amin(0)
-
-    def offsets(self, slope: Tensor, lower: Tensor, upper: Tensor) -> Span:
-        return self._extreme(slope, lower, upper, False), self._extreme(slope, lower, upper, True)
-
-    def relax(self, lower: Tensor, upper: Tensor) -> Band:
-        below, above = self.slopes(lower.detach(), upper.detach())
-        bottom, top = self._extreme(below, lower, upper, False), self._extreme(above, lower, upper, True)
-        middle = (lower + upper) / 2
-        gap = (above - below) * middle + top - bottom - 4 * self._error(1 + middle.abs())
-        return Band(lower, upper, above, top, gap.clamp(min=0), below, bottom)
-
-
-@dataclass(frozen=True)
-class SCurve(Curve):
-    """`scale * tanh(scale * x) + 1 - scale`: Tanh for a scale of 1 and Sigmoid for 1/2."""
-
-    scale: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.tanh() if self.scale == 1 else x.sigmoid()
-
-    def derivative(self, x: Tensor) -> Tensor:
-        share = (-2 * self.scale * x.abs()).sigmoid()
-        return 4 * self.scale**2 * share * (1 - share)
-
-    def touching(self, slope: Tensor) -> Span:
-        ratio = (slope / self.scale**2).clamp(0, 1)
-        distance = ((1 + (1 - ratio).sqrt()) / ratio.sqrt()).log() / self.scale
-        return -distance, distance
-
-    def slopes(self, lower: Tensor, upper: Tensor) -> Span:
-        return self._lower_slope(lower, upper), self._lower_slope(-upper, -lower)
-
-    def _lower_slope(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """The convex envelope follows the curve up to `start`, and then runs straight to the upper end."""
-        start = lower
-        for _ in range(2):
-            start = self.touching(self._secant(start, upper))[0].clamp(lower, upper)
-        middle = (lower + upper) / 2
-        return torch.where(middle < start, self.derivative(middle), self._secant(start, upper))
-
-
-@dataclass(frozen=True)
-class Softplus(Curve):
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.logaddexp(x, torch.zeros_like(x))
-
-    def derivative(self, x: Tensor) -> Tensor:
-        return x.sigmoid()
-
-    def touching(self, slope: Tensor) -> Span:
-        point = slope.clamp(0, 1).logit()
-        return point, point
-
-    def slopes(self, lower: Tensor, upper: Tensor) -> Span:
-        return self.derivative((lower + upper) / 2), self._secant(lower, upper)
+def relax(activation: Activation, lower: Tensor, upper: Tensor) -> Relaxation:
+    """Only a ReLU's lower slope is optimised. Any other activation keeps the lines that it gives."""
+    below, bottom, above, top = activation.lines(lower, upper)
+    if isinstance(activation, Relu):
+        unstable = activation.is_unstable(lower, upper).to(lower.dtype)
+        side = torch.add(unstable + 1, upper > 0, alpha=-2)
+        leak = lower.new_full((1, 1, 1), activation.leak)
+        return Triangle(lower, upper, above, top, top, unstable, side, leak, below)
+    middle = (lower + upper) / 2
+    gap = (above - below) * middle + top - bottom - 4 * activation.error(1 + middle.abs())
+    return Band(lower, upper, above, top, gap.clamp(min=0), below, bottom)

@@ -8,17 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec import operators
-from vere_spec.bounds.batched.activations import Activation, Rectifier, SCurve, Softplus
 from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Activation, Affine, Conv, Relu
 
 Overrides = Mapping[int, tuple[Tensor, Tensor]]
 """A weight and a bias, shaped like the operator's own, for some of a network's nodes."""
@@ -103,34 +101,31 @@ class Circuit:
 
 
 class Assembly:
-    """A circuit being built from a network. A final Softmax is left for the caller to add."""
+    """A circuit being built: the `Assembler` to which each operator of a network adds its steps."""
 
     def __init__(
         self, network: Network, rounding: Rounding, device: torch.device | str, overrides: Overrides | None = None
     ) -> None:
         self.rounding, self.device = rounding, device
         self.steps = [Step(Linear(), (), network.inputs, network.roundings[0])]
-        self.has_softmax = isinstance(network.nodes[-1].operator, operators.Softmax)
         uses = Counter(i for node in network.nodes for i in node.inputs)
         places = [0]
 
         def settled(node: int) -> int:
             return self.settle(places[node], network.roundings[node], shared=uses[node] > 1)
 
-        for i, node in enumerate(network.nodes[1 : len(network.nodes) - self.has_softmax], 1):
-            operator, rule = node.operator, _RULES[type(node.operator)]
-            if not isinstance(operator, operators.Affine):
-                places.append(rule(self, operator, settled(node.inputs[0])))
-                continue
-            inputs = tuple(places[j] for j in node.inputs)
-            if isinstance(operator, operators.Weighted):
-                parameters = (overrides or {}).get(i, (operator.weight, operator.bias))
-                layer = rule(operator, *map(self.tensor, parameters))
+        for i, node in enumerate(network.nodes[1:], 1):
+            operator = node.operator
+            if overrides and i in overrides:
+                weight, bias = overrides[i]
+                operator = replace(network.weighted(i), weight=weight, bias=bias)  # type: ignore[arg-type]
+            if isinstance(operator, Affine):
+                places.append(operator.assemble(self, *(places[j] for j in node.inputs)))
+                self.steps[places[i]] = replace(self.steps[places[i]], roundings=network.roundings[i])
             else:
-                layer = rule(self, operator, sum(self.steps[j].size for j in inputs))
-            places.append(self.add(Step(layer, inputs, node.size, network.roundings[i])))
-        self.output = settled(network.nodes[-1].inputs[0] if self.has_softmax else len(places) - 1)
-        """The step that holds the outputs, or the logits."""
+                places.append(operator.assemble(self, *map(settled, node.inputs)))
+        self.output = places[-1] if self.steps[places[-1]].settles else settled(len(places) - 1)
+        """The step that holds the network's outputs."""
 
     def tensor(self, values: np.ndarray | Tensor) -> Tensor:
         source = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64, order="C"))
@@ -151,20 +146,36 @@ class Assembly:
         self.steps[source] = replace(step, roundings=roundings, settles=True)
         return source
 
-    def activate(self, activation: Activation, source: int) -> int:
-        return self.add(Step(activation, (source,), self.steps[source].size))
+    def size(self, source: int) -> int:
+        return self.steps[source].size
 
-    def gathering(self, index: np.ndarray, size: int) -> Gather:
-        """Index -1 gives zero."""
-        return Gather(torch.tensor(np.where(index < 0, size, index).ravel(), dtype=torch.int64, device=self.device))
+    def activate(self, activation: Activation, source: int) -> int:
+        computed = activation.as_computed(self.rounding.unit, self.rounding.own)
+        return self.add(Step(computed, (source,), self.size(source)))
+
+    def matrix(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int:
+        return self.add(Step(Matrix(weights=(self.tensor(weight),), bias=self.tensor(bias)), (source,), len(bias)))
+
+    def diagonal(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int:
+        return self.add(Step(Diagonal(weights=(self.tensor(weight),), bias=self.tensor(bias)), (source,), len(bias)))
+
+    def convolution(self, layer: Conv, source: int) -> int:
+        windows = torch.from_numpy(layer.windows.ravel() + 1).to(self.device)
+        bias = self.tensor(layer.bias).repeat_interleave(math.prod(layer.output_shape[1:]))
+        linear = Convolution(layer, windows, weights=(self.tensor(layer.weight),), bias=bias)
+        return self.add(Step(linear, (source,), len(bias)))
 
     def gather(self, index: np.ndarray, *sources: int) -> int:
-        layer = self.gathering(index, sum(self.steps[i].size for i in sources))
-        return self.add(Step(layer, sources, index.size))
+        """Entries of the sources laid end to end. Index -1 gives zero."""
+        places = np.where(index < 0, sum(map(self.size, sources)), index).ravel()
+        return self.add(Step(Gather(torch.tensor(places, dtype=torch.int64, device=self.device)), sources, index.size))
+
+    def total(self, *sources: int) -> int:
+        return self.add(Step(Linear(), sources, self.size(sources[0])))
 
     def difference(self, first: int, second: int) -> int:
         ones = self.tensor(np.ones(1))
-        return self.add(Step(Diagonal(weights=(ones, -ones)), (first, second), self.steps[first].size, settles=True))
+        return self.add(Step(Diagonal(weights=(ones, -ones)), (first, second), self.size(first), settles=True))
 
     def tournament(self, source: int, index: np.ndarray, activation: Activation) -> int:
         """Reduce each column of `source[index]` in pairs by `a + activation(b - a)`."""
@@ -173,54 +184,11 @@ class Assembly:
             pairs = len(index) // 2
             first, second = (self.gather(index[k : 2 * pairs : 2], *sources) for k in (0, 1))
             excess = self.activate(activation, self.difference(second, first))
-            size = self.steps[first].size
-            exact = isinstance(activation, Rectifier)
-            join = Step(Larger(), (first, excess, second), size) if exact else Step(Linear(), (first, excess), size)
-            winners, bye = self.add(join), index[2 * pairs :]
+            if isinstance(activation, Relu):
+                winners = self.add(Step(Larger(), (first, excess, second), self.size(first)))
+            else:
+                winners = self.total(first, excess)
+            bye = index[2 * pairs :]
             sources = (winners, self.gather(bye, *sources)) if len(bye) else (winners,)
-            index = np.arange(size + bye.size).reshape(-1, index.shape[1])
+            index = np.arange(self.size(winners) + bye.size).reshape(-1, index.shape[1])
         return self.gather(index, *sources)
-
-    def probabilities(self, classes: np.ndarray) -> int:
-        """Some outputs of the final Softmax, each the Sigmoid of its logit less the log-sum-exp of the others."""
-        size, own = self.steps[self.output].size, self.rounding.own
-        if size == 1:
-            one = Diagonal(weights=(self.tensor(np.zeros(1)),), bias=self.tensor(np.ones(1)))
-            error = self.tensor(np.array([self.rounding.softmax(size)]))
-            return self.add(Step(one, (self.output,), 1, settles=True, error=error))
-        others = (classes + np.arange(1, size)[:, None]) % size
-        rest = self.tournament(self.output, others, Softplus(own, own))
-        odds = self.difference(self.gather(classes, self.output), rest)
-        return self.settle(self.activate(SCurve(self.rounding.softmax(size), own, 0.5), odds), 0)
-
-    def whole(self) -> Circuit:
-        """The circuit that ends in the network's outputs."""
-        if self.has_softmax:
-            self.probabilities(np.arange(self.steps[self.output].size))
-        return self.circuit()
-
-
-def _convolution(operator: operators.Conv, weight: Tensor, bias: Tensor) -> Linear:
-    windows = torch.from_numpy(operator.windows.ravel() + 1).to(weight.device)
-    bias = bias.repeat_interleave(math.prod(operator.output_shape[1:]))
-    return Convolution(operator, windows, weights=(weight,), bias=bias)
-
-
-def _s_curve(scale: float) -> Callable[[Assembly, Any, int], int]:
-    return lambda into, _, source: into.activate(SCurve(into.rounding.curve, into.rounding.own, scale), source)
-
-
-_RULES: dict[type, Callable[[Any, Any, Any], Any]] = {
-    # Weighted operators give a layer for a weight and a bias.
-    operators.Dense: lambda _, weight, bias: Matrix(weights=(weight,), bias=bias),
-    operators.Scale: lambda _, weight, bias: Diagonal(weights=(weight,), bias=bias),
-    operators.Conv: _convolution,
-    # Other affine operators give a layer for their inputs' total size.
-    operators.Select: lambda into, operator, size: into.gathering(operator.index, size),
-    operators.Add: lambda into, operator, size: Linear(),
-    # The rest add their steps after a settled one.
-    operators.Relu: lambda into, operator, source: into.activate(Rectifier(float(operator.leak)), source),
-    operators.Sigmoid: _s_curve(0.5),
-    operators.Tanh: _s_curve(1.0),
-    operators.Max: lambda into, operator, source: into.tournament(source, operator.index, Rectifier()),
-}

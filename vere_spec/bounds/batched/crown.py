@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Relaxation, dot
+from vere_spec.bounds.batched.activations import Relaxation, dot, relax
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.linear import Span
 
@@ -68,7 +68,7 @@ class Relaxed:
 
     def within(self, spans: Mapping[int, Span]) -> Relaxed:
         """With narrower bounds on the inputs of the first activations, and without the later ones."""
-        relaxations = {i: self.circuit.activations[i].relax(*span) for i, span in spans.items()}
+        relaxations = {i: relax(self.circuit.activations[i], *span) for i, span in spans.items()}
         return Relaxed(self.circuit, self.lower, self.upper, relaxations, self.errors)
 
     @cached_property
@@ -161,7 +161,7 @@ def sweep(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) 
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
             if bounder and relaxed.relaxations:
                 span = tighten(relaxed, step.inputs[0], span, activation.is_unstable(*span), bounder)
-            relaxed.relaxations[i] = activation.relax(*span)
+            relaxed.relaxations[i] = relax(activation, *span)
             span = activation.interval(*span)
             magnitude = _magnitude(span, rounding.floor)
         else:

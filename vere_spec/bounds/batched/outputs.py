@@ -14,9 +14,10 @@ from vere_spec.network.rounding import Arithmetic, Rounding
 
 def forward(network: Network, x: Tensor, overrides: Overrides | None = None) -> Tensor:
     """[points, outputs], differentiable in `x` and `overrides`. In float32 for float32 `x`, else in float64."""
-    assembly = Assembly(network, Rounding.of(network, "real"), x.device, overrides)
-    y = assembly.circuit().single(x) if x.dtype == torch.float32 else assembly.circuit()(x.double())
-    return y.softmax(-1) if assembly.has_softmax else y
+    body = network.split_activation()[0] if network.last.keeps_order else network  # a Softmax's steps cost far more
+    circuit = Assembly(body, Rounding.of(network, "real"), x.device, overrides).circuit()
+    y = circuit.single(x) if x.dtype == torch.float32 else circuit(x.double())
+    return y if body is network else network.last(y)
 
 
 def lower_bounds(
@@ -33,7 +34,7 @@ def lower_bounds(
     the hidden neurons' bounds. A box in which the model may overflow gets minus infinity.
     """
     assembly = Assembly(network, Rounding.of(network, arithmetic), lower.device, overrides)
-    circuit, box = assembly.whole(), _box(assembly, lower.numpy(force=True), upper.numpy(force=True))
+    circuit, box = assembly.circuit(), _box(assembly, lower.numpy(force=True), upper.numpy(force=True))
     relaxed, _, in_range = sweep(circuit, {0: box}, crown)
     objective = Objective({circuit.last: assembly.tensor(rows).reshape(-1, *rows.shape[-2:])})
     return torch.where(in_range[:, None], crown(relaxed, objective), -torch.inf)
@@ -44,7 +45,7 @@ def output_bounds(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on each output over one box: the better of CROWN's and the interval's. Infinite if it may overflow."""
     assembly = Assembly(network, Rounding.of(network, arithmetic), "cpu")
-    circuit = assembly.whole()
+    circuit = assembly.circuit()
     relaxed, span, in_range = sweep(circuit, {0: _box(assembly, lower[None], upper[None])}, bounder)
     if not in_range.all():
         return np.full(network.outputs, -np.inf), np.full(network.outputs, np.inf)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vere_spec.network.graph import Network, Node
+from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
-from vere_spec.operators import Affine, Dense, Relu, Scale, Select, Weighted
+from vere_spec.operators import Affine, Dense, Node, Relu, Scale, Select, Weighted
 from vere_spec.spec.region import Region
 
 
@@ -67,8 +67,7 @@ def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.
     """
     nodes = network.nodes
     ends = [i for i, node in enumerate(nodes) if isinstance(node.operator, Relu)]
-    last = nodes[-1].operator
-    ends += [] if isinstance(last, Relu) and not last.leak else [len(nodes)]
+    ends += [] if isinstance(network.last, Relu) and not network.last.leak else [len(nodes)]
     layers, start = [], 0
     for end in ends:
         run = nodes[start + 1 : end]

@@ -9,10 +9,10 @@ import onnx
 from onnx import helper
 
 from vere_spec.errors import InputError
-from vere_spec.network.builder import Unsupported
 from vere_spec.network.importer import import_graph
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
+from vere_spec.operators import Unsupported
 from vere_spec.repairer.vere.site import Site
 
 _DENSE = ("Gemm", "MatMul")

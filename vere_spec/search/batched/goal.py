@@ -18,6 +18,7 @@ from vere_spec.bounds.batched.linear import Matrix, Span
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Softmax
 from vere_spec.search.proof import Settings
 from vere_spec.spec.region import Condition, Region
 
@@ -56,15 +57,16 @@ class Goal:
     @classmethod
     def of(cls, network: Network, region: Region, settings: Settings, bounder: Bounder) -> Goal:
         rounding, condition = Rounding.of(network, settings.arithmetic), region.condition
-        assembly = Assembly(network, rounding, settings.device)
+        has_softmax = isinstance(network.last, Softmax)
+        assembly = Assembly(network.split_activation()[0] if has_softmax else network, rounding, settings.device)
         blocks, ties = {assembly.output: condition.on_outputs}, np.zeros_like(condition.offset)
-        if assembly.has_softmax:
+        if has_softmax:
             least = cache(lambda: _least_probabilities(network, region, bounder))
             condition, ties = _on_logits(condition, least, rounding)
             on_probabilities, on_logits = np.split(condition.on_outputs, 2, axis=1)
             blocks = {assembly.output: on_logits}
             if len(named := np.flatnonzero(on_probabilities.any(axis=0))):
-                blocks[assembly.probabilities(named)] = on_probabilities[:, named]
+                blocks[Softmax().assemble(assembly, assembly.output, classes=named)] = on_probabilities[:, named]
 
         atoms, limits = len(condition.offset), len(region.limits)
         blocks = {i: np.pad(block, [(0, limits), (0, 0)]) for i, block in blocks.items()}
@@ -86,7 +88,7 @@ class Goal:
 
 def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:
     """[outputs]: lower bounds on the exact Softmax of the computed logits. Halving covers our own rounding."""
-    logits = network.head(network.nodes[-1].inputs[0])
+    logits = network.split_activation()[0]
     lower, upper = output_bounds(logits, region.lower, region.upper, "float", bounder)
     return np.exp(lower - np.logaddexp.reduce(upper)) / 2
 
@@ -107,7 +109,7 @@ def _on_logits(
     `z[j] - log(1 - 2 * error / q)`. Where no useful `q` is known, an extra clause covers the case of a tiny `p[i]`.
     """
     size, pairs = condition.on_outputs.shape[1], _comparisons(condition)
-    error = rounding.softmax(size) if rounding.unit else 0.0
+    error = Softmax.error(size, rounding.unit) if rounding.unit else 0.0
     tiny = 2 * math.sqrt(error)
     rows, offsets = list(np.pad(condition.on_outputs, [(0, 0), (0, size)])), list(condition.offset)
     ties = [0.0] * len(rows)

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Curve, dot
+from vere_spec.bounds.batched.activations import dot
 from vere_spec.bounds.batched.ascent import Ascent, Duals, ascend, certify, coefficients, joined
 from vere_spec.bounds.batched.choice import choose_input, choose_neuron
 from vere_spec.bounds.batched.condense import Condensed
@@ -229,7 +229,7 @@ class InputSearch(Search):
 
     def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
         neuron, cuts = super()._choose(exact, rough, trace, unstable)
-        smooth = any(isinstance(activation, Curve) for activation in self.circuit.activations.values())
+        smooth = not all(activation.is_piecewise_linear for activation in self.circuit.activations.values())
         many = unstable[:, 0].sum(-1) > (0 if smooth else FEW_NEURONS)
         index = torch.where(many, choose_input(rough, trace, self._free), exact.centre.shape[-1] + neuron)
         return index, torch.cat([exact.centre, cuts], -1)

@@ -1,0 +1,159 @@
+"""Functions of one entry at a time, and the lines that enclose them over an interval.
+
+Each is written once for NumPy arrays and torch tensors, and is differentiable in torch. The relaxations are those of
+CROWN (Zhang et al., NeurIPS 2018).
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from vere_spec.operators.base import DOUBLE_UNIT, Assembler, Operator
+
+Array = Any
+"""A NumPy array or a torch tensor."""
+
+SHORTEST_CHORD = 1e-6
+"""Over a shorter interval a chord's slope would be mostly rounding, so the tangent's is taken."""
+
+
+def library(x: Array) -> Any:
+    """NumPy or torch, whichever `x` belongs to. Whoever passes a tensor has imported torch."""
+    return np if isinstance(x, np.ndarray | np.generic) else sys.modules["torch"]
+
+
+def detached(x: Array) -> Array:
+    return x if library(x) is np else x.detach()
+
+
+class Lines(NamedTuple):
+    """`lower_slope * x + lower_offset <= f(x) <= upper_slope * x + upper_offset`. A ReLU's `lower_offset` is 0.0."""
+
+    lower_slope: Array
+    lower_offset: Array
+    upper_slope: Array
+    upper_offset: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Operator):
+    saturates = False
+    """Whether it levels off on both sides, so that only inputs near zero matter."""
+
+    def assemble(self, into: Assembler, *sources: int) -> int:
+        return into.activate(self, *sources)
+
+    def as_computed(self, unit: float, own: float) -> Self:
+        """A copy whose bounds also hold for a runtime with this unit roundoff, and allow for our `own` rounding."""
+        return self
+
+    def error(self, value: Array) -> Array:
+        """What the bounds allow for rounding, where the function has this value."""
+        return 0.0
+
+    def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        raise self.lacks("interval")
+
+    def is_unstable(self, lower: Array, upper: Array) -> Array:
+        """Where tighter bounds would give a tighter relaxation."""
+        raise self.lacks("test for unstable neurons")
+
+    def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """The range of `f(x) - slope * x` over the interval."""
+        raise self.lacks("offsets")
+
+    def lines(self, lower: Array, upper: Array) -> Lines:
+        """Lines that are close to the function at the interval's middle."""
+        raise self.lacks("relaxation")
+
+    def parallel_lines(self, lower: Array, upper: Array) -> Lines:
+        """Lines with the chord's slope. They are looser than `lines`, but a zonotope needs one slope."""
+        raise self.lacks("parallel relaxation")
+
+
+@dataclass(frozen=True, eq=False)
+class Curve(Activation):
+    """A continuous function that need not be monotone. Slopes are chosen freely, and offsets then made valid.
+
+    A subclass gives `__call__`, `derivative`, `touching` and `allowance`. Soundness rests on all but `derivative`.
+    """
+
+    absolute_error: float = field(default=0.0, kw_only=True)
+    relative_error: float = field(default=0.0, kw_only=True)
+    """Of our own float64 arithmetic."""
+
+    def derivative(self, x: Array) -> Array:
+        raise self.lacks("derivative")
+
+    def touching(self, slope: Array, lower: Array, upper: Array) -> Sequence[Array]:
+        """Where `f(x) - slope * x` may be least or greatest, other than at the interval's ends.
+
+        These are the points where the curve has that slope, and its kinks. Further points do no harm.
+        """
+        raise self.lacks("touching points")
+
+    @property
+    def allowance(self) -> float:
+        """The absolute error allowed to a runtime, in unit roundoffs. docs/guarantees.md has the measurements."""
+        raise self.lacks("rounding allowance")
+
+    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """Of the lines below and above. A curve that knows where it is convex can do better than the chord."""
+        slope = self.chord_slope(lower, upper)
+        return slope, slope
+
+    def chord_slope(self, lower: Array, upper: Array) -> Array:
+        width = upper - lower
+        secant = (self(upper) - self(lower)) / width.clip(min=SHORTEST_CHORD)
+        return library(width).where(width > SHORTEST_CHORD, secant, self.derivative(lower))
+
+    def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (gradient * self.derivative(x[0]),)
+
+    def as_computed(self, unit: float, own: float) -> Self:
+        return replace(self, absolute_error=self.allowance * (unit + DOUBLE_UNIT), relative_error=own)
+
+    def error(self, value: Array) -> Array:
+        return self.absolute_error + self.relative_error * abs(value)
+
+    @np.errstate(all="ignore")  # a slope that the curve never has touches it at infinity
+    def _candidates(self, slope: Array, lower: Array, upper: Array) -> Array:
+        """[candidates, ...]: the interval's ends, and the touching points moved into it."""
+        inner = self.touching(detached(slope), detached(lower), detached(upper))
+        return library(lower).stack([lower, upper, *(point.clip(lower, upper) for point in inner)])
+
+    def _range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        if self.is_increasing:
+            return self(lower), self(upper)
+        xp = library(lower)
+        values = self(self._candidates(xp.zeros_like(lower), lower, upper))
+        return xp.amin(values, 0), xp.amax(values, 0)
+
+    def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        low, high = self._range(lower, upper)
+        return low - self.error(low), high + self.error(high)
+
+    def is_unstable(self, lower: Array, upper: Array) -> Array:
+        low, high = self._range(lower, upper)
+        return ~(high - low <= self.absolute_error)
+
+    def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        xp, x = library(lower), self._candidates(slope, lower, upper)
+        value, line = self(x), slope * x
+        gaps, error = value - line, self.error(value) + self.relative_error * abs(line)
+        return xp.amin(gaps - error, 0), xp.amax(gaps + error, 0)
+
+    def lines(self, lower: Array, upper: Array) -> Lines:
+        below, above = self.slopes(detached(lower), detached(upper))
+        low, high = self.offsets(below, lower, upper)[0], self.offsets(above, lower, upper)[1]
+        return Lines(below, low, above, high)
+
+    def parallel_lines(self, lower: Array, upper: Array) -> Lines:
+        slope = self.chord_slope(detached(lower), detached(upper))
+        low, high = self.offsets(slope, lower, upper)
+        return Lines(slope, low, slope, high)

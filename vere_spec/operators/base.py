@@ -1,0 +1,156 @@
+"""What every operator can be asked. All work on rows of flat vectors: [points, size]."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from vere_spec.operators.activation import Activation, Array
+    from vere_spec.operators.layers import Conv
+
+DOUBLE_UNIT = 2.0**-53
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a weight or bias is stored in the ONNX graph: `parameter = scale * tensor`, up to layout."""
+
+    node: int
+    position: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    transposed: bool = False
+    scale: float = 1.0
+
+    def tensor(self, parameter: np.ndarray) -> np.ndarray:
+        rows = parameter.reshape(len(parameter), -1) / self.scale
+        return (rows.T if self.transposed else rows).astype(self.dtype).reshape(self.shape)
+
+    def rounded(self, parameter: np.ndarray) -> np.ndarray:
+        """The nearest value that the file can hold."""
+        return (parameter / self.scale).astype(self.dtype).astype(np.float64) * self.scale
+
+
+class Assembler(Protocol):
+    """The steps from which the batched engine builds an operator. Each takes and returns the numbers of steps."""
+
+    def size(self, source: int) -> int: ...
+    def matrix(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int: ...
+    def diagonal(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int: ...
+    def convolution(self, layer: Conv, source: int) -> int: ...
+    def gather(self, index: np.ndarray, *sources: int) -> int: ...
+    def total(self, *sources: int) -> int: ...
+    def difference(self, first: int, second: int) -> int: ...
+    def activate(self, activation: Activation, source: int) -> int: ...
+    def tournament(self, source: int, index: np.ndarray, activation: Activation) -> int: ...
+    def settle(self, source: int, roundings: int) -> int: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A fact that an operator does not state is false, and a method that it lacks fails with its name."""
+
+    is_piecewise_linear = False
+    is_increasing = False
+    """It works entry by entry and never falls, so `inverse` turns a limit on an output into one on its input."""
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether, over the reals, one output exceeds another exactly where its input exceeds the other's."""
+        return False
+
+    def forward(self, *x: np.ndarray) -> np.ndarray:
+        return self(x[0])
+
+    def __call__(self, x: Array) -> Array:
+        """An activation's outputs, in NumPy or in torch."""
+        raise self.lacks("evaluation")
+
+    def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The gradient at each input, given the gradient at the output `y`."""
+        raise self.lacks("gradient")
+
+    def inverse(self, y: np.ndarray) -> np.ndarray:
+        """Infinite beyond the function's range."""
+        raise self.lacks("inverse")
+
+    def assemble(self, into: Assembler, *sources: int) -> int:
+        """Add the steps that bound this operator, and return the one that holds its outputs."""
+        raise self.lacks("bounds")
+
+    def cost(self, size: int) -> int:
+        """The multiply-adds for `size` outputs, beyond the few that any operator spends on each."""
+        return 0
+
+    def with_least_slope(self, slope: float) -> Operator:
+        """A stand-in for `backward` that has this slope where the operator is flat, if there is one."""
+        return self
+
+    def astype(self, dtype: np.dtype) -> Self:
+        return self
+
+    def lacks(self, fact: str) -> NotImplementedError:
+        return NotImplementedError(f"the operator {type(self).__name__} defines no {fact}")
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Operator):
+    roundings: int = field(default=0, kw_only=True)
+    """How many roundings one term can meet on its way to the result."""
+    is_piecewise_linear = True
+
+    def absolute(self, floor: float) -> Self:
+        """The same map with `|p| + floor` for each parameter `p`: it bounds every partial result."""
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Affine):
+    weight: np.ndarray
+    bias: np.ndarray
+    weight_slot: Slot | None = field(default=None, kw_only=True)
+    """None where the file holds no such tensor, so that a repair cannot change it."""
+    bias_slot: Slot | None = field(default=None, kw_only=True)
+    factor: np.ndarray | float = field(default=1.0, kw_only=True)
+    """A constant that is multiplied into `weight` here, but that a runtime may apply apart."""
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether all neurons read the same inputs. The repair methods need that of a layer that they change."""
+        return False
+
+    @property
+    def products(self) -> int:
+        """How many constants a term is multiplied by."""
+        return 1 + bool(np.any(self.factor != 1))
+
+    @property
+    def gain(self) -> float:
+        """The most that the weights, or either of their factors, can enlarge an input; at least one."""
+        rows = np.abs(self.weight / self.factor).reshape(len(self.weight), -1)
+        return float(rows.sum(axis=1).max(initial=1)) * float(np.abs(self.factor).max(initial=1))
+
+    def patches(self, x: np.ndarray) -> np.ndarray:
+        """[points, positions, inputs]: what every neuron's weights multiply. Only where `has_patches`."""
+        raise self.lacks("patches")
+
+    def astype(self, dtype: np.dtype) -> Self:
+        return replace(self, weight=self.weight.astype(dtype), bias=self.bias.astype(dtype))
+
+    def absolute(self, floor: float) -> Self:
+        return replace(self, weight=np.abs(self.weight) + floor, bias=np.abs(self.bias) + floor)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: tuple[int, ...]
+    size: int
+    name: str = ""
+    """The ONNX tensor that this node computes, or helps to compute."""
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """No entry lies outside these, whatever the rounding: a Relu, Clip, Min or Max only picks among its arguments."""

@@ -1,0 +1,69 @@
+"""The state of one ONNX import: the nodes built so far, and the steps that many rules share."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+
+from vere_spec.operators.arithmetic import Scale
+from vere_spec.operators.base import Node, Operator
+from vere_spec.operators.layout import Select
+from vere_spec.operators.table import Call, Variable
+
+Run = Callable[[Call, list[np.ndarray | None]], list[np.ndarray]]
+"""Runs one ONNX node on other arguments."""
+
+
+class Builder:
+    def __init__(self, model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype, run: Run) -> None:
+        self.run = run
+        self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+        self.nodes = [Node(Operator(), (), math.prod(shape), source)]
+        self.types = {dtype}
+        self.uses = Counter(name for node in model.graph.node for name in node.input)
+        self.uses.update(output.name for output in model.graph.output)
+        self.quotients = {node.output[0] for node in model.graph.node if node.op_type == "Div"}
+        self.name = source
+        """The tensor being built."""
+
+    @property
+    def tiny(self) -> float:
+        """The smallest number that every type used so far holds with full precision."""
+        return max(float(np.finfo(kind).tiny) for kind in self.types)
+
+    def add(self, operator: Operator, *inputs: Variable, shape: tuple[int, ...] | None = None) -> Variable:
+        shape = inputs[0].shape if shape is None else shape
+        self.nodes.append(Node(operator, tuple(x.node for x in inputs), math.prod(shape), self.name))
+        return Variable(len(self.nodes) - 1, shape)
+
+    def select(self, index: np.ndarray, *inputs: Variable) -> Variable:
+        """The entries `index` of the inputs laid end to end. A mere change of shape adds no node."""
+        if len(inputs) == 1 and np.array_equal(index.ravel(), np.arange(inputs[0].size)):
+            return inputs[0].reshaped(*index.shape)
+        return self.add(Select(index.ravel()), *inputs, shape=index.shape)
+
+    def broadcast(self, x: Variable, shape: tuple[int, ...]) -> Variable:
+        return self.select(np.broadcast_to(np.arange(x.size).reshape(x.shape), shape), x)
+
+    def stack(self, *inputs: Variable) -> Variable:
+        """The inputs, broadcast together, along a new first axis."""
+        shape, starts = np.broadcast_shapes(*(x.shape for x in inputs)), np.cumsum([0, *(x.size for x in inputs)])
+        numbers = (np.arange(x.size).reshape(x.shape) + start for x, start in zip(inputs, starts, strict=False))
+        return self.select(np.stack([np.broadcast_to(part, shape) for part in numbers]), *inputs)
+
+    def swap_last_axes(self, x: Variable) -> Variable:
+        return self.select(np.arange(x.size).reshape(x.shape).swapaxes(-1, -2), x)
+
+    def scale(self, x: Variable, factor: Any = 1.0, shift: Any = 0.0, roundings: int = 1) -> Variable:
+        """`factor * x + shift`, with NumPy's broadcasting."""
+        shape = np.broadcast_shapes(x.shape, np.shape(factor), np.shape(shift))
+        factor, shift = (np.broadcast_to(part, shape).astype(np.float64).ravel() for part in (factor, shift))
+        x = self.broadcast(x, shape)
+        if (factor == 1).all() and not shift.any():
+            return x
+        return self.add(Scale(factor, shift, roundings=roundings), x)

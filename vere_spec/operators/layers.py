@@ -1,0 +1,201 @@
+"""The layers that hold weights: matrix products and convolutions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from vere_spec.operators.arithmetic import add_constant, plus
+from vere_spec.operators.base import Assembler, Slot, Weighted
+from vere_spec.operators.builder import Builder
+from vere_spec.operators.layout import with_zero
+from vere_spec.operators.table import Call, Variable, imports
+from vere_spec.operators.windows import Window, declared_window, padded_window, pair, result_shape, window_indices
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Weighted):
+    """`weight` is [outputs, inputs]."""
+
+    has_patches = True
+
+    def forward(self, *x: np.ndarray) -> np.ndarray:
+        y = x[0] @ self.weight.T
+        y += self.bias
+        return y
+
+    def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (gradient @ self.weight,)
+
+    def patches(self, x: np.ndarray) -> np.ndarray:
+        return x[:, None]
+
+    def assemble(self, into: Assembler, *sources: int) -> int:
+        return into.matrix(self.weight, self.bias, *sources)
+
+    def cost(self, size: int) -> int:
+        return self.weight.size
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    """A 2-D convolution. `weight` is [filters, channels / groups, height, width] and `bias` is [filters]."""
+
+    input_shape: tuple[int, int, int]  # channels, height, width
+    strides: tuple[int, int] = (1, 1)
+    pads: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom, right
+    dilations: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+    @classmethod
+    def over(cls, window: Window, weight: np.ndarray, bias: np.ndarray, groups: int) -> Conv:
+        height, width = window.size.tolist()
+        shape, pads = (window.channels, height, width), (*window.before.tolist(), *window.after.tolist())
+        strides, dilations = tuple(window.strides.tolist()), tuple(window.dilations.tolist())
+        weight = weight.reshape(*weight.shape[:2], *window.kernel)
+        return cls(weight, bias, shape, strides, pads, dilations, groups, roundings=weight[0].size + 2)
+
+    @property
+    def has_patches(self) -> bool:
+        return self.groups == 1
+
+    @cached_property
+    def windows(self) -> np.ndarray:
+        """[channels, kernel height, kernel width, output height, output width]: flat input indices, -1 in padding."""
+        return window_indices(self.input_shape, self.weight.shape[2:], self.strides, self.pads, self.dilations)
+
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return len(self.weight), self.windows.shape[3], self.windows.shape[4]
+
+    def patches(self, x: np.ndarray) -> np.ndarray:
+        return with_zero(x).take(self.windows.reshape(self.weight[0].size, -1).T, axis=1)
+
+    def forward(self, *x: np.ndarray) -> np.ndarray:
+        kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
+        windows = self.windows.reshape(self.groups, kernels.shape[2], -1)
+        chunks = np.array_split(with_zero(x[0]), 1 + len(x[0]) * windows.size // 2**20)
+        y = np.concatenate([kernels @ chunk.take(windows, axis=1) for chunk in chunks])
+        y += self.bias.reshape(self.groups, -1, 1)
+        return y.reshape(len(y), -1)
+
+    def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
+        kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
+        (channels, height, width), (top, left, bottom, right) = self.input_shape, self.pads
+        step = max(8, 2**19 // self.windows.size)
+        for chunk in (gradient[i : i + step].T for i in range(0, len(gradient), step)):  # points last: contiguous sums
+            spread = kernels.transpose(0, 2, 1) @ np.ascontiguousarray(chunk).reshape(*kernels.shape[:2], -1)
+            spread = spread.reshape(*self.windows.shape, chunk.shape[1])
+            padded = np.zeros((channels, top + height + bottom, left + width + right, chunk.shape[1]), spread.dtype)
+            for i, j in np.ndindex(self.weight.shape[2:]):
+                seen = padded[:, i * self.dilations[0] :: self.strides[0], j * self.dilations[1] :: self.strides[1]]
+                seen[:, : spread.shape[3], : spread.shape[4]] += spread[:, i, j]
+            results.append(padded[:, top : top + height, left : left + width].reshape(x[0].shape[1], chunk.shape[1]).T)
+        return (np.concatenate(results),)
+
+    def assemble(self, into: Assembler, *sources: int) -> int:
+        return into.convolution(self, *sources)
+
+    def cost(self, size: int) -> int:
+        return size * self.weight[0].size
+
+
+@imports("Gemm")
+def gemm(builder: Builder, call: Call) -> Variable:
+    alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
+    flips = bool(call.attribute("transA", 0)), bool(call.attribute("transB", 0))
+    if not alpha:
+        raise call.unsupported("with alpha 0")
+    product = _product(builder, call, flips, alpha)
+    if len(call.arguments) < 3 or call.arguments[2] is None:
+        return product
+    if isinstance(call.arguments[2], Variable):
+        return plus(builder, product, builder.scale(call.arguments[2], beta))
+    return add_constant(builder, product, call, 2, beta, exclusive=True)
+
+
+@imports("MatMul")
+def matmul(builder: Builder, call: Call) -> Variable:
+    return _product(builder, call, (False, False), 1.0)
+
+
+def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: float) -> Variable:
+    """`scale * A @ B` for one constant and one activation, each transposed first if flipped."""
+    side = 1 if isinstance(call.arguments[0], Variable) else 0
+    x, weight = call.variable(1 - side), call.constant(side)
+    if math.prod(weight.shape[:-2]) != 1:
+        raise call.unsupported("with a stack of weight matrices")
+    rank, transposed = weight.ndim, weight.ndim > 1 and flips[side] != (side == 1)
+    weight = weight.reshape(-1, weight.shape[-1])
+    weight = np.ascontiguousarray(scale * (weight.T if transposed else weight))
+    by_columns = side == 0 and len(x.shape) > 1
+    if flips[1 - side] != by_columns:
+        x = builder.swap_last_axes(x)
+    y = _rows_times(builder, x, weight, call.slot(side, transposed, scale), scale)
+    if rank == 1:
+        return y.reshaped(*y.shape[:-1])
+    y = builder.swap_last_axes(y) if by_columns else y
+    return y.reshaped(*(1,) * (rank - max(2, len(y.shape))), *y.shape)
+
+
+def _rows_times(builder: Builder, x: Variable, weight: np.ndarray, slot: Slot | None, factor: float) -> Variable:
+    """Apply `weight` [outputs, inputs] along the last axis of `x`."""
+    (outputs, inputs), rows = weight.shape, math.prod(x.shape[:-1])
+    bias, roundings = np.zeros(outputs), inputs + (factor != 1)
+    if rows == 1:
+        y = builder.add(Dense(weight, bias, weight_slot=slot, factor=factor, roundings=roundings), x, shape=(outputs,))
+    else:
+        conv = Conv(
+            weight[:, None, None], bias, (1, rows, inputs), weight_slot=slot, factor=factor, roundings=roundings
+        )
+        y = builder.swap_last_axes(builder.add(conv, x, shape=(outputs, rows)))
+    return y.reshaped(*x.shape[:-1], outputs)
+
+
+def _bias(call: Call, filters: int) -> np.ndarray:
+    return np.zeros(filters) if call.optional(2) is None else call.constant(2)
+
+
+@imports("Conv")
+def conv(builder: Builder, call: Call) -> Variable:
+    x, weight = call.variable(), call.constant(1)
+    layer = Conv.over(
+        padded_window(call, weight.shape[2:]), weight, _bias(call, len(weight)), call.attribute("group", 1)
+    )
+    layer = replace(layer, weight_slot=call.slot(1), bias_slot=call.slot(2))
+    shape = result_shape(call, *layer.output_shape)
+    if weight[0].size == x.size and np.array_equal(layer.windows.ravel(), np.arange(x.size)):
+        matrix, slots = weight.reshape(len(weight), -1), (layer.weight_slot, layer.bias_slot)
+        dense = Dense(matrix, layer.bias, roundings=layer.roundings, weight_slot=slots[0], bias_slot=slots[1])
+        return builder.add(dense, x, shape=shape)
+    return builder.add(layer, x, shape=shape)
+
+
+@imports("ConvTranspose")
+def conv_transpose(builder: Builder, call: Call) -> Variable:
+    """A plain convolution with flipped kernels, over the input with zeros set between its entries."""
+    x, weight, groups = call.variable(), call.constant(1), call.attribute("group", 1)
+    window, mode = declared_window(call, weight.shape[2:]), call.attribute("auto_pad", "NOTSET")
+    spread = (window.size - 1) * window.strides + 1
+    full = spread + window.span - 1 + pair(call.attribute("output_padding", []), 0)
+    if call.attribute("output_shape") or mode.startswith("SAME"):
+        stated = call.attribute("output_shape", [])[2 - len(x.shape) :]
+        wanted = pair(stated, 1) if stated else window.size * window.strides
+        window = window.padded(np.maximum(0, full - wanted), mode == "SAME_UPPER")
+        full = np.maximum(full, wanted) if stated else full
+
+    index = np.full((window.channels, *(full + window.span - 1)), -1)
+    places = (slice(s - 1, s - 1 + n, step) for s, n, step in zip(window.span, spread, window.strides, strict=True))
+    index[:, *places] = np.arange(x.size).reshape(-1, *window.size)
+    ends = index.shape[1:] - window.after
+    index = index[:, window.before[0] : ends[0], window.before[1] : ends[1]]
+
+    kernels = weight.reshape(groups, -1, weight.shape[1], *window.kernel).swapaxes(1, 2)[..., ::-1, ::-1]
+    kernels = np.ascontiguousarray(kernels).reshape(-1, *kernels.shape[2:])
+    zero = np.zeros(2, int)
+    plain = replace(window, size=np.array(index.shape[1:]), strides=zero + 1, before=zero, after=zero)
+    layer = Conv.over(plain, kernels, _bias(call, len(kernels)), groups)
+    return builder.add(layer, builder.select(index, x), shape=result_shape(call, *layer.output_shape))
