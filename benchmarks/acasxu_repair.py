@@ -23,7 +23,7 @@ from typing import Any
 
 from processes import PEER_HELP, VERE_SPEC, Run, append_csv, ask, measure, pin, read_csv, warm_up
 
-from vere_spec.suites.collision import Entry, entries
+from vere_spec.suites.acasxu import Entry, entries
 
 Record = dict[str, Any]
 METRICS = ("rsr", "generalization", "drawdown", "agreement")

@@ -10,7 +10,7 @@ from pathlib import Path
 import vere_spec
 from vere_spec.files.writing import write_atomically
 from vere_spec.reports.calls import Call
-from vere_spec.reports.gallery import sections
+from vere_spec.reports.pictures import sections
 
 
 def main(path: Path) -> None:

@@ -7,7 +7,7 @@ from commands import command, read_results, read_rows
 
 import vere_spec
 from vere_spec.files.reading import sha256
-from vere_spec.suites import collision
+from vere_spec.suites import acasxu
 
 
 @pytest.fixture
@@ -36,13 +36,13 @@ def mirror(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("VERE_SPEC_ACASXU_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(collision, "cache_folder", lambda: tmp_path / "cache")
+        monkeypatch.setattr(acasxu, "cache_folder", lambda: tmp_path / "cache")
         yield asked
         server.shutdown()
 
 
 def test_the_task_list_is_the_competitions(home, expected):
-    entries = collision.entries()
+    entries = acasxu.entries()
     assert {(e.file_name, f"prop_{n}.vnnlib") for e in entries for n in e.benchmarked} == expected.keys()
     for entry in entries:
         assert sha256(home / "onnx" / entry.file_name) == entry.sha256

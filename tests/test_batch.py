@@ -19,7 +19,7 @@ from models import save_toy, save_toy_with_side_file
 from properties import write_threshold
 
 import vere_spec
-from vere_spec.suites import ledger, running, workers
+from vere_spec.suites import checkpoint, running, workers
 from vere_spec.suites.jobs import Row
 
 MISBEHAVING = """
@@ -108,7 +108,7 @@ def test_it_resumes_and_redoes_what_changed(toys, ran):
     assert save_toy_with_side_file(toys / "split.onnx", 3).read_bytes() == before
     assert again() == (["violated"] * 3, ["safe.vnnlib"])
     assert len(again(arithmetic="real")[1]) == len(again(timeout=30)[1]) == 3
-    state = toys / "out" / ledger.STATE
+    state = toys / "out" / checkpoint.STATE
     state.write_bytes(state.read_bytes()[:-20])
     assert len(again(timeout=30)[1]) == 1 and not again(timeout=30)[1]
 
@@ -117,7 +117,7 @@ def test_it_resumes_what_the_first_release_saved(tmp_path, in_tmp_path, ran):
     here = Path(__file__).parent
     shutil.copytree(here.parent / "specs" / "demo", tmp_path, dirs_exist_ok=True)
     (tmp_path / "out").mkdir()
-    shutil.copy(here / "stored" / "state-0.1.0.jsonl", tmp_path / "out" / ledger.STATE)
+    shutil.copy(here / "stored" / "state-0.1.0.jsonl", tmp_path / "out" / checkpoint.STATE)
     write_table(tmp_path, "avoid.onnx head_on.vnnlib 60")
     [row] = json.loads(command("batch", "instances.csv", "-o", "out", "--json").stdout)["rows"]
     assert not ran and row["verdict"] == "violated" and row["result"]["properties"][0]["counterexample"]["x"][2] == -12
@@ -221,7 +221,7 @@ def test_names_stay_text(toys, ran):
 )
 def test_bad_usage_is_refused_before_any_work(toys, ran, words, message):
     (toys / "future").mkdir()
-    (toys / "future" / ledger.STATE).write_text(json.dumps(ledger.HEADER | {"version": 2}) + "\n")
+    (toys / "future" / checkpoint.STATE).write_text(json.dumps(checkpoint.HEADER | {"version": 2}) + "\n")
     done = command("batch", write_table(toys, "toy.onnx safe.vnnlib"), *words)
     assert done.exit_code == 2 and message in done.stderr and not ran
 
@@ -265,5 +265,5 @@ def test_a_cluster_with_other_files_loses_a_worker_but_no_row(toys, tmp_path_fac
     assert verdicts(result) == ["violated", "holds"] * 20 + ["error"]
     assert result.rows[0].result["model"] == "split.onnx" and result.rows[-1].message.startswith("safe.vnnlib: ")
     assert [row["vnnlib"] for row in read_results(toys / "out")] == [*names, "safe.vnnlib"]
-    assert len((toys / "out" / ledger.STATE).read_text().splitlines()) == 1 + len(names)
+    assert len((toys / "out" / checkpoint.STATE).read_text().splitlines()) == 1 + len(names)
     assert vere_spec.verify(toys / "fixed" / repaired.repaired, "unsafe.vnnlib").verdict == "holds"

@@ -27,10 +27,11 @@ from properties import write_property, write_threshold
 
 import vere_spec
 from vere_spec.api.inputs import load
-from vere_spec.reports import drawing, gallery, labels, page, slices
+from vere_spec.reports import drawing, labels, page, slices
 from vere_spec.reports.calls import Call
+from vere_spec.reports.pictures import MAX_PICTURED
 from vere_spec.reports.text import NO_PICTURES
-from vere_spec.suites import collision, instances
+from vere_spec.suites import acasxu, batch
 from vere_spec.suites.jobs import BatchResult
 
 LOOSE = {"decision": "none", "max_deviation": 10}
@@ -122,7 +123,7 @@ def test_the_slice_goes_through_the_worst_point(tmp_path):
     save_dense(tmp_path / "sum.onnx", [([[0.1, 3, 0, 2]], [0])])
     model, (prop,) = load("sum.onnx", [write_property(tmp_path / "p.vnnlib", [0] * 4, [1] * 4, 1, "(>= Y_0 4)")])
     centre = slices.worst_point(model, prop, [0, 1, 0, 0.5], np.random.default_rng(0))
-    plane = slices.cut([model], prop, centre, model, ())
+    plane = slices.make_slice([model], prop, centre, model, ())
     across, up = np.meshgrid(*plane.ticks)
     inside = (across >= 0) & (across <= 1) & (up >= 0) & (up <= 1)
     assert centre.violates and centre.margin == pytest.approx(-1.1, abs=1e-5) and plane.axes == (1, 3)
@@ -137,7 +138,7 @@ def test_acas_xu_is_known_by_its_bytes(tmp_path, shared):
     (tmp_path / "renamed.onnx.gz").write_bytes(gzip.compress(content))
     assert labels.labels_of(tmp_path / "renamed.onnx.gz") is labels.ACAS_XU
     assert labels.labels_of(save_toy(tmp_path / "ACASXU_run2a_2_1_batch_2000.onnx")) == labels.Labels()
-    (region,) = load(source, [collision.spec(2)])[1][0].regions
+    (region,) = load(source, [acasxu.spec(2)])[1][0].regions
     lowest = [quantity.physical(x) for quantity, x in zip(labels.ACAS_XU.inputs, region.lower, strict=True)]
     assert lowest == pytest.approx([55947.691, -np.pi, -np.pi, 1145, 0], abs=1e-3)
 
@@ -173,9 +174,9 @@ def test_a_thousand_rows_stay_small(tmp_path):
     rows = [replace(row, vnnlib=write_threshold(tmp_path / f"p{i}.vnnlib", 0.99).name) for i in range(1000)]
     table = write_table(tmp_path, *((row.onnx, row.vnnlib) for row in rows))
     result = BatchResult.of(rows, "verify", tmp_path / "out", 0, 1.0, "")
-    page.write_page(tmp_path / "page.html", Call.of(instances.batch, (table, "out"), {}, ""), result, {})
+    page.write_page(tmp_path / "page.html", Call.of(batch.batch, (table, "out"), {}, ""), result, {})
     _, text, pictures = read(tmp_path / "page.html")
-    assert len(pictures) == 2 * gallery.MAX_PICTURED and text.count("p999.vnnlib") == 2
+    assert len(pictures) == 2 * MAX_PICTURED and text.count("p999.vnnlib") == 2
     assert (tmp_path / "page.html").stat().st_size < 600_000
 
 
@@ -215,7 +216,7 @@ def test_an_input_that_changes_is_flagged(tmp_path):
 
 
 def test_a_failure_to_draw_or_write_loses_no_repair(tmp_path, monkeypatch):
-    monkeypatch.setattr(drawing, "render", lambda *_: 1 / 0)
+    monkeypatch.setattr(drawing, "render", lambda *_, **__: 1 / 0)
     assert vere_spec.repair("toy.onnx", "unsafe.vnnlib", report="page.html", **LOOSE).status == "repaired"
     assert "could not be drawn: division by zero" in read(tmp_path / "page.html")[1]
 

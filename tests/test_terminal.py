@@ -12,7 +12,7 @@ from commands import command
 
 import vere_spec
 from vere_spec.budget import Budget
-from vere_spec.cli import meter, solver
+from vere_spec.cli import progress, solver
 from vere_spec.cli.main import app
 
 COMMANDS = ("demo", "verify", "falsify", "repair", "check", "batch", "patch", "watermark", "backdoor")
@@ -120,8 +120,8 @@ def test_every_step_of_a_round_names_it():
 
 def test_the_progress_line(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(meter.time, "monotonic", lambda: now[0])
-    limited, free = meter.Meter(600, redraws=True), meter.Meter(None, redraws=False)
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    limited, free = progress.ProgressLine(600, redraws=True), progress.ProgressLine(None, redraws=False)
     budget = Budget(progress=limited)
     budget.report("Changing weights", stage="Round 12")
     free("10 of 50 rows", 0.2)

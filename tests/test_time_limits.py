@@ -54,7 +54,7 @@ def test_verdicts_that_were_reached_are_kept_and_reported(toys):
 
 def test_slow_pictures_cost_no_verdict(toys):
     done = run(
-        stalling("reports.gallery.sections"), "verify toy.onnx unsafe.vnnlib --result /dev/stdout --report r.html"
+        stalling("reports.pictures.sections"), "verify toy.onnx unsafe.vnnlib --result /dev/stdout --report r.html"
     )
     assert done.returncode == 1 and done.stdout.split().count("sat") == 1
     assert "no pictures, because time ran out" in (toys / "r.html").read_text()

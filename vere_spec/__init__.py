@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from vere_spec.api.patching import patch
     from vere_spec.api.verification import falsify
     from vere_spec.api.watermarks import watermark
-    from vere_spec.reports.gates import write_reports
+    from vere_spec.reports.ci import write_reports
     from vere_spec.reports.recording import reporting
-    from vere_spec.suites import collision, instances
+    from vere_spec.suites import acasxu as acasxu_suite
+    from vere_spec.suites import batch as batch_suite
 
-    acasxu = reporting(collision.acasxu)
+    acasxu = reporting(acasxu_suite.acasxu)
     backdoor = reporting(backdoors.backdoor)
-    batch = reporting(instances.batch)
+    batch = reporting(batch_suite.batch)
     check = reporting(comparison.check)
     demo = reporting(demonstration.demo)
     repair = reporting(repairing.repair)
@@ -38,10 +39,10 @@ __all__ = [
     "write_reports",
 ]
 
-# Each function is imported on first use, so that a command pays only for its own libraries.
+# Each function is imported on first use, so that a command loads only the libraries that it needs.
 _MODULES = {
-    "acasxu": "suites.collision",
-    "batch": "suites.instances",
+    "acasxu": "suites.acasxu",
+    "batch": "suites.batch",
     "backdoor": "api.backdoors",
     "check": "api.comparison",
     "demo": "api.demonstration",
@@ -50,7 +51,7 @@ _MODULES = {
     "repair": "api.repairing",
     "verify": "api.verification",
     "watermark": "api.watermarks",
-    "write_reports": "reports.gates",
+    "write_reports": "reports.ci",
 }
 _REPORTING = ("acasxu", "backdoor", "batch", "check", "demo", "repair", "verify")
 
@@ -59,4 +60,6 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'vere_spec' has no attribute {name!r}")
     function = getattr(import_module(f"vere_spec.{_MODULES[name]}"), name)
-    return import_module("vere_spec.reports.recording").reporting(function) if name in _REPORTING else function
+    if name in _REPORTING:
+        function = import_module("vere_spec.reports.recording").reporting(function)
+    return globals().setdefault(name, function)

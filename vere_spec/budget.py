@@ -1,4 +1,4 @@
-"""What a piece of work may spend, and where it reports its progress."""
+"""The time and threads that a piece of work may use, and where it reports its progress."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Budget:
 
     @classmethod
     def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
-        """In a command, it ends no later than the command's own limit, which counts from the start of the process."""
+        """In a command, the budget ends no later than the command's limit, which counts from the process's start."""
         deadline = math.inf if timeout is None else min(time.monotonic() + timeout, watchdog.latest_deadline())
         return cls(deadline, threads or available_cores(), progress)
 
@@ -47,11 +47,11 @@ class Budget:
         return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
 
     def reserving(self, seconds: float) -> Budget:
-        """Ends early, to leave `seconds` for what follows, but no more than a quarter of the time."""
+        """A budget that ends `seconds` earlier, to leave time for later steps, but gives up at most a quarter."""
         return self.capped(max(self.seconds_left - seconds, 0.75 * self.seconds_left))
 
     def report(self, step: str, share: float | None = None, stage: str | None = None) -> None:
-        """A `stage`, such as a round, stands before this step and the later ones, until another is named."""
+        """A `stage`, such as a round, is shown as a prefix of this step and later ones, until another is given."""
         if stage is not None:
             self._stage[0] = stage
         if self.progress:

@@ -1,4 +1,4 @@
-"""The errors that are no fault in vere-spec."""
+"""The errors that are not faults in vere-spec itself."""
 
 
 class InputError(ValueError):

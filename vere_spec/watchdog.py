@@ -1,8 +1,8 @@
 """Ends a command at its time limit, whatever it is doing.
 
-Work looks at its `Budget` and stops by itself. Loading, importing and single steps in native code cannot, so a thread
-watches the clock as well. If the work is overdue, that thread reports the result that the work last left with
-`on_timeout`, and ends the process. Only a process of our own calls `start`: in a user's program, nothing here acts.
+Work checks its `Budget` and stops by itself. Loading, importing and calls into native code cannot do that, so a thread
+also watches the clock. If the work is overdue, the thread reports the result that was last registered with
+`on_timeout`, and ends the process. Only our commands and workers call `start`; in a user's program this does nothing.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any
 from vere_spec.errors import InputError
 
 WORK_SECONDS = 0.3
-"""How far past the limit a budget may reach, which gives back the time that Python takes to start."""
+"""How far past the limit a budget may end. This makes up for Python's start-up time."""
 STOP_SECONDS = 1.0
 """How far past the limit the work is abandoned. The rest of the two seconds that we promise is for reporting."""
 
@@ -38,7 +38,7 @@ class _State:
 
 _state = _State()
 _changed = threading.Condition()
-"""The watchdog keeps it once it has fired, so the work gets no further than its next call of `on_timeout`."""
+"""Once the watchdog fires it holds this lock, so the work blocks at its next call of `on_timeout`."""
 
 
 def start(started: float) -> None:
@@ -66,9 +66,9 @@ def limit(timeout: float | None, conclude: Callable[[Any], int], reserved: float
 
 
 def on_timeout(result: Callable[[], Any] | None) -> None:
-    """`result` gives what to report if the work is abandoned from now on: an `OutOfTime` if there is nothing.
+    """Register the function that gives the result if the work is abandoned. With no result, it gives an `OutOfTime`.
 
-    With None the work is not abandoned. That comes before every write, so a file is whole and the result names it.
+    With None the work is not abandoned. Call that before every write, so that no file is left incomplete or unreported.
     """
     with _changed:
         if _state.deadline < math.inf:
@@ -78,7 +78,7 @@ def on_timeout(result: Callable[[], Any] | None) -> None:
 
 @contextmanager
 def before_concluding(step: Callable[[Any], object]) -> Iterator[None]:
-    """If the work is abandoned in here, `step` gets the result first."""
+    """If the work is abandoned inside this block, `step` is called with the result before it is reported."""
     _state.steps.append(step)
     try:
         yield
@@ -89,7 +89,7 @@ def before_concluding(step: Callable[[Any], object]) -> Iterator[None]:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """The time spent in here does not count."""
+    """The time spent inside this block does not count towards the limit."""
     if _state.deadline == math.inf:
         yield
         return

@@ -117,7 +117,7 @@ def with_safety(
     seed: int,
     budget: Budget,
 ) -> RepairResult:
-    """`result` with the metrics that no limit rests on. They have a random stream of their own, so points are fresh."""
+    """Add the metrics that no limit depends on. They use their own random stream, so their points are fresh."""
     budget.report("Measuring", stage="")
     rng, count = np.random.default_rng([seed, 2024]), samples or affordable(old.function, 2000, least=200)
     safety = measure_safety(old, new, properties, counterexamples, count, rng, budget, witnesses)
@@ -132,7 +132,7 @@ def with_safety(
 
 
 def weight_changes(old: Model, new: Model) -> tuple[Change, ...]:
-    """Empty if the two do not have the same layers."""
+    """The change in each layer; empty if the two models do not have the same layers."""
     before, after = old.graph, new.graph
     if not (isinstance(before, Network) and isinstance(after, Network) and before.layers == after.layers):
         return ()

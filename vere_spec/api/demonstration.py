@@ -1,4 +1,4 @@
-"""`demo`."""
+"""`demo`, which repairs a network that ships in the package."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MODEL, PROPERTY, DOMAIN = "avoid.onnx", "head_on.vnnlib", "airspace.vnnlib"
 def demo(folder: PathLike | None = None, *, progress: Progress | None = None) -> RepairResult:
     """Repair and prove the small collision-avoidance network that ships in the package.
 
-    Its files are copied to `folder`, by default a new temporary one, and stay there to be played with.
+    Its files are copied to `folder`, by default a new temporary one, and stay there for experiments.
     """
     place = Path(tempfile.mkdtemp(prefix="vere-spec-demo-") if folder is None else folder)
     copies = {place / name: demo_file(name) for name in (MODEL, PROPERTY, DOMAIN)}

@@ -60,7 +60,7 @@ def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Prope
 
 
 def layer_number(model: Model, given: int, option: str = "--layer") -> int:
-    """Counted from 1. A negative number counts from the end."""
+    """The layer's number, counted from 1. A negative `given` counts from the end."""
     if not (count := len(model.network.layers)):
         raise InputError(f"{model.path}: stores no weights that could be changed.")
     if not 0 < abs(given) <= count:
@@ -83,7 +83,7 @@ def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True) 
 def start_clock(
     model: Model, properties: list[Property], timeout: float | None, threads: int | None, progress: Progress | None
 ) -> Budget:
-    """The first run's compile comes before the time limit starts."""
+    """Compile the prover if this machine has not yet, and then start the time limit."""
     require_range("timeout", timeout, 0)
     require_range("threads", threads, 1)
     prepare(model, properties, Budget(progress=progress))

@@ -1,4 +1,4 @@
-"""A VNN-LIB 2.0 query, held to what it declares, as the standard's solver interface requires."""
+"""Answers a VNN-LIB 2.0 query. As the solver interface requires, the model must match what the query declares."""
 
 from __future__ import annotations
 

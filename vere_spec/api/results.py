@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -52,7 +52,7 @@ class PropertyResult:
     def so_far(
         cls, paths: Iterable[Path], decisions: dict[Property, Decision], seconds: float
     ) -> tuple[PropertyResult, ...]:
-        """Time has run out, after so many `seconds`, for those with no decision."""
+        """A result for each path. Properties with no decision are reported as timed out after `seconds`."""
         known = {prop.path: cls.of(prop, decision) for prop, decision in decisions.copy().items()}
         return tuple(
             known.get(path) or cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds)
@@ -79,7 +79,7 @@ class VerifyResult:
 
     @property
     def counterexample(self) -> Counterexample | None:
-        """The first property's that has one."""
+        """That of the first violated property."""
         return next((result.counterexample for result in self.properties if result.counterexample), None)
 
 
@@ -121,7 +121,7 @@ class RepairResult:
     """The result of `repair` and of `check`. The headline figures are percentages, or None without a sample."""
 
     verdict: Verdict
-    """Of the repaired model; of the original if a repair wrote none."""
+    """The repaired model's verdict, or the original's if a repair wrote no model."""
     status: Status
     """For `repair`: repaired, unchanged, unproved, failed or timeout. For `check`: passed or missed."""
     message: str
@@ -138,11 +138,11 @@ class RepairResult:
     agreement: float | None = None
     safety: Safety | None = None
     drift: Drift | None = None
-    """With `safety`: every metric, with its sample count."""
+    """`safety` and `drift` have every metric with its sample count."""
     changes: tuple[Change, ...] = ()
     neurons: tuple[Neuron, ...] = ()
     method: str | None = None
     rounds: int = 0
     boxes: int = 0
-    before: tuple[PropertyResult, ...] = field(default=())
+    before: tuple[PropertyResult, ...] = ()
     """The violations that were found in the original."""

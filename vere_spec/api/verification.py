@@ -19,7 +19,7 @@ from vere_spec.search.decide import Decision, Verdict, decide, decide_all
 from vere_spec.spec.property import Property
 
 CONFIRMING_SECONDS = 60.0
-"""What `falsify` keeps back to replay its counterexamples in onnxruntime."""
+"""The time that `falsify` reserves to replay its counterexamples in onnxruntime."""
 
 
 def verify(

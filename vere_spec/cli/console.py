@@ -1,4 +1,4 @@
-"""Running one call for the command line: progress on stderr, the result on stdout, and the exit code."""
+"""Runs a public function for the command line: progress on stderr, the result on stdout, and the exit code."""
 
 from __future__ import annotations
 
@@ -7,72 +7,78 @@ import os
 import shlex
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any, NoReturn
 
 from click.exceptions import Exit
 
+import vere_spec
 from vere_spec import watchdog
 from vere_spec.errors import InputError, OutOfTime
 
 REPORTS = ("result", "junit", "summary", "report")
 PICTURE_SHARE, PICTURE_SECONDS = 0.1, 20.0
-"""What is kept back from the time limit to draw the pictures of a `--report`: this share, up to so long."""
+"""With `--report`, this share of the time limit, up to so many seconds, is reserved for drawing pictures."""
 
 
-def run(function: Callable[..., Any], render: Callable[[Any], Iterable[Any]], *args: Any, **settings: Any) -> NoReturn:
-    """Call a public function, whose result has an `exit_code`; `render` turns that result into lines.
+def run(name: str, *args: Any, as_json: bool, quiet: bool, **settings: Any) -> NoReturn:
+    """Call the public function `name`, and print its result as JSON or with `NAME_lines` from `reports`.
 
-    `settings` are its keyword arguments, with `as_json`, `quiet` and any of `REPORTS`. A report that fails to be
-    written turns the exit code to 2, but the result is printed all the same.
+    `settings` are the function's keyword arguments and any of `REPORTS`. If a report cannot be written, the result is
+    still printed and the exit code is 2.
     """
-    from vere_spec.cli.meter import metered
-    from vere_spec.reports.as_json import to_json
+    from vere_spec.cli.progress import showing_progress
+    from vere_spec.files.json_values import json_value
     from vere_spec.reports.recording import call_with_reports
     from vere_spec.reports.text import line
 
-    as_json, quiet = settings.pop("as_json"), settings.pop("quiet")
-    reports = {name: path for name in REPORTS if (path := settings.pop(name, None))}
-    limit = None if "jobs" in settings else settings.get("timeout")  # a suite's is for each row
+    function, is_batch = getattr(vere_spec, name), "jobs" in settings
+    render = getattr(import_module(f"vere_spec.reports.{'suite' if is_batch else 'terminal'}"), f"{name}_lines")
+    reports = {kind: path for kind in REPORTS if (path := settings.pop(kind, None))}
+    limit = None if is_batch else settings.get("timeout")  # a batch's limit applies to each row
     failures: list[str] = []
-    meter = ExitStack()
+    display = ExitStack()
 
     def conclude(result: Any) -> int:
-        meter.close()
+        display.close()
         if isinstance(result, OutOfTime):
-            tell(str(result), 3, as_json)
-        elif as_json:
-            write(to_json(result, failures) + "\n")
+            report_error(str(result), 3, as_json)
+            return 2 if failures else 3
+        code = 2 if failures else result.exit_code
+        if as_json:
+            error = {"error": " ".join(failures)} if failures else {}
+            write_json(json_value(result) | error | {"exit_code": code})
+        elif "report" in reports and not failures:
+            show([*render(result), line(f"The report is in {reports['report']}", "dim")])
         else:
-            page = [line(f"The report is in {reports['report']}", "dim")] if "report" in reports else []
-            show([*render(result), *page * (not failures)])
-        return 2 if failures else 3 if isinstance(result, OutOfTime) else result.exit_code
+            show(render(result))
+        return code
 
-    def complain(failure: str) -> None:
+    def report_failed(failure: str) -> None:
         failures.append(failure)
         say(f"error: {failure}")
 
     reserved = min(PICTURE_SHARE * (limit or 0), PICTURE_SECONDS) if "report" in reports else 0.0
-    with meter, watchdog.limit(limit, conclude, reserved):
-        settings["progress"] = None if quiet else meter.enter_context(metered(limit))
+    with display, watchdog.limit(limit, conclude, reserved):
+        settings["progress"] = None if quiet else display.enter_context(showing_progress(limit))
         if reports:
             command = shlex.join(["vere-spec", *sys.argv[1:]])
-            result = call_with_reports(function, args, settings, reports, command, say, complain)
+            result = call_with_reports(function, args, settings, reports, command, say, report_failed)
         else:
             result = function(*args, **settings)
     raise Exit(conclude(result))
 
 
-def tell(message: str, code: int, as_json: bool) -> None:
-    """Why there is no result."""
+def report_error(message: str, code: int, as_json: bool) -> None:
     say(f"error: {message}")
     if as_json:
-        write_error(message, code)
+        write_json({"error": message, "exit_code": code})
 
 
-def write_error(message: str, code: int) -> None:
-    write(json.dumps({"error": message, "exit_code": code}) + "\n")
+def write_json(fields: dict[str, Any]) -> None:
+    write(json.dumps(fields, allow_nan=False) + "\n")
 
 
 def show(lines: Iterable[Any]) -> None:
@@ -88,7 +94,7 @@ def show(lines: Iterable[Any]) -> None:
 
 
 def say(message: str) -> None:
-    """On stderr, over any progress line."""
+    """Print on stderr, replacing any progress line."""
     from vere_spec.reports.text import printable
 
     text = printable(message)
@@ -98,13 +104,13 @@ def say(message: str) -> None:
 
 
 def _wrapped(text: str, width: int) -> str:
-    """Between words only, so that a path can be copied."""
+    """Break lines between words only, so that a path can be copied."""
     indent = " " * (len(text) - len(text.lstrip()) or 2)
     return textwrap.fill(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def write(text: str) -> None:
-    """A reader that has left, such as `head`, does not change the exit code."""
+    """Print on stdout. A closed pipe, as after `| head`, does not change the exit code."""
     try:
         print(text, end="", flush=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Ways to declare a parameter, and the arguments and options that several commands share."""
+"""Helpers that declare options, and the arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from vere_spec.cli.program import Argument
 
 
 def option(names: str, metavar: str, text: str, kind: Any = Path, default: Any = None, **more: Any) -> Option:
-    """`names` are its flags, and perhaps the name of the keyword argument that it becomes."""
+    """`names` lists the flags, optionally followed by the name of the keyword argument that the option sets."""
     more |= {} if default is None else {"default": default, "show_default": True}
     return Option(names.split(), metavar=metavar, help=text, type=kind, **more)
 
@@ -74,8 +74,23 @@ BEHAVIOUR = (
     choice("--decision", "argmin|argmax|sign|none", "How the outputs are used. [default: from the evidence]"),
     *LIMITS,
 )
-GATES = (
+CI_REPORTS = (
     option("--junit", "FILE", "Write JUnit XML, in which only holds passes."),
     option("--summary", "FILE.md", "Write a Markdown summary for a CI job's page."),
 )
 PRINTING = flag("--json as_json", "Print one JSON object and nothing else."), flag("--quiet -q", "Show no progress.")
+
+RESULTS_FOLDER = output("DIR", "Gets results.csv. Use it again to resume.")
+BATCH = (
+    option("--jobs -j", "N", "Worker processes. [default: one for each core]", int),
+    option("--scheduler", "ADDRESS", "Run the rows on this Dask cluster.", str),
+    option("--timeout", "SECONDS", "For each row. [default: the table's, or 600]", float),
+    *(ARITHMETIC, DEVICE, SEED),
+    option("--threads", "N", "Cores for each row. [default: 1]", int),
+    *(*CI_REPORTS, REPORT, *PRINTING),
+)
+ACAS_XU = (
+    RESULTS_FOLDER,
+    option("--networks", "DIR", "The folder with the networks. [default: download]"),
+    option("--only", "2_1,2_9", "Run these networks alone.", str),
+)

@@ -1,4 +1,4 @@
-"""What both programs do round every command: help, failures and Ctrl-C."""
+"""What `vere-spec` and `vere-spec-solver` share: the layout of help pages, error handling and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,18 +20,18 @@ import click
 from click.exceptions import Exit
 
 from vere_spec import watchdog
-from vere_spec.cli.console import tell, write_error
+from vere_spec.cli.console import report_error, write_json
 from vere_spec.errors import InputError
 
 INTERRUPTED = 130
 GRACE_SECONDS = 3.0
-"""How long after Ctrl-C a solver's native code may keep the process from stopping."""
+"""How long after Ctrl-C the process is ended by force, if native code has not returned."""
 
-_interrupted, _told = threading.Event(), threading.Event()
+_interrupted, _error_reported = threading.Event(), threading.Event()
 
 
 class Argument(click.Argument):
-    """Its metavar says how many values it takes: `[PROP]` may be left out, and `PROP...` repeated."""
+    """An argument with a help text. The metavar sets the arity: `[PROP]` is optional, and `PROP...` repeats."""
 
     def __init__(self, name: str, metavar: str, text: str, kind: Any = Path) -> None:
         super().__init__([name], "[" not in metavar, metavar=metavar, type=kind, nargs=-1 if "..." in metavar else 1)
@@ -39,7 +39,7 @@ class Argument(click.Argument):
 
 
 class Command(click.Command):
-    """Its help puts the arguments first, and says what each is."""
+    """A command whose help page describes its arguments before its options."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*(str(p.metavar) for p in self.params if isinstance(p, Argument)), "[OPTIONS]"]
@@ -53,20 +53,15 @@ class Command(click.Command):
                     formatter.write_dl(records, col_max=26)
 
 
-def command(*parameters: click.Parameter, kind: type[Command] = Command, **more: Any) -> Callable[[Any], Command]:
-    """Make a function a command, which gets these parameters as keyword arguments."""
-    return click.command(cls=kind, params=list(parameters), **more)
-
-
 class Group(click.Group):
-    """Its help lists the commands in the order given."""
+    """A group whose help page lists the commands in the order given."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(self.commands)
 
 
 class Program(Group):
-    """Turns every failure into one message and an exit code; with `--json`, into one object as well."""
+    """The top-level group. It turns every exception into a message and an exit code, and with `--json` an object."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(context_settings={"help_option_names": ["--help", "-h"]}, **settings)
@@ -89,7 +84,7 @@ def _failures(as_json: bool) -> Iterator[None]:
         raise
     except click.UsageError as error:
         if as_json:
-            write_error(error.format_message(), 2)
+            write_json({"error": error.format_message(), "exit_code": 2})
         raise
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, KeyboardInterrupt) or _interrupted.is_set():  # a library may wrap Ctrl-C
@@ -100,23 +95,20 @@ def _failures(as_json: bool) -> Iterator[None]:
             traceback.print_exc()
             advice = "Please report it with the lines above."
             message, code = f"this is a fault in vere-spec, not in your files: {error!r}. {advice}", 4
-        _tell(message, code, as_json)
+        _error_reported.set()
+        report_error(message, code, as_json)
         raise Exit(code) from None
 
 
 def _interruption() -> str:
-    return "interrupted" + ". Run the same command again to resume." * (sys.argv[1:2] in (["batch"], ["acasxu"]))
-
-
-def _tell(message: str, code: int, as_json: bool) -> None:
-    _told.set()
-    tell(message, code, as_json)
+    resumes = sys.argv[1:2] in (["batch"], ["acasxu"])
+    return "interrupted. Run the same command again to resume." if resumes else "interrupted"
 
 
 def start(app: Program, name: str) -> None:
-    """Run `app` as this process."""
-    watchdog.start(time.monotonic() - min(time.process_time(), 0.3))  # Python itself has taken that long to start
-    # Imports make most of a short run's objects. Collecting among them, now or at exit, would be a third of its time.
+    """Run `app` as the main program of this process."""
+    watchdog.start(time.monotonic() - min(time.process_time(), 0.3))  # count Python's own start-up time
+    # Imports create most objects of a short run. Garbage-collecting them, now or at exit, takes a third of its time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     as_json = "--json" in sys.argv
@@ -135,25 +127,25 @@ def start(app: Program, name: str) -> None:
         app(prog_name=name)
     except SystemExit as end:
         if watchdog.ended_late() and isinstance(end.code, int):
-            os._exit(end.code)  # all is written and flushed, and unloading torch can take a second
+            os._exit(end.code)  # everything is flushed, and unloading torch can take a second
         raise
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _interrupt(*_: object) -> None:
-    """Only the first: another would break into the cleaning up."""
+    """Raise on the first Ctrl-C only, because a second would interrupt the clean-up."""
     if not _interrupted.is_set():
         _interrupted.set()
-        sys.unraisablehook = lambda _: None  # inside a callback from C it is lost, and `_watch` takes over
+        sys.unraisablehook = lambda _: None  # a callback from C swallows the exception; `_watch` then exits
         raise KeyboardInterrupt
 
 
 def _watch(listener: socket.socket, as_json: bool) -> None:
-    """Python acts on a signal only between its own instructions, so a thread ends what does not stop by itself."""
+    """End the process after Ctrl-C if it is stuck in native code, where Python runs no signal handler."""
     while listener.recv(1) != bytes([signal.SIGINT]):
         pass
     time.sleep(GRACE_SECONDS)
-    if not _told.is_set():
-        _tell(_interruption(), INTERRUPTED, as_json)
+    if not _error_reported.is_set():
+        report_error(_interruption(), INTERRUPTED, as_json)
     os._exit(INTERRUPTED)

@@ -10,15 +10,15 @@ import vere_spec
 from vere_spec import watchdog
 from vere_spec.cli.console import write
 from vere_spec.cli.options import option
-from vere_spec.cli.program import Argument, Program, command, start
+from vere_spec.cli.program import Argument, Command, Program, start
 from vere_spec.errors import InputError, OutOfTime
 
 LOWEST_OPSET = 7
-"""onnxruntime promises nothing for older ones."""
+"""onnxruntime does not support older opsets."""
 
 
 def _opsets() -> Iterable[int]:
-    """The highest is the newest that the installed onnxruntime runs."""
+    """The lowest supported opset, and the newest that the installed onnxruntime runs."""
     import onnx
 
     from vere_spec.network.runtime import open_session
@@ -55,8 +55,9 @@ CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {
 }
 
 
-@command(
-    Argument("flag", "FLAG", "One of those below.", str),
+@click.command(
+    cls=Command,
+    params=[Argument("flag", "FLAG", "One of those below.", str)],
     context_settings={"ignore_unknown_options": True},
     epilog="\b\nFlags:\n  " + "\n  ".join(CAPABILITIES),
 )
@@ -74,12 +75,15 @@ def supports(flag: str) -> None:
     print(*(items() if callable(items) else items), sep="\n")
 
 
-@command(
+_VERIFY_PARAMETERS = [
     Argument("query", "QUERY", "A VNN-LIB 2.0 file."),
     option("--network", "NAME=MODEL", "The ONNX file for the declared network.", str, multiple=True, required=True),
     option("--timeout", "SECONDS", "[default: none]", click.FloatRange(0)),
     option("--serialise-assignments folder", "DIR", "Write NAME.pb files, not a listing."),
-)
+]
+
+
+@click.command(cls=Command, params=_VERIFY_PARAMETERS)
 def verify(query: Path, network: tuple[str, ...], timeout: float | None, folder: Path | None) -> None:
     """Print sat and an assignment, or unsat, unknown or timed-out.
 

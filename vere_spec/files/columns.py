@@ -74,7 +74,7 @@ class Layout:
     labels: list[int]
     skipped: list[int]
     assumed: bool = False
-    """Whether the labels are only taken to be last, so that `check_assumption` has to see the values."""
+    """Whether the last column is only assumed to hold labels. `check_assumption` must then check the values."""
 
 
 def is_known_name(name: str, columns: Columns) -> bool:
@@ -152,7 +152,7 @@ def _mismatch(
 
 
 def check_assumption(header: Header, layout: Layout, first: np.ndarray, last: np.ndarray) -> None:
-    """Refuse to take the last column for labels if the first could be labels or ids as well."""
+    """Refuse to assume that the last column holds labels if the first could equally hold labels or ids."""
     last_is_classes = is_whole(last) and 1 < len(np.unique(last)) <= _FEW_CLASSES
     if is_whole(first):
         values = np.unique(first)

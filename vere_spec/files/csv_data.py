@@ -21,7 +21,7 @@ MAX_CELLS = 50_000_000
 _FIRST_ROWS = 100
 _TRUTH = {"true": 1.0, "false": 0.0}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
-_ROW_NUMBERS = re.compile(r"|Unnamed: 0(\.\d+)*|\.\.\.1")  # as pandas and R head them, also once read and saved again
+_ROW_NUMBERS = re.compile(r"|Unnamed: 0(\.\d+)*|\.\.\.1")  # the headers that pandas and R give to row numbers
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL_COMMA = re.compile(r"-?0,\d+|-?\d+,(\d{1,2}|\d{4,})")
 
@@ -75,7 +75,7 @@ def _holds_values(row: Row) -> bool:
 
 
 def _holds_numbers(cell: str) -> bool:
-    """One, or a whole point that has another separator than the rest of the table and must not pass for a title."""
+    """Whether the cell is a number, or a whole point with the wrong separator, which must not be taken for a title."""
     parts = re.split(r"[\s,;|]+", cell.strip(",;|"))
     return number(cell) is not None or None not in map(number, parts)
 
@@ -105,7 +105,7 @@ def _commented_header(text: str, width: int, columns: Columns) -> Iterator[list[
 def _header(path: Path, headings: list[list[str]], sample: list[Row], width: int, columns: Columns) -> Header:
     fitting = [names for names in headings if len(names) >= width]
     if not fitting and headings and len(headings[-1]) == width - 1 > 1 and _starts_with_row_names(sample):
-        fitting = [["", *headings[-1]]]  # R's write.table leaves their cell out of the header
+        fitting = [["", *headings[-1]]]  # R's write.table gives the row names no header
     known = [names for names in fitting if any(is_known_name(name, columns) for name in names)]
     names = (known or fitting or [[""] * width])[-1]  # a row of units may follow the names
     filled = {index for row in sample for index, cell in enumerate(row.cells) if cell}

@@ -1,6 +1,6 @@
 """The temporary file of an atomic write, and clearing those that killed runs left behind.
 
-A run locks its file for as long as it needs it. The system drops the lock however the run ends.
+A run locks its file while it needs it. The system releases the lock however the run ends, so an unlocked one is stale.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def scratch_file(folder: Path) -> Iterator[tuple[Path, IO[bytes]]]:
                     locked = lock(file)
                 except BlockingIOError:
                     continue
-                if locked and not path.exists():  # as above, another run has taken it for abandoned
+                if locked and not path.exists():  # another run removed it before we locked it
                     continue
                 yield path, file
                 return

@@ -31,7 +31,7 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     width: int
-    """The number of cells with the empty ones at the end."""
+    """The number of cells, including empty ones at the end."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Instance:
 
 
 def split_rows(path: Path, text: str, needed: int) -> Iterator[Row]:
-    """The rows that hold anything, without `#` comment lines, spaces round a cell, or empty cells at the end."""
+    """The rows that hold anything, without `#` comment lines, spaces around a cell, or empty cells at the end."""
     delimiter = _delimiter(text)
     lines = (line.strip() if delimiter == " " else line for line in _lines(path, text))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -65,7 +65,7 @@ def split_rows(path: Path, text: str, needed: int) -> Iterator[Row]:
 
 
 def count_lines(text: str) -> int:
-    """No fewer than the rows, and found without splitting any."""
+    """An upper bound on the number of rows, found without parsing them."""
     return text.count("\n") - text.count("\n\n") + (not text.endswith("\n"))
 
 
@@ -78,7 +78,7 @@ def _lines(path: Path, text: str) -> Iterator[str]:
 
 
 def _delimiter(text: str) -> str:
-    """The separator of most of the last rows, which are data whatever stands above them."""
+    """The commonest separator in the last rows. The first rows may be titles, so they do not count."""
     lines = [re.sub(r'"[^"]*"', "", line) for line in text[-100_000:].split("\n") if not _NO_DATA.match(line)]
     votes = Counter(_line_delimiter(line.strip(" ")) for line in reversed(lines[-20:]))
     return max((mark for mark in votes if mark != " "), key=votes.__getitem__, default=" ")

@@ -15,7 +15,7 @@ from vere_spec.files.scratch import scratch_file
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns the system's refusal into a message that names the file."""
+    """Turn an `OSError` into an `InputError` that names the file."""
     try:
         yield
     except OSError as error:
@@ -52,7 +52,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":  # it renames no open file; elsewhere the lock must last
+            if sys.platform == "win32":  # Windows cannot rename an open file; elsewhere we keep the lock
                 file.close()
             os.replace(scratch, target)
 
@@ -83,7 +83,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 
 def refuse_to_replace(path: Path, kind: str, *suffixes: str) -> None:
-    """An option whose value was left out takes the next word, which was meant as an input."""
+    """Guard against an option whose value was forgotten, and which took an input's name as its value."""
     if path.name.lower().removesuffix(".gz").endswith(suffixes) and os.path.isfile(path):
         raise InputError(f"{path}: would overwrite a {kind}. Is the output's name missing in front of it?")
 

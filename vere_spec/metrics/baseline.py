@@ -1,4 +1,4 @@
-"""The original's behaviour at some points, as the groups of them that each have a limit of their own."""
+"""The original model's outputs on a sample, split into groups of points that each have their own limit."""
 
 from __future__ import annotations
 
@@ -9,21 +9,20 @@ import numpy as np
 
 from vere_spec.metrics.behaviour import Behaviour
 from vere_spec.metrics.confidence import lower_bound
-from vere_spec.metrics.guess import Guess
 from vere_spec.metrics.reading import Rule
 
 LEAST_CLASS, COMMON_CLASS = 10, 100
-"""Of points that are drawn, a class with fewer than the first is not measured. One with fewer than the second is too
-rare to be shown to keep its limit, and fails if it is shown to miss it."""
+"""A class with fewer sampled points than the first is not measured. One with fewer than the second is rare: it fails
+only if it misses its limit with confidence."""
 FLAT = 1e-5
-"""The least spread of an output, as a share of the outputs' size, so that rounding is not taken for a change."""
+"""A floor on an output's standard deviation, relative to its size, so that rounding does not count as a change."""
 
 GroupKey = tuple[int, Rule | None, int | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """In one part of the domain: all decisions of a rule, those of one class, or with no rule one output's values."""
+    """Points in one part of the domain, with a limit on all decisions, on one class, or (if no rule) on an output."""
 
     part: int
     rule: Rule | None
@@ -31,7 +30,7 @@ class Group:
     """The class or the output."""
     points: np.ndarray
     allowed: float
-    """The share of its decisions that may change, or the deviation."""
+    """The share of its decisions that may change, or the largest deviation."""
     variance: float = 1.0
 
     @property
@@ -43,12 +42,12 @@ class Group:
         return bool(self.rule) and self.index is not None and len(self.points) < COMMON_CLASS
 
     def figure(self, mean_loss: float) -> float:
-        """In the unit of `allowed`."""
+        """The mean of `Baseline.losses`, converted to the unit of `allowed`."""
         return mean_loss if self.rule else mean_loss**0.5
 
 
 class Baseline:
-    """`y` is the original's [points, outputs], and `parts` [points] their parts, or -1 for points that may change."""
+    """`y` [points, outputs] is the original's. `parts` [points] has each point's part, or -1 if it may change."""
 
     def __init__(self, behaviour: Behaviour, y: np.ndarray, parts: np.ndarray, least: int = LEAST_CLASS) -> None:
         self.behaviour, self.y = behaviour, y
@@ -58,8 +57,9 @@ class Baseline:
         self.groups = [group for part, points in members.items() for group in self._groups(part, points, least)]
 
     def _groups(self, part: int, points: np.ndarray, least: int) -> Iterator[Group]:
-        limits, domain = self.behaviour.limits, self.behaviour.domain
-        least = len(points) + 1 if isinstance(domain, Guess) and not domain.has_classes(part) else least
+        limits = self.behaviour.limits
+        if not self.behaviour.domain.has_classes(part):
+            least = len(points) + 1
         for rule, decisions in self._decisions.items():
             yield Group(part, rule, None, points, 1 - limits.agreement / 100)
             for index in np.flatnonzero(np.bincount(decisions[points]) >= least).tolist():
@@ -72,7 +72,7 @@ class Baseline:
                 yield Group(part, None, index, points[own], limits.deviation, float(variance))
 
     def losses(self, after: np.ndarray) -> Iterator[np.ndarray]:
-        """For each group, at each of its points: whether the decision changed, or the squared change in variances."""
+        """For each point of each group: whether the decision changed, or the squared change over the variance."""
         broken = ~np.isfinite(after).all(axis=1)
         changed = {rule: (self.behaviour.decide(after, rule) != old) | broken for rule, old in self._decisions.items()}
         for group in self.groups:

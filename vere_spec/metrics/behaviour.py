@@ -20,10 +20,10 @@ class Limits:
     deviation: float
     """The largest root mean square change of any output, over that output's standard deviation."""
     accuracy_loss: float
-    """In points."""
+    """In percentage points."""
 
     def loosening(self, agreement: float) -> float:
-        """How many times as many decisions may change under that limit as under this; at least 1."""
+        """The factor by which the limit `agreement` allows more changed decisions than this one; at least 1."""
         return max(1.0, (100 - agreement) / (100 - self.agreement)) if agreement else math.inf
 
     def with_options(
@@ -50,7 +50,7 @@ class Limits:
 
 
 def default_limits(domain: Domain) -> Limits:
-    """Real inputs can fare worse than guessed ones, so a guess must show more."""
+    """The limits are stricter on a guessed domain, because real inputs can fare worse than guessed ones."""
     return Limits(97.0, 90.0, 0.08, 3.0) if domain.is_guess else Limits(95.0, 85.0, 0.12, 3.0)
 
 
@@ -74,7 +74,7 @@ class Behaviour:
 
     @property
     def slack(self) -> float:
-        """How many times the default limits the user allows; at least 1."""
+        """The factor by which the user's limits are looser than the defaults; at least 1."""
         defaults = default_limits(self.domain)
         on_decisions = defaults.loosening(self.limits.agreement) if self.rules else math.inf
         on_values = self.limits.deviation / defaults.deviation if self.reading.values else math.inf

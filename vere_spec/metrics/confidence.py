@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 Z, WEAK_Z = 1.645, 0.842
-"""For 95%, and for 80%."""
+"""The standard normal quantiles for one-sided confidence of 95% and of 80%."""
 
 
 def wilson_upper(share: float, count: float, z: float = Z) -> float:
@@ -17,12 +17,12 @@ def wilson_upper(share: float, count: float, z: float = Z) -> float:
 
 
 def needed_for(allowed: float) -> int:
-    """How many independent points, none of them lost, show that at most this share is."""
+    """How many independent points with no loss are needed to show that at most the share `allowed` is lost."""
     return math.ceil(Z * Z * (1 - allowed) / allowed)
 
 
 def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None, z: float = Z) -> float:
-    """On the mean of `losses`. For booleans it is Wilson's, at the effective sample size (Korn and Graubard)."""
+    """A bound on the mean of `losses`. For booleans it is Wilson's, at Korn and Graubard's effective sample size."""
     mean = float(losses.mean())
     if not math.isfinite(mean):
         return math.inf
@@ -34,5 +34,5 @@ def upper_bound(losses: np.ndarray, clusters: np.ndarray | None = None, z: float
 
 
 def lower_bound(lost: np.ndarray) -> float:
-    """On the share of independent points that is lost."""
+    """Wilson's lower bound on the share of independent points that is lost."""
     return max(0.0, 1 - wilson_upper(1 - float(lost.mean()), len(lost)))

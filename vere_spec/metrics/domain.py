@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -12,17 +12,17 @@ from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample_regions
 
 LEAST_ROWS = 25
-"""Fewer distinct rows say too little of where the data lies, however many points are put near them."""
+"""Fewer distinct rows do not show where the data lies, however many points are sampled near them."""
 MANY_ROWS = 1000
-"""A class that so many rows lack is too rare to look for round them."""
+"""A class that is absent from this many rows is too rare to search for around them."""
 Reach = tuple[float, float]
-"""The least and the most that a point is moved from its row, in standard deviations of the data."""
+"""The range of distances between a sampled point and its row, in standard deviations of the data."""
 NEAR, WIDE = (0.15, 0.8), (0.5, 1.5)
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Points that must keep their behaviour on their own, whatever other parts do."""
+    """A sample from one part of the domain. Each part must meet the limits by itself."""
 
     x: np.ndarray
     name: str = ""
@@ -32,36 +32,36 @@ class Part:
     """[points]: the distinct row that each point is, or lies near. None for points that were drawn independently."""
 
 
-class Domain(Protocol):
-    @property
-    def description(self) -> str: ...
+class Domain(ABC):
+    description: str
+    is_guess = False
 
-    @property
-    def is_guess(self) -> bool: ...
-
+    @abstractmethod
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         """At most `count` points in all, which a repair may fit."""
 
     def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
-        """Points that no repair has seen: all the rows of a file, or else `count` in all."""
+        """Points that no repair has seen: all held-out rows of a file, or else `count` fresh points in all."""
+        return self.for_repair(count, rng)
+
+    def has_classes(self, part: int) -> bool:
+        """Whether the limit on each class applies in the part with this number."""
+        return True
 
 
 @dataclass(frozen=True)
-class Boxes:
+class Boxes(Domain):
     """An equal mixture of regions."""
 
     regions: tuple[Region, ...]
     description: str
-    is_guess = False
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         return [Part(sample_regions(self.regions, count, rng))]
 
-    held_out = for_repair
-
 
 @dataclass(frozen=True, eq=False)
-class Points:
+class Points(Domain):
     """A data file in random order, of which the first `shown` points may be shown to a repair."""
 
     x: np.ndarray
@@ -70,20 +70,17 @@ class Points:
     """[points]: ascending, and equal for copies of one row, which count once as evidence."""
     shown: int
     share: float
-    """Of the distinct rows, those that are shown."""
+    """The share of the distinct rows that is shown."""
     name: str
-    is_guess = False
+    description: str
 
     @classmethod
     def split(cls, x: np.ndarray, labels: np.ndarray | None, share: float, seed: int, name: str) -> Points:
         distinct, rows = np.unique(fingerprints(x), return_inverse=True)
         rows = np.random.default_rng(seed).permutation(len(distinct))[rows]
         order, shown = np.argsort(rows, kind="stable"), int((rows < int(share * len(distinct))).sum())
-        return cls(x[order], None if labels is None else labels[order], rows[order], shown, share, name)
-
-    @property
-    def description(self) -> str:
-        return f"{len(self.x) - self.shown:,} {'held-out ' if self.shown else ''}points of {self.name}"
+        description = f"{len(x) - shown:,} {'held-out ' if shown else ''}points of {name}"
+        return cls(x[order], None if labels is None else labels[order], rows[order], shown, share, name, description)
 
     @property
     def distinct(self) -> int:
@@ -95,7 +92,7 @@ class Points:
         return round(LEAST_ROWS / (1 - self.share))
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
-        """The rows shown and, where they are too few to hold a network in place, points near them."""
+        """The rows shown. If they are too few to constrain a network, points sampled near them are added."""
         x = self.x[: self.shown]
         origins = np.resize(np.arange(len(x)), max(0, count // 4 - len(x)) if len(x) else 0)
         wide = len(origins) // 4 if len(x) < MANY_ROWS else 0
@@ -111,12 +108,10 @@ class Points:
         origins, x, rows = np.resize(origins, count), self.x[self.shown :], self.rows[self.shown :]
         return Part(_near(x, origins, NEAR, rng), "near the rows", rows=rows[origins])
 
-    def round_all(self, count: int, rng: np.random.Generator) -> Part:
-        """Further out, where a class may lie that no row has."""
-        return Part(
-            _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng),
-            "round the rows; no safe row has that class",
-        )
+    def around_all(self, count: int, rng: np.random.Generator) -> Part:
+        """Points further from the rows, where the model may choose a class that no row has."""
+        x = _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng)
+        return Part(x, "round the rows; no safe row has that class")
 
 
 def _near(x: np.ndarray, origins: np.ndarray, reach: Reach, rng: np.random.Generator) -> np.ndarray:

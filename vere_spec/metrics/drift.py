@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.metrics.behaviour import Behaviour
 from vere_spec.metrics.evidence import lack_of_evidence
-from vere_spec.metrics.gate import Comparison, Figure, shortfall, worst_figures
+from vere_spec.metrics.gate import NEAR_POINTS, Comparison, Figure, shortfall, worst_figures
 from vere_spec.metrics.reading import Rule, class_numbers
 from vere_spec.network.model import Model
 from vere_spec.search.collect import collect, fingerprints
@@ -66,9 +67,9 @@ class Drift:
     accuracy_before: Share | None
     accuracy_after: Share | None
     figures: tuple[Figure, ...]
-    """The worst for each limit."""
+    """The worst figure for each limit."""
     shortfall: str
-    """Which limit is missed, or why none can be shown to be kept; empty if all are."""
+    """Which limit is missed, or why the domain cannot show that they are met; empty if all are met."""
 
     @property
     def worst(self) -> Agreement | None:
@@ -98,7 +99,7 @@ def _drift_samples(model: Model, guessed: bool) -> int:
 
 
 def measuring_seconds(model: Model) -> float:
-    """How long measuring a changed model may take on this machine as it is loaded now, from a trial on a few points."""
+    """Estimate how long it takes to measure a changed model, by timing a small sample under the current load."""
     started = time.monotonic()
     model(np.zeros((_drift_samples(model, guessed=False) // TRIAL_DIVISOR, model.runtime.inputs)))
     return MEASURING_PASSES * TRIAL_DIVISOR * (time.monotonic() - started)
@@ -110,8 +111,9 @@ def measure_drift(
     """`properties` are the repaired ones. The points come from a random stream of their own, so they are fresh."""
     rng = np.random.default_rng([seed, 2025])
     count = _drift_samples(original, behaviour.domain.is_guess)
-    parts = [Comparison.of(original, repaired, properties, part) for part in behaviour.domain.held_out(count, rng)]
-    figures = worst_figures(original, repaired, properties, behaviour, parts, rng)
+    compare = partial(Comparison.of, original, repaired, properties)
+    parts = list(map(compare, behaviour.domain.held_out(count, rng)))
+    figures = worst_figures(behaviour, parts, compare, affordable(original.function, NEAR_POINTS, least=1000), rng)
     before, after, margins = map(np.concatenate, zip(*((p.before, p.after, p.margins) for p in parts), strict=True))
     regions = [region for prop in properties for region in prop.regions]
     inner = sample_regions(regions, count // 10, rng) if regions else parts[0].part.x[:0]
@@ -144,7 +146,7 @@ def measure_drift(
 
 
 def _accuracy(seen: Comparison, behaviour: Behaviour) -> tuple[Share | None, Share | None, tuple[Figure, ...]]:
-    """Before and after, by the rule that fits the labels best. Rows that had to change count too."""
+    """The accuracy before and after, by the rule that fits the labels best. Rows that had to change count too."""
     classes = class_numbers(seen.part.labels, seen.before.shape[1])
     if classes is None or not behaviour.rules:
         return None, None, ()
@@ -163,13 +165,13 @@ def measure_safety(
     count: int,
     rng: np.random.Generator,
     budget: Budget,
-    witnesses: dict[Property, np.ndarray] | None = None,
+    witnesses: dict[Property, np.ndarray],
 ) -> Safety:
     """`counterexamples` are the repair's own; `witnesses` only seed the search for fresh ones."""
     fixed, generalized, broken = [np.zeros(0, bool)], [np.zeros(0, bool)], []
     for prop, own in counterexamples.items():
         fixed.append(prop.margin(own, repaired(own)) > 0)
-    for prop, known in {**(witnesses or {}), **counterexamples}.items():
+    for prop, known in (witnesses | counterexamples).items():
         fresh = collect(original, prop, count, rng, budget, known[:64])
         fresh = fresh[~np.isin(fingerprints(fresh), fingerprints(counterexamples.get(prop, known[:0])))]
         generalized.append(prop.margin(fresh, repaired(fresh)) > 0)

@@ -1,4 +1,4 @@
-"""Whether a domain can show that any change keeps a model's behaviour."""
+"""Checks that a domain is good enough to show that a repair keeps a model's behaviour."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ UNITS = "Check that the inputs are in the model's own order and units"
 
 
 def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Behaviour) -> str:
-    """Why it cannot, and what to pass; empty if it can."""
+    """Why the domain is not good enough and which option would help; empty if it is."""
     domain, rng = behaviour.domain, np.random.default_rng(0)
     if not (behaviour.limits_decisions or behaviour.limits_values):
         return ""
@@ -42,7 +42,7 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
 def _of_guess(model: Model, guess: Guess, behaviour: Behaviour, count: int, rng: np.random.Generator) -> str:
     if guess.doubt:
         return f"{guess.doubt}, so a guess is no evidence that its behaviour is kept. {GIVE_DATA}."
-    y = np.concatenate([model(cloud.sample(count // len(guess.own), rng)) for cloud in guess.own])
+    y = np.concatenate([model(part.sample(count // len(guess.own), rng)) for part in guess.own])
     for rule in behaviour.rules if behaviour.limits_decisions else ():
         if (np.bincount(behaviour.decide(y, rule)) >= COMMON_CLASS).sum() < 2:
             other = "" if behaviour.reading.source == "--decision" else "; or --decision, if it is not used so"
@@ -70,8 +70,8 @@ def _of_rows(model: Model, rows: Points, behaviour: Behaviour, count: int) -> st
         )
     if (classes := class_numbers(rows.labels, y.shape[1])) is not None:
         classes = classes[:count]
-        accuracy, blind = max((each == classes).mean() for each in decisions), np.bincount(classes).max() / len(y)
-        if accuracy < 0.75 * blind and (blind - accuracy) ** 2 * len(y) > 4:  # by several standard errors
+        accuracy, chance = max((each == classes).mean() for each in decisions), np.bincount(classes).max() / len(y)
+        if accuracy < 0.75 * chance and (chance - accuracy) ** 2 * len(y) > 4:  # by several standard errors
             return (
                 f"the model gets only {accuracy:.0%} of the labels of {rows.name} right, so the rows may not be what "
                 f"it is used on. {UNITS}. If the labels mean something else, pass --skip-column."

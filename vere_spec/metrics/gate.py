@@ -1,9 +1,9 @@
-"""Whether a changed model keeps the limits on behaviour: in the worst class, output and part, and with confidence."""
+"""Tests a changed model against the limits on behaviour, with confidence, in the worst class, output and part."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal, NamedTuple
@@ -16,13 +16,13 @@ from vere_spec.metrics.confidence import WEAK_Z, Z, lower_bound, upper_bound
 from vere_spec.metrics.domain import MANY_ROWS, Part, Points
 from vere_spec.metrics.reading import Rule
 from vere_spec.network.model import Model
-from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 
 NEAR_POINTS = 20_000
 SECOND_SAMPLE = 4
+"""How many times larger the second sample is, when the first meets a limit but not with confidence."""
 ZERO_STANDS_FOR = 0.05
-"""No sample shows that nothing at all changes. An allowance of zero asks for no change in it, and for this bound."""
+"""No sample can show that nothing changes. A limit of zero asks for no change in the sample, and for this bound."""
 GIVE_DATA = "Pass --data with some real rows, or --domain with the inputs' ranges"
 OPTIONS = {
     "agreement": "--min-agreement",
@@ -34,18 +34,18 @@ OPTIONS = {
 
 @dataclass(frozen=True)
 class Figure:
-    """What one limit is judged by: a percentage of decisions kept, a deviation, or the points of accuracy lost."""
+    """The measurement for one limit: a percentage of decisions kept, a deviation, or the points of accuracy lost."""
 
     kind: Literal["agreement", "class", "deviation", "accuracy"]
     rule: Rule | None
     index: int | None
     """The class or the output."""
     part: str
-    """Of the domain; empty where it has only one."""
+    """The part of the domain; empty if it has only one."""
     samples: int
     value: float
     bound: float
-    """What is held against the limit: as a rule the worst that the value may be, with 95% confidence."""
+    """What is compared with the limit: usually the value's one-sided 95% confidence bound."""
     limit: float
 
     @property
@@ -87,7 +87,7 @@ class Comparison:
     before: np.ndarray
     after: np.ndarray
     margins: np.ndarray
-    """[points], of the original: at most zero where it violated and so had to change, infinite outside the regions."""
+    """[points]: the original's margins, at most zero where it violates and infinite outside the regions."""
 
     @classmethod
     def of(cls, old: Model, new: Model, properties: Sequence[Property], part: Part) -> Comparison:
@@ -105,7 +105,7 @@ class _Estimate(NamedTuple):
     value: float
     bound: float
     best: float
-    """The least that the value may be, for a rare class; otherwise the value."""
+    """For a rare class the value's lower confidence bound; otherwise the value."""
 
     def figure(self) -> Figure:
         group, numbers = self.group, (self.value, self.bound, self.group.allowed)
@@ -115,25 +115,24 @@ class _Estimate(NamedTuple):
         return Figure("agreement" if group.index is None else "class", *place, *(100 - 100 * n for n in numbers))
 
 
+Compare = Callable[[Part], Comparison]
 _Estimates = dict[tuple[Rule | None, int | None], _Estimate]
 
 
 def worst_figures(
-    old: Model,
-    new: Model,
-    properties: Sequence[Property],
-    behaviour: Behaviour,
-    comparisons: Sequence[Comparison],
-    rng: np.random.Generator,
+    behaviour: Behaviour, parts: Sequence[Comparison], compare: Compare, near_points: int, rng: np.random.Generator
 ) -> tuple[Figure, ...]:
-    """For each rule the worst agreement and the worst class, and the worst deviation even where it has no limit."""
+    """The worst agreement and the worst class for each rule, and the worst deviation even if it has no limit.
+
+    If `parts` are too small to decide, `compare` runs both models on more points: `near_points` of them for a file.
+    """
     if not behaviour.reading.values:
         unlimited = replace(behaviour.limits, deviation=math.inf)
         behaviour = Behaviour(behaviour.domain, replace(behaviour.reading, values=True), unlimited)
     if isinstance(behaviour.domain, Points):
-        estimates = _on_rows(old, new, properties, behaviour, comparisons[0], rng)
+        estimates = _on_rows(behaviour, parts[0], compare, near_points, rng)
     else:
-        estimates = _on_drawn_points(old, new, properties, behaviour, comparisons, rng)
+        estimates = _on_drawn_points(behaviour, parts, compare, rng)
     worst: dict[tuple[str, Rule | None], Figure] = {}
     for estimate in sorted(estimates, key=lambda found: (found.bound > found.group.allowed, found.value)):
         figure = estimate.figure()
@@ -158,42 +157,32 @@ def _estimates(behaviour: Behaviour, seen: Comparison, least: int, z: float = Z)
 
 
 def _on_drawn_points(
-    old: Model,
-    new: Model,
-    properties: Sequence[Property],
-    behaviour: Behaviour,
-    parts: Sequence[Comparison],
-    rng: np.random.Generator,
+    behaviour: Behaviour, parts: Sequence[Comparison], compare: Compare, rng: np.random.Generator
 ) -> list[_Estimate]:
-    """Where all that a figure lacks is confidence, a larger sample decides."""
+    """If every value meets its limit but some confidence bound does not, a larger sample decides."""
     found = [_estimates(behaviour, part, LEAST_CLASS) for part in parts]
     missed = [(i, key, e) for i, each in enumerate(found) for key, e in each.items() if e.bound > e.group.allowed]
     if missed and all(estimate.value <= estimate.group.allowed for *_, estimate in missed):
         larger = behaviour.domain.held_out(SECOND_SAMPLE * sum(len(part.before) for part in parts), rng)
-        again = cache(lambda i: _estimates(behaviour, Comparison.of(old, new, properties, larger[i]), LEAST_CLASS))
+        again = cache(lambda i: _estimates(behaviour, compare(larger[i]), LEAST_CLASS))
         for i, key, estimate in missed:
             found[i][key] = again(i).get(key, estimate)
     return [estimate for each in found for estimate in each.values()]
 
 
 def _on_rows(
-    old: Model,
-    new: Model,
-    properties: Sequence[Property],
-    behaviour: Behaviour,
-    rows: Comparison,
-    rng: np.random.Generator,
+    behaviour: Behaviour, rows: Comparison, compare: Compare, count: int, rng: np.random.Generator
 ) -> list[_Estimate]:
-    """Where the rows may meet a limit but are too few for confidence, points near them decide.
+    """If the rows may meet a limit but are too few for confidence, `count` points sampled near them decide.
 
-    A file has many classes of few rows, so those need less confidence. Points further out stand in for a class that
-    no row has. They are a guess, so what they lose counts twice.
+    A file often has many classes with few rows each, so rare classes need only 80% confidence. A class with no row is
+    measured on points further out. Those are a guess, so their loss counts twice.
     """
-    points, count = behaviour.domain, affordable(old.function, NEAR_POINTS, least=1000)
+    points = behaviour.domain
     assert isinstance(points, Points)
 
     def on(part: Part, least: int = 1, z: float = Z) -> _Estimates:
-        return _estimates(behaviour, Comparison.of(old, new, properties, part), least, z)
+        return _estimates(behaviour, compare(part), least, z)
 
     found = _estimates(behaviour, rows, 1)
     overall = cache(lambda: on(points.near_held_out(rng.permutation(len(rows.before)), count, rng)))
@@ -201,25 +190,22 @@ def _on_rows(
         group = own.group
         if own.best <= group.allowed < own.bound:
             if group.rule and group.index is not None:
-                near = on(
-                    points.near_held_out(group.points, max(200, count // 10), rng), 1, WEAK_Z if group.is_rare else Z
-                )
+                z = WEAK_Z if group.is_rare else Z
+                near = on(points.near_held_out(group.points, max(200, count // 10), rng), z=z)
             else:
                 near = overall()
             if key in near:
                 found[key] = own._replace(bound=min(own.bound, max(own.best, near[key].bound)))
-    if len(rows.before) < MANY_ROWS and behaviour.rules and len(found) < _all_groups(behaviour, rows.before.shape[1]):
-        guessed = on(points.round_all(count, rng), LEAST_CLASS)
+    row_count, outputs = rows.before.shape
+    possible_groups = len(behaviour.rules) * (1 + max(2, outputs)) + outputs
+    if row_count < MANY_ROWS and behaviour.rules and len(found) < possible_groups:
+        guessed = on(points.around_all(count, rng), LEAST_CLASS)
         found = {key: each._replace(bound=min(1.0, 2 * each.bound)) for key, each in guessed.items()} | found
     return list(found.values())
 
 
-def _all_groups(behaviour: Behaviour, outputs: int) -> int:
-    return len(behaviour.rules) * (1 + max(2, outputs)) + outputs
-
-
 def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
-    """The limit that is missed most clearly, and what to pass next; empty if none is."""
+    """A message on the limit that is missed most clearly and on what to try next; empty if none is missed."""
     if not (missed := [figure for figure in figures if not figure.met]):
         return ""
     figure = max(missed, key=lambda each: (not each.meets(each.value), each.kind == "accuracy", each.used))
@@ -239,7 +225,7 @@ def shortfall(figures: Sequence[Figure], behaviour: Behaviour) -> str:
 
 
 def ways_on(behaviour: Behaviour) -> str:
-    """What to pass, where the limits may be stricter than the user needs; empty if nothing was guessed."""
+    """Advice on the options that would replace a guess, which may be stricter than needed; empty if there is none."""
     reading, ways = behaviour.reading, [f"{GIVE_DATA}."] * behaviour.domain.is_guess
     if len(reading.rules) + reading.values > 1 and reading.source != "--decision":
         kinds = " and ".join([*reading.rules, *["the values"] * reading.values])

@@ -1,7 +1,8 @@
 """Guessing where a model's inputs lie, when the user gives neither rows nor a domain.
 
-The first layer shows the centre and scale of standardised inputs. A rule's region shows the range of each input that
-the rule does not narrow. Neither is sure, so the guess is several clouds, and the worst of them counts.
+The first layer's weights suggest the centre and scale of standardised inputs. A property's region suggests the range
+of each input that the property does not narrow. Neither is certain, so the guess has several distributions, and a
+repair must meet the limits on each.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vere_spec.metrics.domain import Part
+from vere_spec.metrics.domain import Domain, Part
 from vere_spec.network.graph import Network
 from vere_spec.operators import Affine, Conv, Dense
 from vere_spec.spec.region import Region
@@ -20,17 +21,18 @@ SCALES = 0.5, 1.0, 2.0
 RANGE = 6
 """An input's whole range, in standard deviations."""
 FAR = 30
-"""A region so many of the first layer's scales from its centre shows that the layer was trained on raw units."""
+"""If a region lies this many scales from the first layer's centre, the model was trained on unstandardised inputs."""
 MOST_INPUTS = 32
-"""With more, as in images, real data lies on so thin a set that no cloud stands for it."""
+"""With more inputs, as in images, real data lies on a thin set that none of these distributions resembles."""
 THIN = 0.1
-"""A region's side under this share of the scale stands for one value, such as a flag's, that many inputs have."""
+"""A region's side under this share of the scale is taken for a single value that is common, as that of a flag."""
 PROBES = 64
+"""Random projections that estimate a wide layer's column norms, and also the most iterations of least squares."""
 
 
 @dataclass(frozen=True, eq=False)
-class Cloud:
-    """For each region, independent inputs that reach so far below and above their centre. All are [regions, inputs]."""
+class Distribution:
+    """Independent inputs that spread `below` and `above` their centres, for each region. Arrays: [regions, inputs]."""
 
     name: str
     centres: np.ndarray
@@ -41,7 +43,7 @@ class Cloud:
     power: int | None = None
     """A step is this power of a uniform number; with None it is Gaussian."""
     heaped: bool = False
-    """Whether each point's steps also shrink together, as where a few large values set the ranges."""
+    """Whether all steps of a point shrink by one random factor, as in data whose ranges come from a few outliers."""
     jumps: np.ndarray | None = None
     """One input of each point moves up or down by this much, where it is not zero."""
 
@@ -59,31 +61,29 @@ class Cloud:
 
 
 @dataclass(frozen=True)
-class Guess:
-    own: tuple[Cloud, ...]
-    """From the first layer alone; none if it tells nothing."""
-    fitted: tuple[Cloud, ...]
+class Guess(Domain):
+    own: tuple[Distribution, ...]
+    """Estimated from the first layer alone; empty if that is not possible."""
+    fitted: tuple[Distribution, ...]
     """Fitted to the regions' ranges."""
     doubt: str = ""
-    """Why it is no evidence, though a method may still fit it."""
+    """Why the guess cannot show that behaviour is kept. A method may still fit its points."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
-        clouds = self.own + self.fitted
-        return [Part(cloud.sample(count // len(clouds), rng), cloud.name, i) for i, cloud in enumerate(clouds)]
-
-    held_out = for_repair
+        parts = self.own + self.fitted
+        return [Part(part.sample(count // len(parts), rng), part.name, i) for i, part in enumerate(parts)]
 
     def has_classes(self, part: int) -> bool:
-        """Most faces are the ends of the data, and the classes that appear beyond them are none of the user's."""
+        """Most faces of a region are the ends of the data, so the classes that appear across them are not real ones."""
         return (self.own + self.fitted)[part].jumps is None
 
 
 def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     lower, upper = np.array([region.lower for region in regions]), np.array([region.upper for region in regions])
     middles, widths = lower / 2 + upper / 2, upper - lower
-    around = Cloud("round the region", middles, widths, widths, np.full(lower.shape, np.nan))
+    around = Distribution("round the region", middles, widths, widths, np.full(lower.shape, np.nan))
     unknown = Guess((), (around,), "the model's first layer does not show where its inputs lie")
     if not network or not (found := _standardisation(network)):
         return unknown
@@ -95,10 +95,10 @@ def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     thin = RANGE * sizes < THIN
     atoms = np.where(thin & ~thin.all(axis=1, keepdims=True), middles, np.nan)
 
-    def gaussian(name: str, centres: np.ndarray, spreads: np.ndarray) -> Cloud:
-        return Cloud(name, centres, spreads, spreads, atoms)
+    def gaussian(name: str, centres: np.ndarray, spreads: np.ndarray) -> Distribution:
+        return Distribution(name, centres, spreads, spreads, atoms)
 
-    # The widest sides are taken for whole ranges. They say how far off the first layer is, for the narrow ones too.
+    # The widest sides are assumed to span their inputs' whole ranges. They correct the estimate for all inputs.
     size = np.quantile(sizes, 0.75, axis=1, keepdims=True)
     whole = np.minimum(sizes / (size + 1e-300), 1) ** 2
     shift = (whole * shifts).sum(axis=1, keepdims=True) / (whole.sum(axis=1, keepdims=True) + 1)
@@ -110,34 +110,38 @@ def guess_domain(network: Network | None, regions: Sequence[Region]) -> Guess:
     others = (
         gaussian("amid the ranges", fitted, spreads),
         gaussian("off the middle", fitted + np.clip(centre - fitted, -reach, reach) / 2, 0.6 * spreads),
-        *_bounded_clouds(lower, upper, centre, scale, whole > 0.5, atoms),
+        *_bounded(lower, upper, centre, scale, whole > 0.5, atoms),
     )
     doubt = f"the model has {lower.shape[1]:,} inputs" if lower.shape[1] > MOST_INPUTS else ""
     return Guess(own, others, doubt or unknown.doubt * _contradicts(shifts, RANGE * sizes / 2))
 
 
-def _bounded_clouds(
+def _bounded(
     lower: np.ndarray, upper: np.ndarray, centre: np.ndarray, scale: np.ndarray, whole: np.ndarray, atoms: np.ndarray
-) -> Iterator[Cloud]:
-    """A side that lacks the centre is one end of its input's range: as a rule, the rest mirrors it in the centre."""
+) -> Iterator[Distribution]:
+    """A side that excludes the centre is assumed to be one end of a range that is symmetric about the centre."""
     widths, narrowed = upper - lower, (centre < lower) | (centre > upper)
     low = np.where(narrowed, np.minimum(lower, 2 * centre - upper), lower)
     high = np.where(narrowed, np.maximum(upper, 2 * centre - lower), upper)
-    yield Cloud("even over the ranges", low, 0 * low, high - low, atoms, 1)
+    yield Distribution("even over the ranges", low, 0 * low, high - low, atoms, 1)
     if (wide := widths > scale).any():  # if the centre is wrong, any side may be the narrowed one
         low, high = np.where(wide, lower, low), np.where(wide, upper, high)
-        yield Cloud("across one face", low, 0 * low, high - low, atoms, 1, jumps=wide * widths)
+        yield Distribution("across one face", low, 0 * low, high - low, atoms, 1, jumps=wide * widths)
     mode = np.where(whole, np.clip(centre, lower, upper), centre)
-    yield Cloud("skewed in the ranges", mode, np.maximum(mode - lower, 0), np.maximum(upper - mode, 0), atoms, 2)
+    yield Distribution("skewed in the ranges", mode, np.maximum(mode - lower, 0), np.maximum(upper - mode, 0), atoms, 2)
     if lower.min() == 0:  # counts, amounts, or inputs scaled to [0, 1]
         span = np.maximum(widths, RANGE / 2 * scale)
-        yield Cloud("heaped at the lower ends", np.where(lower < span / 2, 0, lower), 0 * span, span, atoms, 2, True)
+        yield Distribution(
+            "heaped at the lower ends", np.where(lower < span / 2, 0, lower), 0 * span, span, atoms, 2, True
+        )
 
 
 def _contradicts(shifts: np.ndarray, radii: np.ndarray) -> bool:
-    """Whether some region's wide sides show that the first layer's centre is not the data's. Both are in its scale.
+    """Whether some region's wide sides show that the first layer's centre is not the data's.
 
-    The centre of standardised inputs lies well inside every side but the few that a rule narrows. That of inputs
+    `shifts` and `radii` are the regions' middles and half-widths, in the first layer's scale.
+
+    The centre of standardised inputs lies well inside every side but the few that a property narrows. That of inputs
     scaled to [0, 1] lies at their ends, and that of raw ones outside them.
     """
     depths = radii - np.abs(shifts)

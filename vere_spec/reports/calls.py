@@ -16,13 +16,13 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import read_instances
 from vere_spec.network.storage import model_files
-from vere_spec.suites import collision
+from vere_spec.suites import acasxu
+from vere_spec.suites.checkpoint import RESULTS, STATE
 from vere_spec.suites.jobs import Row
-from vere_spec.suites.ledger import RESULTS, STATE
 from vere_spec.suites.running import row_defaults
 
 Files = dict[Path, str]
-"""Each file, and the part that it plays."""
+"""Each file, with its role as the report names it."""
 
 _MODELS = {"model": "model", "original": "original model", "repaired": "repaired model"}
 _OTHERS = {
@@ -48,7 +48,7 @@ class Call:
     """As it was typed, in the shell or in Python."""
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     _model_files: Callable[[Path], tuple[Path, ...]] = field(default_factory=lambda: cache(model_files), compare=False)
-    """Each model is read once, since no time may be left after the work."""
+    """Cached, so that no model is read again after the work, when time may have run out."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], command: str) -> Call:
@@ -57,7 +57,7 @@ class Call:
         name, arguments = function.__name__, dict(bound.arguments)
         if (options := arguments.pop("options", None)) is not None:
             repairs = arguments.get("repair") or arguments.get("command") == "repair"
-            options = collision.with_repair_defaults(options) if repairs and name == "acasxu" else options
+            options = acasxu.with_repair_defaults(options) if repairs and name == "acasxu" else options
             arguments |= row_defaults("repair" if repairs else "verify") | options
         if "properties" in arguments:
             arguments["properties"] = as_paths(*arguments["properties"])
@@ -65,7 +65,7 @@ class Call:
         return cls(name, arguments, command)
 
     def as_repair_in(self, folder: Path) -> Call:
-        """The call that `demo` made."""
+        """The call of `repair` that `demo` made in this folder."""
         from vere_spec.api import demonstration as demo
 
         files = folder / demo.MODEL, folder / demo.PROPERTY
@@ -88,12 +88,12 @@ class Call:
         models = {path: role for name, role in _MODELS.items() for path in self.paths(name)}
         others = {path: role for name, role in _OTHERS.items() for path in self.paths(name)}
         for table in self.paths("instances"):
-            with suppress(InputError):  # the batch says what is wrong with its table
+            with suppress(InputError):  # the batch itself reports a bad table
                 for row in read_instances(table):
                     models[table.parent / row.onnx], others[table.parent / row.vnnlib] = "model", "property"
         if self.name == "acasxu":
-            models |= dict.fromkeys(collision.network_files(self.arguments["networks"]), "model")
-            others |= dict.fromkeys(sorted(collision.SPECS.glob("prop_*")), "property") | {collision.DOMAIN: "domain"}
+            models |= dict.fromkeys(acasxu.network_files(self.arguments["networks"]), "model")
+            others |= dict.fromkeys(sorted(acasxu.SPECS.glob("prop_*")), "property") | {acasxu.DOMAIN: "domain"}
         return dict(self._with_side_files(models)) | others
 
     def planned_outputs(self) -> list[Path]:
@@ -108,12 +108,12 @@ class Call:
         return dict(self._with_side_files({result.output: "repaired model"})) if wrote else {}
 
     def row_inputs(self, row: Row) -> tuple[Path, list[Path]]:
-        """A suite's row's model, and the properties that it was asked to verify or repair."""
+        """The model of a batch row, and the properties that the row verifies or repairs."""
         for table in self.paths("instances"):
             return table.parent / row.onnx, [table.parent / row.vnnlib]
-        networks = collision.network_files(self.arguments["networks"])
+        networks = acasxu.network_files(self.arguments["networks"])
         model = next(path for path in networks if path.name.removesuffix(".gz") == row.onnx)
-        return model, [collision.SPECS / name for name in row.vnnlib.split()]
+        return model, [acasxu.SPECS / name for name in row.vnnlib.split()]
 
     def _with_side_files(self, models: Files) -> Iterator[tuple[Path, str]]:
         for path, role in models.items():

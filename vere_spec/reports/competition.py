@@ -1,4 +1,4 @@
-"""Answers as VNN-COMP and the VNN-LIB 2.0 solver interface spell them."""
+"""Answers in the formats of VNN-COMP and of the VNN-LIB 2.0 solver interface."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from vere_spec.spec.vnnlib import read_property
 
 
 def answer(result: VerifyResult, timeout: str) -> str:
-    """`timeout` is the word for that, on which the two disagree."""
+    """`timeout` is the answer if time ran out, which the two formats spell differently."""
     if result.verdict == "unknown":
         return timeout if any(prop.timed_out for prop in result.properties) else "unknown"
     return "unsat" if result.verdict == "holds" else "sat"
 
 
 def to_result_file(result: VerifyResult) -> str:
-    """The answer for all properties together, then the first counterexample in its property's version."""
+    """The answer for all properties together, then the first counterexample in its property's VNN-LIB version."""
     lines = [answer(result, "timeout")]
     violated = next((prop for prop in result.properties if prop.counterexample), None)
     if violated and violated.counterexample:
@@ -52,5 +52,5 @@ def _pairs(witness: Counterexample) -> str:
 
 
 def _numbers(values: Sequence[float]) -> Iterator[str]:
-    """Each reads back exactly, and none has an exponent, which VNN-LIB 2.0 lacks."""
+    """With enough digits to read back exactly, and no exponent, which VNN-LIB 2.0 does not allow."""
     return (np.format_float_positional(value, trim="0") for value in values)

@@ -1,4 +1,4 @@
-"""The pictures, as PNG. No text of the user's goes into one, and matplotlib's global state is left alone."""
+"""Draws the pictures as PNG. They contain no user-supplied text, and matplotlib's global state is not changed."""
 
 from __future__ import annotations
 
@@ -19,12 +19,10 @@ from vere_spec.metrics.reading import Rule, decide
 from vere_spec.reports.labels import Labels
 from vere_spec.reports.slices import Slice
 
-Draw = Callable[[Figure], None]
-
 WIDE, HALF = (9.0, 3.9), (4.5, 3.6)
 INK, RED, BLUE, ORANGE = "#1f2430", "#c62828", "#1f62a8", "#d97706"
 SHADES = ("#eceff3", "#a6cbea", "#fbdc9a", "#6c9fd2", "#e5ad4f", "#a9d8b4", "#c9b6e4", "#7fc4bf", "#d5c3a5", "#f0c9dd")
-"""For decisions. The last stands for all that are left when the others are used up."""
+"""The colours of decisions. If there are too few, the last is shared by all remaining decisions."""
 SHOWN_CLASSES = 10
 
 _MARK: dict[str, Any] = {"marker": "o", "ms": 7, "mfc": "white", "mec": INK, "mew": 1.6, "ls": ""}
@@ -41,17 +39,18 @@ _STYLE = {
 }
 
 
-def render(draw: Draw, size: tuple[float, float]) -> bytes:
+def render(draw: Callable[..., None], *args: Any, size: tuple[float, float] = HALF) -> bytes:
+    """The PNG that `draw(figure, *args)` makes, reduced to a palette to keep the page small."""
     full, small = io.BytesIO(), io.BytesIO()
     with style.context(["default", _STYLE]):
         figure = Figure(size, dpi=150, layout="constrained")
-        draw(figure)
+        draw(figure, *args)
         figure.savefig(full, format="png", pil_kwargs={"compress_level": 0})
     Image.open(full).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(small, "png")
     return small.getvalue()
 
 
-def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels, rule: Rule | None) -> None:
+def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels) -> None:
     """A panel for each model."""
     panels = figure.subplots(1, len(titles), sharex=True, sharey=True, squeeze=False)[0]
     quantities = [labels.input(axis) for axis in cut.axes]
@@ -60,8 +59,8 @@ def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels
     name = "worst counterexample" if cut.centre.violates else "nearest to violating"
     marked: dict[str, Any] = _MARK | {"label": name}
     handles = []
-    if len(ticks) == 2 and rule:
-        handles = _fill_decisions(panels, ticks, cut, labels, rule)
+    if len(ticks) == 2 and labels.rule:
+        handles = _fill_decisions(panels, ticks, cut, labels, labels.rule)
     elif len(ticks) == 2:
         _fill_values(figure, panels, ticks, cut)
     for number, (panel, title) in enumerate(zip(panels, titles, strict=True)):
@@ -125,7 +124,7 @@ def _curve(panel: Axes, x: np.ndarray, margins: np.ndarray, inside: np.ndarray, 
 def draw_margins(
     figure: Figure, margins: Sequence[np.ndarray], titles: Sequence[str], bad: str, worst: float | None
 ) -> None:
-    """`bad` says what a margin under zero means. `worst` is that of the slice's point."""
+    """`bad` says what a margin under zero means. `worst` is the margin at the slice's centre."""
     panel, finite = figure.subplots(), [values[np.isfinite(values)] for values in margins]
     edges = np.histogram_bin_edges(np.concatenate([*finite, [0.0, worst or 0.0]]), 48)
     edges = np.append(edges, 2 * edges[-1] - edges[-2])
@@ -145,7 +144,7 @@ def draw_margins(
 def draw_changed_points(figure: Figure, x: np.ndarray, change: np.ndarray, labels: Labels) -> None:
     """`change` [points] is a mask of changed decisions, or how far the outputs moved.
 
-    It is shown over the two inputs on which the changed points differ most from the rest.
+    The axes are the two inputs on which the changed points differ most from the rest.
     """
     panel, weights = figure.subplots(), change.astype(float)
 

@@ -1,4 +1,4 @@
-"""What a model's inputs and outputs are called, for the models that are known by their bytes."""
+"""Names and units of the inputs and outputs of ACAS Xu and the demo, which are recognised by their content."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from vere_spec.api.demonstration import MODEL, demo_file
 from vere_spec.files.reading import read_bytes
 from vere_spec.metrics.reading import Rule
-from vere_spec.suites.collision import DOMAIN, entries
+from vere_spec.suites.acasxu import DOMAIN, entries
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Labels:
     rule: Rule | None = None
     domain: Path | None = None
     threshold: float = 0.0
-    """Where `sign` changes."""
+    """The output at which the `sign` decision changes."""
 
     def input(self, index: int) -> Quantity:
         return self.inputs[index] if self.inputs else Quantity(f"X_{index}")

@@ -23,7 +23,6 @@ from vere_spec.files.reading import resolve
 from vere_spec.files.writing import check_outputs, write_atomically
 from vere_spec.network.model import Model
 from vere_spec.reports import suite, terminal
-from vere_spec.reports.backdoors import UNPROVED, backdoor_rows
 from vere_spec.reports.calls import Call, Files, digests
 from vere_spec.reports.text import NO_PICTURES, colour, counted, percent, printable
 from vere_spec.suites.jobs import BatchResult
@@ -44,29 +43,20 @@ _SUMMARIES = {
 }
 
 
-def write_page(path: Path, call: Call, outcome: Any, read: dict[Path, str]) -> None:
-    """`outcome` is a result or an exception. `read` has the inputs' digests from before the work."""
+def write_page(path: Path, call: Call, outcome: Any, before: dict[Path, str]) -> None:
+    """`outcome` is a result or an exception. `before` has the inputs' digests from before the work."""
     failed = isinstance(outcome, Exception)
     if call.name == "demo" and not failed:
         call = call.as_repair_in(outcome.model.parent)
     inputs, outputs = _used(call, outcome), {} if failed else call.outputs(outcome)
     check_outputs([path], [*inputs, *outputs])
     now = digests(inputs | outputs)
-    changed = [file for file in inputs if file in read and read[file] != now.get(file)]
-    template, facts = _facts(call, outcome)
-    page = (
-        _environment()
-        .get_template(f"{template}.html")
-        .render(
-            **facts,
-            **({"sections": [], "no_pictures": ""} if failed else _pictures(call, outcome, bool(changed))),
-            call=call,
-            result=outcome,
-            files=[*_listing("in", inputs, now | read), *_listing("out", outputs, now)],
-            changed=changed,
-            versions=", ".join(_versions()),
-        )
-    )
+    changed = [file for file in inputs if file in before and before[file] != now.get(file)]
+    template, context = _template(call, outcome)
+    sections, no_pictures = ([], "") if failed else _pictures(call, outcome, bool(changed))
+    files = [*_listing("in", inputs, now | before), *_listing("out", outputs, now)]
+    context |= {"call": call, "result": outcome, "sections": sections, "no_pictures": no_pictures}
+    page = _environment().get_template(template).render(context, files=files, changed=changed, versions=_versions())
     watchdog.on_timeout(None)
     write_atomically(path, page)
 
@@ -109,49 +99,51 @@ def _listing(direction: str, files: Files, known: dict[Path, str]) -> Iterator[t
         yield f"{direction}: {role}", stored, known.get(path)
 
 
-def _facts(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
-    """The template, and what it needs beyond the call and the result."""
+def _template(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
+    """The template for this outcome, and the variables that it needs besides the call and the result."""
     if isinstance(outcome, OutOfTime):
-        return "page", _verdict("timeout", _SUMMARIES["timeout"], str(outcome))
+        return "page.html", _verdict("timeout", _SUMMARIES["timeout"], str(outcome))
     if isinstance(outcome, Exception):
         cause = str(outcome) if isinstance(outcome, InputError) else f"This is a fault in vere-spec: {outcome!r}"
-        return "page", _verdict("error", "The run gave no result.", cause)
+        return "page.html", _verdict("error", "The run gave no result.", cause)
     if isinstance(outcome, BatchResult):
         word = "stopped" if outcome.stopped else outcome.verdict
         word = next((worse for worse in ("fault", "error") if worse in outcome.counts), word)
         summary = f"{counted(len(outcome.rows), 'row')}: {suite.tally(outcome.counts)}."
         summary += " A row's verdict is its repaired model's, if one was written." * (outcome.command == "repair")
         figures: dict[str, Any] = {"titles": suite.METRIC_TITLES, "summaries": suite.summaries(outcome.rows)}
-        return "suite", _verdict(word, summary, outcome.stopped) | figures
+        return "suite.html", _verdict(word, summary, outcome.stopped) | figures
     if isinstance(outcome, VerifyResult):
-        return "properties", _verdict(outcome.verdict, _SUMMARIES[outcome.verdict], "")
+        return "properties.html", _verdict(outcome.verdict, _SUMMARIES[outcome.verdict], "")
     if isinstance(outcome, RepairResult):
         verdict = _verdict(outcome.status, _SUMMARIES[outcome.status], outcome.message)
-        if outcome.status in ("unchanged", "unproved"):  # green is for a proof alone
+        if outcome.status in ("unchanged", "unproved"):  # only a proof is shown in green
             verdict["tone"] = colour(outcome.verdict)
-        return "properties", verdict | {"metrics": list(terminal.metric_rows(outcome))}
-    summary = UNPROVED if outcome.output else _SUMMARIES["failed"]
+        return "properties.html", verdict | {"metrics": list(terminal.metric_rows(outcome))}
+    summary = terminal.UNPROVED if outcome.output else _SUMMARIES["failed"]
     changes = weight_changes(*map(Model.load, (*call.paths("model"), outcome.output))) if outcome.output else ()
-    figures = {"metrics": backdoor_rows(outcome), "changes": changes}
-    return "backdoor", _verdict(outcome.status, summary, outcome.message) | figures
+    figures = {"metrics": terminal.backdoor_rows(outcome), "changes": changes}
+    return "backdoor.html", _verdict(outcome.status, summary, outcome.message) | figures
 
 
 def _verdict(word: str, summary: str, message: str) -> dict[str, Any]:
     return {"word": word, "tone": colour(word), "summary": summary, "message": message}
 
 
-def _pictures(call: Call, result: Any, changed: bool) -> dict[str, Any]:
-    reason = "The report has no pictures, because an input changed." if changed else NO_PICTURES
+def _pictures(call: Call, result: Any, changed: bool) -> tuple[list[Any], str]:
+    """The sections of pictures, or else the reason why there are none."""
     if watchdog.is_overdue():
-        reason = "The report has no pictures, because time ran out."
-    elif not changed and find_spec("matplotlib"):
-        try:
-            from vere_spec.reports.gallery import sections
+        return [], "The report has no pictures, because time ran out."
+    if changed:
+        return [], "The report has no pictures, because an input changed."
+    if not find_spec("matplotlib"):
+        return [], NO_PICTURES
+    try:
+        from vere_spec.reports.pictures import sections
 
-            return {"sections": sections(call, result), "no_pictures": ""}
-        except Exception as error:
-            reason = f"The pictures could not be drawn: {error}"
-    return {"sections": [], "no_pictures": reason}
+        return sections(call, result), ""
+    except Exception as error:
+        return [], f"The pictures could not be drawn: {error}"
 
 
 def _versions() -> Iterator[str]:

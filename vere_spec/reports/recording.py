@@ -1,4 +1,4 @@
-"""Calling a public function with report files: they are checked before the work, and written after it."""
+"""Calls a public function and writes its reports. Their paths are checked before the work starts."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, wraps
+from contextlib import contextmanager
+from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from vere_spec import watchdog
 from vere_spec.api.inputs import PathLike
@@ -30,18 +31,14 @@ class Reporting(Protocol[Parameters, Result]):
 
 def reporting(function: Callable[Parameters, Result]) -> Reporting[Parameters, Result]:
     """`function` with one more keyword argument, `report`."""
-    return _reporting(function)
 
-
-@cache
-def _reporting(function: Callable[..., Any]) -> Any:
     @wraps(function)
     def reported(*args: Any, report: PathLike | None = None, **kwargs: Any) -> Any:
         if report is None:
             return function(*args, **kwargs)
-        args, kwargs = tuple(map(_lasting, args)), {name: _lasting(value) for name, value in kwargs.items()}
-        named = (f"{name}={_spelled(value)}" for name, value in kwargs.items() if name != "progress")
-        command = f"vere_spec.{function.__name__}({', '.join([*map(_spelled, args), *named])})"
+        args, kwargs = tuple(map(_reusable, args)), {name: _reusable(value) for name, value in kwargs.items()}
+        named = (f"{name}={_as_code(value)}" for name, value in kwargs.items() if name != "progress")
+        command = f"vere_spec.{function.__name__}({', '.join([*map(_as_code, args), *named])})"
         return call_with_reports(function, args, kwargs, {"report": Path(report)}, command, _warn, _warn)
 
     added = inspect.Parameter("report", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="PathLike | None")
@@ -50,17 +47,17 @@ def _reporting(function: Callable[..., Any]) -> Any:
     reported.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     reported.__doc__ = f"{inspect.getdoc(function)}\n\n`report` names an HTML page to write about the run."
     reported.__module__ = "vere_spec"
-    return reported
+    return cast(Any, reported)
 
 
-def _lasting(value: Any) -> Any:
-    """What `Path.glob` gives can be read only once."""
+def _reusable(value: Any) -> Any:
+    """An iterator, as from `Path.glob`, becomes a list, because the report reads it too."""
     return list(value) if isinstance(value, Iterator) else value
 
 
-def _spelled(value: Any) -> str:
+def _as_code(value: Any) -> str:
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_spelled, value))}]"
+        return f"[{', '.join(map(_as_code, value))}]"
     return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
@@ -74,45 +71,39 @@ def call_with_reports(
     kwargs: Mapping[str, Any],
     reports: Mapping[str, Path],
     command: str,
-    remark: Callable[[str], None],
-    complain: Callable[[str], None],
+    notify: Callable[[str], None],
+    on_failure: Callable[[str], None],
 ) -> Result:
-    """`reports` are the files of `write_reports` and the page `report`. None may replace another file of the call.
+    """`reports` maps `report`, the HTML page, and the keywords of `write_reports` to paths.
 
-    An error is written to them too, so that no earlier pass is left standing. One that cannot be written after all
-    costs no result: `complain` is told.
+    If the call raises, the error is written to the reports, so that an earlier pass does not remain there. If a report
+    cannot be written, `on_failure` gets the message and the result is still returned.
     """
     from vere_spec.reports.calls import Call, digests
-    from vere_spec.reports.gates import write_reports
+    from vere_spec.reports.ci import write_reports
     from vere_spec.reports.text import NO_PICTURES
 
     call, page = Call.of(inspect.unwrap(function), args, kwargs, command), reports.get("report")
-    gates, inputs = {name: path for name, path in reports.items() if name != "report"}, call.inputs()
+    ci_files, inputs = {name: path for name, path in reports.items() if name != "report"}, call.inputs()
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report {page}: the name must end in .html, as in --report report.html")
     _check(list(reports.values()), [*inputs, *call.planned_outputs()])
-    if page and not find_spec("matplotlib"):
-        remark(NO_PICTURES)
-    read = digests(inputs) if page else {}
-    if page:  # now, since no time may be left after the work
-        from vere_spec.reports.page import write_page
+    if page:
+        from vere_spec.reports.page import write_page  # now, since no time may be left after the work
 
-    def write_gates(outcome: Any) -> None:
-        watchdog.on_timeout(None)
-        write_reports(outcome, **gates)
-
-    def write_html(outcome: Any) -> None:
-        Budget(progress=kwargs.get("progress")).report("Writing the report")
-        write_page(reports["report"], call, outcome, read)
+        if not find_spec("matplotlib"):
+            notify(NO_PICTURES)
+        digests_before = digests(inputs)
 
     def write(outcome: Any) -> None:
-        for writer in [write_html] * bool(page) + [write_gates] * bool(gates):
-            try:
-                writer(outcome)
-            except InputError as error:
-                complain(str(error))
-            except Exception as error:
-                complain(f"a fault in vere-spec kept a report from being written: {error!r}")
+        if page:
+            with _catching(on_failure):
+                Budget(progress=kwargs.get("progress")).report("Writing the report")
+                write_page(page, call, outcome, digests_before)
+        if ci_files:
+            with _catching(on_failure):
+                watchdog.on_timeout(None)
+                write_reports(outcome, **ci_files)
 
     with watchdog.before_concluding(write):
         try:
@@ -121,10 +112,20 @@ def call_with_reports(
             watchdog.on_timeout(None)
             write(error)
             raise
-        watchdog.on_timeout(lambda: result)  # the pictures can be given up
+        watchdog.on_timeout(lambda: result)  # if drawing the pictures overruns, the page is written without them
         write(result)
         watchdog.on_timeout(None)
     return result
+
+
+@contextmanager
+def _catching(on_failure: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        on_failure(str(error))
+    except Exception as error:
+        on_failure(f"a fault in vere-spec kept a report from being written: {error!r}")
 
 
 def _check(paths: list[Path], taken: list[Path]) -> None:

@@ -1,4 +1,4 @@
-"""The plane through a property's worst point, and what the models do on it."""
+"""A two-dimensional slice through a property's worst point, and the models' outputs on it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Slice:
-    """A grid over two inputs, or over one if no other is free. Every other input is the centre's."""
+    """A grid over two inputs, or over one if no other is free. All other inputs keep the centre's values."""
 
     centre: Point
     axes: tuple[int, ...]
@@ -58,18 +58,18 @@ def worst_point(model: Model, prop: Property, witness: Sequence[float] | None, r
     return min(points, key=lambda point: (not point.violates, point.margin))
 
 
-def cut(models: Sequence[Model], prop: Property, centre: Point, subject: Model, domain: Sequence[Region]) -> Slice:
-    """Along the inputs that move `subject`'s margin most. It shows nothing far beyond the `domain`, if there is one."""
-    axes = _telling_axes(subject, centre)
-    side = min(4 * SIDE, math.floor(affordable(subject.function, SIDE**2, least=400) ** (1 / len(axes))))
+def make_slice(models: Sequence[Model], prop: Property, centre: Point, model: Model, domain: Sequence[Region]) -> Slice:
+    """Slice along the inputs that move `model`'s margin most, and not far beyond the `domain` if there is one."""
+    axes = _sensitive_axes(model, centre)
+    side = min(4 * SIDE, math.floor(affordable(model.function, SIDE**2, least=400) ** (1 / len(axes))))
     ticks = tuple(np.linspace(*_window(centre.region, axis, domain), side) for axis in axes)
     shape = (side,) * len(axes)
-    x = np.tile(centre.x.astype(subject.runtime.input_type), (math.prod(shape), 1))
+    x = np.tile(centre.x.astype(model.runtime.input_type), (math.prod(shape), 1))
     x[:, axes] = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, len(axes))
     lowest, highest = x.min(axis=0), x.max(axis=0)
     met = (r for r in prop.regions if (r.lower.astype(x.dtype) <= highest).all())
     near = replace(prop, regions=tuple(r for r in met if (r.upper.astype(x.dtype) >= lowest).all()))
-    outputs = [model(x) for model in models]
+    outputs = [each(x) for each in models]
     return Slice(
         centre,
         axes,
@@ -81,7 +81,7 @@ def cut(models: Sequence[Model], prop: Property, centre: Point, subject: Model, 
     )
 
 
-def _telling_axes(model: Model, centre: Point) -> tuple[int, ...]:
+def _sensitive_axes(model: Model, centre: Point) -> tuple[int, ...]:
     region, steps = centre.region, np.linspace(0, 1, 9)
     free = region.free[:: 1 + len(region.free) * len(steps) // affordable(model.function, 10_000, least=100)]
     if len(free) <= 2:

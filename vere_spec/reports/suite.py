@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
-from vere_spec.suites.collision import entries, read_table, spec
+from vere_spec.suites.acasxu import entries, read_table, spec
+from vere_spec.suites.checkpoint import RESULTS
 from vere_spec.suites.jobs import METRICS, NOT_RUN, BatchResult, Row
-from vere_spec.suites.ledger import RESULTS
 
 SHOWN_ROWS = 50
 METRIC_TITLES = ("RSR", "generalization", "drawdown", "agreement", "minority")
@@ -44,12 +44,10 @@ def acasxu_lines(result: BatchResult) -> Lines:
 
 
 def _problems(rows: list[Row]) -> Lines:
-    """Errors and unknowns come first, because they need the user."""
+    """Errors and unknowns come first, because the user has to act on them."""
     rows = [row for row in rows if row.message != NOT_RUN]
     for row in sorted(rows, key=lambda row: row.verdict == "violated")[:SHOWN_ROWS]:
-        yield headline(row.verdict, f"{row.onnx}  {row.vnnlib}", 8)
-        if row.message:
-            yield line(f"  {row.message}")
+        yield from headline(row.verdict, f"{row.onnx}  {row.vnnlib}", row.message, width=8)
     if len(rows) > SHOWN_ROWS:
         yield line(f"  and {len(rows) - SHOWN_ROWS:,} more rows", "dim")
     if rows:
@@ -58,14 +56,14 @@ def _problems(rows: list[Row]) -> Lines:
 
 def _ending(result: BatchResult) -> Lines:
     if result.stopped:
-        yield headline("stopped", result.stopped)
+        yield from headline("stopped", result.stopped)
     resumed = f" ({result.resumed:,} from an earlier run)" if result.resumed else ""
     yield line(f"{counted(len(result.rows), 'row')} in {result.seconds:.1f} s{resumed}: {tally(result.counts)}", "bold")
     yield line(f"Results are in {result.folder / RESULTS}", "dim")
 
 
 def summaries(rows: Sequence[Row]) -> list[tuple[str, ...]]:
-    """Over the models that were changed and written."""
+    """Two table rows, the mean and the worst of each metric, over the models that were changed and written."""
     rows = [row for row in rows if row.repaired and row.status != "unchanged"]
     if not rows:
         return []

@@ -1,15 +1,23 @@
-"""The results of `verify`, `falsify`, `repair` and `check` as lines for the terminal."""
+"""Results as lines for the terminal: `NAME_lines` renders the command NAME. Batches are in `suite`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
 from vere_spec.metrics.drift import Drift, Share
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
 
+if TYPE_CHECKING:
+    from vere_spec.api.backdoors import BackdoorResult
+    from vere_spec.api.watermarks import MarkSet, WatermarkResult
+    from vere_spec.repairer.patch.result import PatchResult
+
 SHOWN_VALUES = 12
 SHOWN_NEURONS = 10
+NORM_NAMES = {"linf": "L-infinity", "l1": "L1"}
+UNPROVED = "Measured, not proved: this says nothing of other inputs or other triggers."
 
 
 def verify_lines(result: VerifyResult) -> Lines:
@@ -26,7 +34,7 @@ def evidence(verdict: str, arithmetic: str) -> str:
 
 def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> Lines:
     how = evidence(prop.verdict, arithmetic)
-    yield headline(prop.verdict, f"{prop.path.name} ({'kept; ' * prop.kept}{how}{suffix})", 8)
+    yield from headline(prop.verdict, f"{prop.path.name} ({'kept; ' * prop.kept}{how}{suffix})", width=8)
     if prop.counterexample:
         for name, values in (("X", prop.counterexample.x), ("Y", prop.counterexample.y)):
             more = f" ... ({len(values):,} values; --json has all)" if len(values) > SHOWN_VALUES else ""
@@ -37,38 +45,35 @@ def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> 
 
 def falsify_lines(result: FalsifyResult) -> Lines:
     written = f": {counted(result.found, 'counterexample')} in {result.output}" if result.output else ""
-    yield headline(result.verdict, f"{result.property_file.name}{written}")
-    if result.message:
-        yield line(f"  {result.message}")
+    yield from headline(result.verdict, f"{result.property_file.name}{written}", result.message)
 
 
 def repair_lines(result: RepairResult) -> Lines:
-    yield headline(result.status, result.output or f"{result.model}: no model was written", 8)
-    if result.message:
-        yield line(f"  {result.message}")
+    yield from headline(
+        result.status, result.output or f"{result.model}: no model was written", result.message, width=8
+    )
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
     if result.status == "missed" and ((result.drift and result.drift.shortfall) or result.verdict == "violated"):
         yield line("To mend the original within the limits, run `vere-spec repair` on it.", "dim")
     if result.status == "unchanged" or not result.drift:
         return
-    yield line()
-    yield from table(metric_rows(result), right=(1,))
-    yield from paragraph(drift_note(result.drift))
+    yield from _metric_table(metric_rows(result), result.drift)
     if result.changes:
         rows = [(c.layer, c.neurons, f"{c.parameters:,}", f"{c.largest:.3g}", f"{c.total:.3g}") for c in result.changes]
-        yield line()
-        yield from table([("layer", "neurons", "parameters", "largest change", "total"), *rows], range(5), header=True)
+        yield from _layer_table(("neurons", "parameters", "largest change", "total"), rows)
     if result.neurons:
         ranked = sorted(result.neurons, key=lambda neuron: -neuron.significance)
         named = [(neuron.layer, neuron.index, f"{neuron.significance:.3f}") for neuron in ranked[:SHOWN_NEURONS]]
-        yield line()
-        yield from table([("layer", "neuron", "significance"), *named], range(3), header=True)
+        yield from _layer_table(("neuron", "significance"), named)
         if len(ranked) > SHOWN_NEURONS:
             yield line(f"  and {len(ranked) - SHOWN_NEURONS} more neurons; --json lists them all", "dim")
     rounds = f"--method {result.method}, {counted(result.rounds, 'round')}, " if result.method else ""
     yield line()
     yield line(f"  {rounds}{result.seconds:.1f} s", "dim")
+
+
+check_lines = repair_lines
 
 
 def demo_lines(result: RepairResult) -> Lines:
@@ -84,16 +89,15 @@ def demo_lines(result: RepairResult) -> Lines:
 
 def metric_rows(result: RepairResult) -> Iterator[tuple[str, str, str]]:
     """Each metric's name, value and sample."""
-
     if safety := result.safety:
         yield _row("RSR", safety.rsr, "counterexamples of the repair's own")
         yield _row("Generalization", safety.generalization, "fresh counterexamples")
         yield _row("Drawdown", safety.drawdown, "safe points")
     if result.drift:
-        yield from drift_rows(result.drift)
+        yield from _drift_rows(result.drift)
 
 
-def drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
+def _drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
     points, figures = "guessed points" if drift.guessed else "points", {(f.kind, f.rule): f for f in drift.figures}
     for agreement in drift.agreements:
         yield _row(f"Agreement ({agreement.rule})", agreement.overall, points)
@@ -107,22 +111,120 @@ def drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
             yield _row("  outside the region", agreement.outside, points)
             yield _row("  inside the region", agreement.inside, "points")
     if worst := figures.get(("deviation", None)):
-        yield (
-            "Output deviation",
-            f"{worst.value:.3g}",
-            f"of the spread of Y_{worst.index}, on {worst.samples:,} {points}",
-        )
+        sample = f"of the spread of Y_{worst.index}, on {worst.samples:,} {points}"
+        yield "Output deviation", f"{worst.value:.3g}", sample
     if drift.accuracy_before and drift.accuracy_after:
         yield _row("Accuracy before", drift.accuracy_before, "labelled points")
         yield _row("Accuracy after", drift.accuracy_after, "labelled points")
 
 
-def drift_note(drift: Drift) -> str:
-    read = (
-        "" if drift.decision_from == "--decision" else f" How the outputs are used is read from {drift.decision_from}."
-    )
-    return f"Behaviour is measured on {drift.domain}.{read}"
+def _metric_table(rows: Iterator[tuple[str, str, str]], drift: Drift) -> Lines:
+    note = f"Behaviour is measured on {drift.domain}."
+    if drift.decision_from != "--decision":
+        note += f" How the outputs are used is read from {drift.decision_from}."
+    yield line()
+    yield from table(rows, right=(1,))
+    yield from paragraph(note)
+
+
+def _layer_table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> Lines:
+    yield line()
+    yield from table([("layer", *titles), *rows], range(1 + len(titles)), header=True)
 
 
 def _row(name: str, share: Share, unit: str) -> tuple[str, str, str]:
     return name, percent(share.percent), f"of {share.samples:,} {unit}"
+
+
+def patch_lines(result: PatchResult) -> Lines:
+    yield from headline(result.status, result.output or "no model was written", result.message)
+    yield from table(_patch_rows(result))
+    if result.layers:
+        rows = [(change.layer, f"{change.weights:,}", _number(change.cost)) for change in result.layers]
+        yield from _layer_table(("weights changed", "cost"), rows)
+    if result.drift and result.status == "patched":
+        yield from _metric_table(_drift_rows(result.drift), result.drift)
+        if missed := next((figure for figure in result.drift.figures if not figure.meets(figure.value)), None):
+            value = missed.text(missed.value)
+            yield line(f"  `repair` would refuse this: {missed.subject} is {value}. Try --keep-points.", "yellow")
+    elif result.status == "patched":
+        yield line("  What else changed is not measured; pass --data to see.", "dim")
+
+
+def _patch_rows(result: PatchResult) -> Iterator[tuple[str, str]]:
+    after = "; none does now, in onnxruntime" * (result.status == "patched")
+    yield "Points", f"{result.failed_before:,} of {result.points:,} failed{after}"
+    if result.kept_points and result.output:
+        yield "Kept points", f"{result.kept_points:,}"
+    if result.status == "patched":
+        kind = "the minimum" if result.minimal else "an upper bound"
+        yield f"Cost ({NORM_NAMES[result.norm]})", f"{_number(result.cost)}, {kind}"
+        if result.written_cost != result.cost:
+            yield "As written", _number(result.written_cost)
+    if result.lower_bound is not None and not result.minimal:
+        yield "Lower bound", _number(result.lower_bound)
+    if result.grid_points:
+        yield "Last layer alone", _number(result.last_layer_cost)
+        yield "Grid points tried", f"{result.grid_points:,}"
+
+
+def watermark_lines(result: WatermarkResult) -> Lines:
+    yield line(f"Smallest change to the last layer's weights that removes a mark, in {NORM_NAMES[result.norm]}")
+    yield line()
+    columns = [dict(_set_rows(marks, result.accuracy is not None)) for marks in result.sets]
+    rows = [(name, *(column[name] for column in columns)) for name in columns[0]]
+    names = [marks.path.name for marks in result.sets]
+    titles = names if len(set(names)) == len(names) else [str(marks.path) for marks in result.sets]
+    yield from table([("", *titles), *rows], range(1, len(columns) + 1), header=True)
+    if result.accuracy is not None:
+        yield line(f"  The original's accuracy is {percent(result.accuracy)} on {result.data_points:,} points.", "dim")
+    if result.timed_out:
+        yield line("  Time ran out, so some joint costs or accuracies are missing. Try a longer --timeout.")
+
+
+def _set_rows(marks: MarkSet, has_data: bool) -> Iterator[tuple[str, str]]:
+    yield "Marks carried", f"{marks.carried:,} of {len(marks.marks):,}"
+    yield "Marks that no change removes", f"{sum(mark.cost is None for mark in marks.marks):,}"
+    yield "Resilient below", _number(marks.resilience)
+    yield "Mean cost", _number(marks.mean_cost)
+    yield "Highest cost", _number(marks.max_cost)
+    if has_data:
+        yield "Mean accuracy left", percent(marks.mean_accuracy)
+        yield "Lowest accuracy left", percent(marks.lowest_accuracy)
+    if joint := marks.together:
+        yield f"The {joint.count:,} cheapest together", _number(joint.cost)
+        yield f"Any {joint.count:,} cost at least", _number(joint.lower_bound)
+        if has_data:
+            yield "Accuracy left then", percent(joint.accuracy)
+
+
+def _number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.7g}"
+
+
+def backdoor_lines(result: BackdoorResult) -> Lines:
+    yield from headline(result.status, result.output or "no model was written", result.message)
+    yield line()
+    yield from table(backdoor_rows(result), (1, 2), header=True)
+    yield line()
+    if result.neurons:
+        seen = f"{result.clean_samples:,} clean and {result.poisoned_samples:,} triggered samples"
+        yield line(f"  Neurons changed in layer {result.layer}: {len(result.neurons)}, from {seen}.")
+    yield line(f"  {UNPROVED}")
+
+
+def backdoor_rows(result: BackdoorResult) -> list[tuple[str, ...]]:
+    accuracy = map(percent, (result.accuracy_before, result.accuracy_after))
+    attack = map(percent, (result.attack_success_before, result.attack_success_after))
+    recovered = map(percent, (result.triggered_accuracy_before, result.triggered_accuracy_after))
+    classes = [figure for figure in result.drift.figures if figure.kind == "class"] if result.drift else []
+    return [
+        ("", "before", "after", "held-out samples"),
+        ("Accuracy", *accuracy, f"{result.accuracy_samples:,} clean"),
+        *(
+            ("  worst class", "100.00%", percent(f.value), f"{f.samples:,} of class {f.index} that were right")
+            for f in classes
+        ),
+        ("Attack success", *attack, f"{result.attack_samples:,} triggered, not class {result.target}"),
+        ("Accuracy with the trigger", *recovered, "the same"),
+    ]

@@ -1,4 +1,4 @@
-"""The pieces that terminal reports are made of. Everything is `Text`, so nothing of the user's is read as markup."""
+"""Building blocks of terminal output. They yield rich `Text`, so that no file name is read as markup."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _OPEN = ("unknown", "unproved", "timeout")
 
 
 def printable(value: object) -> str:
-    """With control characters spelled out, so that a file name cannot steer the terminal."""
+    """Escape control characters, so that a file name cannot send commands to the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 
@@ -29,9 +29,11 @@ def paragraph(text: str) -> Lines:
     return (line(f"  {part}", "dim") for part in textwrap.wrap(text, 77))
 
 
-def headline(word: str, rest: object, width: int = 0) -> Text:
-    """A verdict or status in its colour, then what it is about."""
-    return Text.assemble((word.ljust(width), f"bold {colour(word)}"), "  ", printable(rest))
+def headline(word: str, subject: object, message: str = "", width: int = 0) -> Lines:
+    """A verdict or status in its colour, followed by its subject, with any message below."""
+    yield Text.assemble((word.ljust(width), f"bold {colour(word)}"), "  ", printable(subject))
+    if message:
+        yield line(f"  {message}")
 
 
 def colour(word: str) -> str:

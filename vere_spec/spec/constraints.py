@@ -70,7 +70,7 @@ def _least(factor: Fraction, interval: Interval) -> tuple[Fraction | None, bool]
 
 
 def _propagate(atom: Atom, box: Box) -> None:
-    """Bound each input of the atom by the least that the others can add."""
+    """Interval propagation: bound each input of the atom, given the least that its other terms can add."""
     least = [_least(factor, box[index]) for index, factor in atom.inputs]
     total = sum((value for value, _ in least if value is not None), atom.offset)
     unbounded = sum(value is None for value, _ in least)
@@ -125,6 +125,7 @@ def _combination(atoms: Iterable[Atom], multipliers: Iterable[Fraction]) -> Atom
 
 
 def _refuted(atoms: Sequence[Atom], box: Box) -> bool:
+    """Whether the LP's duals are a Farkas certificate that no point of the box meets all atoms."""
     for multipliers in _multipliers(atoms, box, None):
         atom = _combination(atoms, multipliers)
         least = [_least(factor, box[index]) for index, factor in atom.inputs]
@@ -136,7 +137,7 @@ def _refuted(atoms: Sequence[Atom], box: Box) -> bool:
 
 
 def _bound_the_rest(atoms: Sequence[Atom], box: Box) -> None:
-    """Bound the inputs that only several atoms together hold in, as in a turned square.
+    """Bound the inputs that no single atom bounds but several together do, as in a rotated square.
 
     Inexact multipliers give `sign * x[index] <= constant + leak * m`, where m is the largest size of any input.
     With every leak below 1, that bounds m, and then each input.

@@ -1,8 +1,8 @@
-"""The regions that a proof must refute, where those are not the ones that an attack searches.
+"""The regions that a proof must refute, where they differ from the regions that an attack searches.
 
-A rounded atom can be true where its exact value says otherwise, so it is loosened by its rounding error. That error
-grows with its variables. The inputs' sizes come from the file. The outputs' sizes are a guess that the proof then
-confirms, because an output beyond its guessed size counts as one more bad case.
+An atom that is computed in floating point can be true where its exact value is false, so it is loosened by its rounding
+error. That error grows with the magnitudes of its variables. The file bounds the inputs' magnitudes. The outputs' are
+guessed, and the proof confirms the guess: an output beyond its guessed magnitude is added as one more bad case.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.spec.formula import TRUE, Atom, Bounds, Formula, Junction, join
-from vere_spec.spec.meaning import Query
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
+from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
 from vere_spec.spec.typed import RoundedAtom
 
@@ -45,14 +45,10 @@ def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -
     if not rounded and all(_within(atom, limits) is atom for atom in atoms):
         return prop
     output_sizes = _guessed_sizes(rounded, outputs)
-    beyond = join(
-        False,
-        (
-            Atom((), ((j, Fraction(sign)),), Fraction(size), False)
-            for j, size in output_sizes.items()
-            for sign in (1, -1)
-        ),
+    too_large = (
+        Atom((), ((j, Fraction(sign)),), Fraction(size), False) for j, size in output_sizes.items() for sign in (1, -1)
     )
+    beyond = join(False, too_large)
 
     def formula(sizes: np.ndarray) -> Formula:
         def loosened(atom: Atom) -> Formula:
@@ -67,9 +63,9 @@ def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -
 
 
 def _within(atom: Atom, limits: tuple[float, float]) -> Atom:
-    """A strict atom that only a value beyond the limits can meet, moved well beyond them so that bounds refute it.
+    """If no output within `limits` meets a strict atom, move the atom well beyond them so that bounds refute it.
 
-    Provers read `<` as `<=` and allow for rounding, so they could not refute it where it stands.
+    Provers read `<` as `<=` and allow for rounding, so they could not refute it unmoved.
     """
     if not atom.strict or atom.inputs or isinstance(atom, RoundedAtom):
         return atom
@@ -80,7 +76,7 @@ def _within(atom: Atom, limits: tuple[float, float]) -> Atom:
 
 
 def _loosened(query: Query, atom: Atom, input_sizes: np.ndarray, output_sizes: dict[int, float]) -> Formula:
-    """For a search, an output needs no size, unless it cancels and so has no effect but its rounding error."""
+    """The atom loosened by its rounding error. An output with no size counts as 0, or as unbounded if all cancel."""
     if not isinstance(atom, RoundedAtom):
         return atom
     unknown = 0.0 if atom.outputs else np.inf
@@ -102,7 +98,7 @@ def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray) -> dict[int, f
 
 
 def _named_outputs(atom: Atom) -> list[int]:
-    """Those that a rounded atom computes with, even if they cancel in exact arithmetic."""
+    """The outputs that a rounded atom computes with, even if they cancel in exact arithmetic."""
     items = atom.smaller + atom.larger if isinstance(atom, RoundedAtom) else ()
     return [~item for item in items if isinstance(item, int) and item < 0]
 

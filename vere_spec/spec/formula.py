@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 Exact = Decimal | Fraction
-"""Python compares either with the other, and with a float, without rounding."""
+"""Python compares these types with each other and with floats exactly."""
 Terms = tuple[tuple[int, Fraction], ...]
 """Indices in rising order, each with a coefficient that is not zero."""
 LARGEST, SMALLEST = Fraction(sys.float_info.max), Fraction(sys.float_info.min)
@@ -166,7 +166,7 @@ class Junction:
 
     @cached_property
     def _boxes(self) -> tuple[Bounds, np.ndarray]:
-        """The bounds that the parts of an `or` start with, to be tested at once, and the part that each is from."""
+        """The boxes of an `or`'s parts, joined to be tested in one step, and the part that each bound is from."""
         firsts = (p.parts[0] if isinstance(p, Junction) and p.is_and and p.parts else p for p in self.parts)
         boxes = {i: first for i, first in enumerate(firsts) if isinstance(first, Bounds)}
         owners = np.array(list(boxes), int).repeat([len(box.index) for box in boxes.values()])

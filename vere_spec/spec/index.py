@@ -11,7 +11,7 @@ from vere_spec.spec.region import Region
 
 
 class RegionIndex:
-    """The regions' hull, and their intervals along the input that parts them best."""
+    """The regions' hull, and their intervals along the input that separates them best."""
 
     @np.errstate(all="ignore")
     def __init__(self, regions: Sequence[Region]) -> None:

@@ -5,7 +5,7 @@ MAX_TOKENS = 1_000_000
 """A run of plain declarations or bounds counts as one."""
 MAX_OPEN_PARENTHESES = 50_000
 MAX_NESTING = 100
-"""An `and`, `or` or `+` directly inside its like adds no level."""
+"""An `and`, `or` or `+` directly inside the same operator adds no level."""
 MAX_TERMS = 2_000_000
 """Steps of exact arithmetic: about four for each comparison that is no plain bound."""
 MAX_VARIABLES = 1_000_000

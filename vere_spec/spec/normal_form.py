@@ -1,4 +1,4 @@
-"""From a formula to regions and their conditions, by multiplying `and` out over `or`."""
+"""Converts a formula to disjunctive normal form: input regions, each with its output condition."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from vere_spec.errors import InputError
 from vere_spec.spec.constraints import dense, narrow
 from vere_spec.spec.formula import Atom, Bounds, Formula, Junction, Terms, restricts_inputs
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_NUMBERS, MAX_STEPS
-from vere_spec.spec.meaning import Query
+from vere_spec.spec.query import Query
 from vere_spec.spec.region import Condition
 from vere_spec.spec.witness import WrittenRegion
 
@@ -122,7 +122,7 @@ class NormalForm:
             )
 
     def _cell(self, parts: Branch) -> _Cell | None:
-        """The inputs of a branch; None if there are none."""
+        """The input set of a branch; None if it is empty."""
         boxes = tuple(part for part in parts if isinstance(part, Bounds))
         atoms = tuple(dict.fromkeys(part for part in parts if isinstance(part, Atom)))
         bounds = Bounds.joined(boxes)
@@ -236,12 +236,12 @@ class NormalForm:
 
 
 def _length(choices: Sequence[Sequence[tuple[object, ...]]]) -> int:
-    """The longest that one pick from each choice can be together."""
+    """The greatest total length of one pick from each choice."""
     return sum(max(map(len, choice), default=0) for choice in choices)
 
 
 def _digest(bounds: Bounds, lower: np.ndarray, upper: np.ndarray) -> bytes:
-    """Stands for a box and its open faces, without a second copy of it."""
+    """A hash of a box and its open faces, which saves keeping a second copy of the box as a key."""
     ends = np.stack([lower, upper])
     open_faces = np.zeros(ends.shape, bool)
     if bounds.strict.any():

@@ -1,4 +1,4 @@
-"""The geometry of a box cut by linear constraints: a centre, a way back inside, and a random walk."""
+"""The geometry of a box cut by linear constraints: its analytic centre, projection, and hit-and-run sampling."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Polytope:
         return np.concatenate([self.limits - z @ self.rows.T, 1 - z, z], axis=-1)
 
     def _find_interior(self) -> None:
-        """Maximise the least slack. While that is nil, the faces in its way are flat: set them aside."""
+        """Maximise the least slack. While that is zero, mark the faces that block it as flat, and repeat."""
         from scipy import sparse
         from scipy.optimize import linprog
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from vere_spec.spec.formula import Formula, Point
 from vere_spec.spec.index import RegionIndex
-from vere_spec.spec.meaning import Query
+from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
 from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.witness import WrittenRegion
@@ -71,8 +71,8 @@ class Property:
     def is_witness(self, x: np.ndarray, y: np.ndarray) -> bool:
         """Whether the file's formula is exactly true of one input, in the model's own type, and its output.
 
-        Where that type has no number to offer, `x` may stand for a real point that rounds to it, unless the file
-        declares that very type.
+        Where the region contains no number of that type, `x` may stand for a real point that rounds to it, unless the
+        file declares that same type.
         """
         x, y = x.reshape(self.inputs), y.reshape(self.outputs).astype(np.float64)
         if not (np.isfinite(x).all() and np.isfinite(y).all()):

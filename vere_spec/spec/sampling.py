@@ -53,7 +53,7 @@ def _in_box(region: Region, count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _in_polytope(region: Region, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Points of the box, drawn again until they are inside while that pays, and by a random walk otherwise."""
+    """Move points of the box into the polytope: by rejection sampling if enough are inside, else by a random walk."""
     outside = np.flatnonzero(~region.contains(x))
     for _ in range(_REJECTION_ROUNDS if len(outside) < 0.9 * len(x) else 0):
         x[outside] = _in_box(region, len(outside), rng)
@@ -121,7 +121,7 @@ def _typed_box(region: Region, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]
 
 
 def _surely_inside(region: Region, x: np.ndarray) -> np.ndarray:
-    """[points, constraints]: met by more than float64's doubt, or exactly on a closed boundary of round numbers."""
+    """[points, constraints]: met by more than float64's rounding error, or exactly and on a closed boundary."""
     slack = region.limits - x @ region.normals.T
     doubt = 2 * np.finfo(np.float64).eps * (np.abs(x) @ np.abs(region.normals).T)
     closed = [not atom.strict for atom in region.atoms] if isinstance(region, WrittenRegion) else True

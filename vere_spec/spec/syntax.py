@@ -1,4 +1,4 @@
-"""VNN-LIB text as nested forms that remember where they stand."""
+"""Parses VNN-LIB text into S-expressions (forms), each with its position in the file."""
 
 from __future__ import annotations
 
@@ -25,13 +25,12 @@ class Source:
     path: Path
     text: str
 
-    def where(self, place: int) -> str:
+    def error(self, place: int | None, cause: str) -> InputError:
+        if place is None:
+            return InputError(f"{self.path}: {cause}")
         line = self.text.count("\n", 0, place) + 1
         column = place - self.text.rfind("\n", 0, place)
-        return f"{self.path}:{line}:{column}"
-
-    def error(self, place: int | None, cause: str) -> InputError:
-        return InputError(f"{self.path if place is None else self.where(place)}: {cause}")
+        return InputError(f"{self.path}:{line}:{column}: {cause}")
 
 
 class Word(NamedTuple):
@@ -64,7 +63,7 @@ class Form(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Many plain forms of one kind, matched as one token."""
+    """Consecutive simple declarations or bounds, which the lexer matches as one token for speed."""
 
     kind: str
     text: str

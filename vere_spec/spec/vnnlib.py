@@ -6,9 +6,9 @@ from pathlib import Path
 
 from vere_spec.files.reading import read_text
 from vere_spec.spec.covering import searched_regions
-from vere_spec.spec.meaning import Query
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
+from vere_spec.spec.query import Query
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.syntax import Source
 

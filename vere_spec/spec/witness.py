@@ -1,4 +1,4 @@
-"""Regions that remember their exact numbers, and the real point that a floating-point input stands for."""
+"""Regions that keep their exact numbers, and the real point that a floating-point input stands for."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _nearest(x: np.ndarray, moved: dict[int, Exact]) -> np.ndarray:
 
 
 def _closest(interval: Interval, value: float) -> Exact:
-    """The point of the interval that is closest to a value outside it, or a hair from an open end."""
+    """The point of the interval that is closest to a value outside it, or just inside an open end."""
     near, far, is_open = interval.lower, interval.upper, interval.open_lower
     if value > near:
         near, far, is_open = far, near, interval.open_upper

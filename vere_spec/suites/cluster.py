@@ -1,4 +1,4 @@
-"""The same jobs on Dask. Files travel with the tasks, so the machines need share no file system."""
+"""Runs jobs on a Dask cluster. Files are sent with the tasks, so no shared file system is needed."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress
 
     @cache
     def send(path: Path, is_model: bool) -> Any:
-        """As a task and not as scattered data, which would be lost with the worker that holds it."""
+        """Send the file as a task. Scattered data would be lost with the worker that holds it."""
         with warnings.catch_warnings(action="ignore"):  # Dask advises against large tasks
             return client.submit(dict, _pack(path, sources.model_files(path)[1:] if is_model else ()), pure=False)
 
@@ -85,7 +85,7 @@ def _receive(job: Job, future: Any, address: str) -> Row:
 
 
 def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Parcel]:
-    """On a Dask worker. Each of its threads has a worker process, so a row's crash or hang stays that row's."""
+    """Runs on a Dask worker. Each of its threads has its own `Worker`, so a crash or a hang affects only one row."""
     job = Job.from_json(request)
     if version != vere_spec.__version__:
         message = f"a worker has vere-spec {vere_spec.__version__}; install {version} on every machine"
@@ -115,7 +115,7 @@ def _unpack(parcel: Parcel, folder: Path) -> Path:
 
 
 def _renamed(row: Row, homes: dict[Path, Path]) -> Row:
-    """With the user's paths in place of those of the copies."""
+    """The row with the paths of the temporary copies replaced by the user's."""
     text = json.dumps(vars(row))
     for copy, home in homes.items():
         text = text.replace(json.dumps(str(copy))[1:-1], json.dumps(str(home))[1:-1])

@@ -1,4 +1,4 @@
-"""The rows of a batch: what each asks for, and what came of it."""
+"""The rows of a batch: a `Job` is what a row asks for, and a `Row` is its result."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vere_spec.api.results import EXIT_CODES, joint_verdict, worst_exit_code
-from vere_spec.files.plain import plain
+from vere_spec.api.results import EXIT_CODES, Counterexample, joint_verdict, worst_exit_code
+from vere_spec.files.json_values import json_value
 from vere_spec.metrics.drift import Share
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
@@ -28,7 +28,7 @@ class Job:
     output: Path | None = None
 
     def to_json(self) -> str:
-        return json.dumps(vars(self), default=plain)
+        return json.dumps(vars(self), default=json_value)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Job:
@@ -61,8 +61,14 @@ class Row:
         return (self.result or {}).get("status", self.verdict)
 
     @property
+    def counterexample(self) -> Counterexample | None:
+        """That of the first violated property."""
+        found = (prop["counterexample"] for prop in (self.result or {}).get("properties", ()))
+        return next((Counterexample(**fields) for fields in found if fields), None)
+
+    @property
     def agreement(self) -> dict[str, Any]:
-        """Of the decision that the repair kept worst; empty if there is none."""
+        """The agreement of the decision rule that the repair kept worst; empty if there is none."""
         agreements = ((self.result or {}).get("drift") or {}).get("agreements", ())
         return min(agreements, key=lambda agreement: agreement["overall"]["percent"] or 0, default={})
 

@@ -1,4 +1,4 @@
-"""Running a list of jobs: skip what is saved, hand out the rest, and save each row as it ends."""
+"""Runs a list of jobs: it skips saved rows, hands the rest to workers, and saves each row as it ends."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import MEGABYTE, resolve
 from vere_spec.files.writing import check_outputs
 from vere_spec.spec.vnnlib import read_property
+from vere_spec.suites.checkpoint import RESULTS, STATE, Checkpoint, open_checkpoint
 from vere_spec.suites.jobs import NOT_RUN, BatchResult, Job, Row
-from vere_spec.suites.ledger import RESULTS, STATE, Ledger, open_ledger
-from vere_spec.suites.sources import EARLIER_EDITION, Sources
+from vere_spec.suites.sources import OLD_KEY_VERSION, Sources
 from vere_spec.suites.workers import Finished, run_locally
 
 REPAIRED = "repaired"
@@ -38,7 +38,7 @@ def row_defaults(command: str) -> dict[str, Any]:
 
 
 def split_options(command: str, given: dict[str, Any]) -> tuple[dict[str, list[Path]], dict[str, Any]]:
-    """The keyword arguments of `command`, with its defaults: those that are files, and the rest.
+    """Add `command`'s defaults to the given keyword arguments, and split them into files and other options.
 
     A row has one thread unless `threads` says otherwise, so that no result depends on the number of workers.
     """
@@ -55,7 +55,7 @@ def split_options(command: str, given: dict[str, Any]) -> tuple[dict[str, list[P
 
 
 def repeats(names: Iterable[Hashable]) -> Iterator[int]:
-    """For each name, how often it came before."""
+    """For each name, how many times it has occurred before."""
     seen: Counter[Hashable] = Counter()
     for name in names:
         yield seen[name]
@@ -70,7 +70,7 @@ def run_jobs(
     progress: Progress | None,
     table: Path | None = None,
 ) -> BatchResult:
-    """`table` is where the jobs came from, so that it is not overwritten."""
+    """`table` is the file that lists the jobs. No output may overwrite it."""
     started, sources, repairs = time.monotonic(), Sources(), jobs[0].output is not None
     require_range("jobs", workers, 1)
     require_range("timeout", jobs[0].options["timeout"], 0)
@@ -78,55 +78,52 @@ def run_jobs(
         raise InputError(f"{folder}: is a file, but a batch writes a folder. Choose another -o.")
     outputs = folder / RESULTS, folder / STATE, *(job.output for job in jobs if job.output)
     check_outputs(outputs, [*as_paths(table), *(path for job in jobs for path in sources.of(job))])
-    with open_ledger(folder, repairs) as ledger:
-        keys, rows = _recall(jobs, sources, ledger)
+    with open_checkpoint(folder, repairs) as checkpoint:
+        keys, rows = _resume(jobs, sources, checkpoint)
         resumed, stopped = sum(position in keys for position in rows), ""
-        ledger.write_results(rows.values())
+        checkpoint.write_results(rows.values())
         order = _longest_first(jobs, [position for position in keys if position not in rows])
         finished = _dispatch([jobs[position] for position in order], sources, workers, scheduler, progress)
         try:
             with closing(finished):
-                for turn, row in finished:
-                    position, job = order[turn], jobs[order[turn]]
+                for number, row in finished:
+                    position, job = order[number], jobs[order[number]]
                     if job.output and row.result and row.result["output"]:
                         row = replace(row, repaired=job.output.relative_to(folder).as_posix())
                     rows[position] = row
-                    lasting = row.verdict not in ("error", "fault") and sources.unchanged(job)
-                    ledger.record(keys[position] if lasting else None, row)
+                    reusable = row.verdict not in ("error", "fault") and sources.unchanged(job)
+                    checkpoint.record(keys[position] if reusable else None, row)
                     if progress:
                         progress(f"{len(rows):,} of {len(jobs):,} rows", len(rows) / len(jobs))
-            ledger.write_results(rows[position] for position in sorted(rows))
+            checkpoint.write_results(rows[position] for position in sorted(rows))
         except InputError as error:
             if not any(position in rows for position in keys):
                 raise
             stopped = f"{error} Run the same command again to resume."
     ordered = [rows.get(i) or Row.without_result(job, "unknown", NOT_RUN) for i, job in enumerate(jobs)]
-    return BatchResult.of(
-        ordered, "repair" if repairs else "verify", folder, resumed, time.monotonic() - started, stopped
-    )
+    command = "repair" if repairs else "verify"
+    return BatchResult.of(ordered, command, folder, resumed, time.monotonic() - started, stopped)
 
 
-def _recall(jobs: Sequence[Job], sources: Sources, ledger: Ledger) -> tuple[dict[int, str], dict[int, Row]]:
+def _resume(jobs: Sequence[Job], sources: Sources, checkpoint: Checkpoint) -> tuple[dict[int, str], dict[int, Row]]:
     """The key of each job whose files can be read, and the rows that need no work, both by position."""
     keys, rows = {}, {}
     for position, repeat in enumerate(repeats((job.onnx, job.vnnlib) for job in jobs)):
+        job = jobs[position]
         try:
-            keys[position] = sources.key(jobs[position], repeat)
+            keys[position] = sources.key(job, repeat)
         except InputError as error:
-            rows[position] = Row.without_result(jobs[position], "error", str(error))
-        else:
-            if row := ledger.recall(keys[position]) or _recall_earlier(jobs[position], repeat, sources, ledger):
-                rows[position] = row
+            rows[position] = Row.without_result(job, "error", str(error))
+            continue
+        if row := checkpoint.saved_row(keys[position]):
+            rows[position] = row
+        elif (old := checkpoint.saved_row(sources.key(job, repeat, OLD_KEY_VERSION))) and sources.still_valid(job, old):
+            rows[position] = old
     return keys, rows
 
 
-def _recall_earlier(job: Job, repeat: int, sources: Sources, ledger: Ledger) -> Row | None:
-    row = ledger.recall(sources.key(job, repeat, EARLIER_EDITION))
-    return row if row and sources.still_stands(job, row) else None
-
-
 def _longest_first(jobs: Sequence[Job], positions: list[int]) -> list[int]:
-    """By time limit, and repairs then by their largest region, so that the slowest row is not left to run alone."""
+    """Sort by time limit, and repairs also by their largest region, so that the slowest row does not start last."""
     extent = cache(_extent)
 
     def weight(position: int) -> tuple[float, float]:
@@ -138,7 +135,7 @@ def _longest_first(jobs: Sequence[Job], positions: list[int]) -> list[int]:
 
 def _extent(path: Path) -> float:
     """The sum of the widest region's sides. A long file counts as wide without being read."""
-    with suppress(Exception):  # what is wrong with the file is its row's result
+    with suppress(Exception):  # the row itself reports a bad file
         if resolve(path).stat().st_size < MEGABYTE // 16:
             return max(float((region.upper - region.lower).sum()) for region in read_property(path).regions)
     return math.inf

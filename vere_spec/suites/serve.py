@@ -1,4 +1,4 @@
-"""The worker process: one job for each line of JSON on stdin, one row for each line on stdout."""
+"""The worker process. It reads jobs from stdin and writes their rows to stdout, each as one line of JSON."""
 
 from __future__ import annotations
 
@@ -17,20 +17,21 @@ import vere_spec
 from vere_spec import watchdog
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
-from vere_spec.errors import InputError, OutOfTime
-from vere_spec.files.plain import plain
+from vere_spec.errors import InputError
+from vere_spec.files.json_values import json_value
 from vere_spec.suites.jobs import Job, Row
-from vere_spec.suites.workers import LEAVING, PRELOAD
+from vere_spec.suites.workers import EXITING, PRELOAD
 
 
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a library prints must not pass for a reply
+    os.dup2(2, 1)  # so that nothing a library prints is taken for a reply
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     load_search(Budget())
-    for module in ("vere_spec.api.verification", *["vere_spec.search.branching"] * (PRELOAD in sys.argv)):
-        import_module(module)
+    import_module("vere_spec.api.verification")
+    if PRELOAD in sys.argv:
+        import_module("vere_spec.search.branching")
     print("ready", file=replies, flush=True)
     while True:
         _answer(Job.from_json(requests.get()), replies)
@@ -39,53 +40,46 @@ def serve() -> None:
 def _answer(job: Job, replies: TextIO) -> None:
     started = time.monotonic()
 
-    def leave(result: Any) -> int:
-        row = Row.without_result(job, "unknown", str(result)) if isinstance(result, OutOfTime) else _row(job, result)
-        reply = json.dumps(vars(replace(row, seconds=time.monotonic() - started)))
-        print(LEAVING, reply, sep="", file=replies, flush=True)
+    def reply(row: Row, prefix: str = "") -> int:
+        row = replace(row, seconds=time.monotonic() - started)
+        print(prefix + json.dumps(vars(row)), file=replies, flush=True)
         return 0
 
     watchdog.start(started)
-    with watchdog.limit(job.options["timeout"], leave):
+    with watchdog.limit(job.options["timeout"], lambda result: reply(_row(job, result), EXITING)):
         row = _run(job)
-    print(json.dumps(vars(row)), file=replies, flush=True)
+    reply(row)
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:
-    """The pipe closes when the parent dies, however it dies, and this process goes with it."""
+    """Queue the requests. The pipe closes when the parent ends, even by a kill, and this process then exits."""
     for line in sys.stdin.buffer:
         requests.put(line)
     os._exit(0)
 
 
 def _run(job: Job) -> Row:
-    started = time.monotonic()
     try:
-        row = _call(job)
+        return _row(job, _call(job))
     except InputError as error:
-        row = Row.without_result(job, "error", str(error))
+        return Row.without_result(job, "error", str(error))
     except Exception as error:
         traceback.print_exc()
-        row = Row.without_result(job, "fault", f"this is a fault in vere-spec, not in your files: {error!r}")
-    return replace(row, seconds=time.monotonic() - started)
+        return Row.without_result(job, "fault", f"this is a fault in vere-spec, not in your files: {error!r}")
 
 
-def _call(job: Job) -> Row:
-    arguments: dict[str, Any] = {
-        name: paths if name in ("properties", "keep") else paths[0] for name, paths in job.files.items()
-    }
-    files, arguments = (arguments.pop("model"), arguments.pop("properties")), arguments | job.options
-    result = (
-        vere_spec.repair(*files, output=job.output, **arguments)
-        if job.output
-        else vere_spec.verify(*files, **arguments)
-    )
-    return _row(job, result)
+def _call(job: Job) -> Any:
+    files: dict[str, Any] = dict(job.files)
+    [model], properties = files.pop("model"), files.pop("properties")
+    options = job.options | {name: paths if name == "keep" else paths[0] for name, paths in files.items()}
+    if job.output:
+        return vere_spec.repair(model, properties, output=job.output, **options)
+    return vere_spec.verify(model, properties, **options)
 
 
 def _row(job: Job, result: Any) -> Row:
     message = getattr(result, "message", "") or "; ".join(prop.reason for prop in result.properties if prop.reason)
-    details = plain(result) | {"exit_code": result.exit_code}
+    details = json_value(result) | {"exit_code": result.exit_code}
     return Row(job.onnx, job.vnnlib, result.verdict, result.exit_code, message=message, result=details)
 
 

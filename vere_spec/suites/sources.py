@@ -1,4 +1,4 @@
-"""The files that a batch reads, each looked at once however many rows share it."""
+"""The key under which a batch saves a row. Each input file is read once, however many rows share it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from vere_spec.errors import InputError
-from vere_spec.files.plain import plain
+from vere_spec.files.json_values import json_value
 from vere_spec.files.reading import resolve, sha256
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
@@ -18,8 +18,8 @@ from vere_spec.network.storage import model_files, read_model
 from vere_spec.spec.vnnlib import depends_on_types
 from vere_spec.suites.jobs import Job, Row
 
-EDITION, EARLIER_EDITION = "2", "0.1.0"
-"""Part of each row's key, so it must change whenever a verdict is corrected. 0.1.0 and 0.2.0 wrote the earlier one."""
+KEY_VERSION, OLD_KEY_VERSION = "2", "0.1.0"
+"""Part of each row's key. Change it whenever a wrong verdict is fixed. Releases 0.1.0 and 0.2.0 wrote the old one."""
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
@@ -58,8 +58,8 @@ class Sources:
         for paths in job.files.values():
             yield from paths
 
-    def key(self, job: Job, repeat: int, edition: str = EDITION) -> str:
-        """Changes with anything that could change the row's result. Raises `InputError` for an unreadable file.
+    def key(self, job: Job, repeat: int, version: str = KEY_VERSION) -> str:
+        """A hash of everything that could change the row's result. Raises `InputError` for an unreadable file.
 
         `repeat` counts the earlier rows with the same names.
         """
@@ -67,18 +67,18 @@ class Sources:
             self._first_stamp(path)
         roles = {name: len(paths) for name, paths in job.files.items()}
         names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
-        facts = edition, names, job.options, roles, [self._digest(path) for path in self.of(job)]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=plain).encode()).hexdigest()
+        facts = version, names, job.options, roles, [self._digest(path) for path in self.of(job)]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=json_value).encode()).hexdigest()
 
-    def still_stands(self, job: Job, row: Row) -> bool:
-        """Whether a row of the earlier edition rests on nothing that has been corrected since.
+    def still_valid(self, job: Job, row: Row) -> bool:
+        """Whether a row saved under `OLD_KEY_VERSION` is unaffected by the faults of those releases.
 
-        Its repairs passed a weaker gate. It read typed VNN-LIB numbers as exact, and proved the graph as written only.
+        They had weaker limits on repairs, read typed VNN-LIB numbers as exact, and ignored onnxruntime's rewrites.
         """
         if job.output:
             return False
         [model] = job.files["model"]
-        with suppress(InputError):  # the row will say what is wrong
+        with suppress(InputError):  # running the row reports a bad file
             if any(map(self._depends_on_types, job.files["properties"])) or self._pads_a_max_pool(model):
                 return False
             return row.verdict != "holds" or not self._may_be_rewritten(model)

@@ -1,4 +1,4 @@
-"""Long-lived worker processes. One that crashes or hangs costs its own row, and is replaced."""
+"""Long-lived worker processes. If one crashes or hangs, only its current row fails, and it is replaced."""
 
 from __future__ import annotations
 
@@ -27,16 +27,17 @@ COMMAND = (sys.executable, "-P", "-m", "vere_spec.suites.serve")
 START_SECONDS = 600.0
 GRACE_SECONDS = 1.8
 """How long past the row's time limit a worker is killed, if its own watchdog has not ended it."""
-LEAVING = "leaving "
-"""Stands before the row of a worker whose watchdog is ending it."""
+EXITING = "exiting "
+"""The prefix of a worker's last reply, when its watchdog is ending it."""
 PRELOAD, PRELOAD_SECONDS = "--preload", 5.0
-"""After a row with a limit below this is stopped, workers import torch as they start, or each might end in doing so."""
+"""Once a row with a limit under this has timed out, its worker restarts with torch imported. Otherwise every later
+row might spend its whole limit on that import."""
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class Worker:
-    """A process that starts with its first job. It is no fork and no copy of the caller's script."""
+    """A process that starts with its first job. It is a new interpreter that does not import the caller's script."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._closed = threads, False
@@ -53,19 +54,17 @@ class Worker:
             self._process.stdin.write(job.to_json().encode() + b"\n")
             self._process.stdin.flush()
         reply = self._reply(limit)
-        leaving = reply is None or reply.startswith(LEAVING.encode())
-        self._preloads |= leaving and job.options["timeout"] < PRELOAD_SECONDS
+        timed_out = reply is None or reply.startswith(EXITING.encode())
+        self._preloads |= timed_out and job.options["timeout"] < PRELOAD_SECONDS
         seconds = time.monotonic() - started
-        if reply and reply.endswith(b"\n"):
-            if leaving:
-                self._stop()
-            return Row(**json.loads(reply.removeprefix(LEAVING.encode())))
-        end = self._stop()
+        if timed_out:
+            self._stop()
         if reply is None:
             return Row.without_result(job, "unknown", "time ran out, and the worker had to be stopped", seconds)
-        return Row.without_result(
-            job, "fault", f"the worker process died ({end}); it may have run out of memory", seconds
-        )
+        if not reply.endswith(b"\n"):
+            message = f"the worker process died ({self._stop()}); it may have run out of memory"
+            return Row.without_result(job, "fault", message, seconds)
+        return Row(**json.loads(reply.removeprefix(EXITING.encode())))
 
     def close(self) -> None:
         """May be called from another thread while a job runs."""
@@ -76,10 +75,10 @@ class Worker:
         self._stop()
         environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(self._threads))
         home = str(Path(vere_spec.__file__).parents[1])
-        if home in map(os.path.abspath, sys.path):  # the caller may have put the package there by itself
+        if home in map(os.path.abspath, sys.path):  # the caller may have added the package to sys.path
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         command = [*COMMAND, *[PRELOAD] * self._preloads]
-        # In a session of its own, Ctrl-C reaches the parent alone.
+        # With a new session, Ctrl-C reaches only the parent.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
         )
@@ -98,7 +97,7 @@ class Worker:
             return None
 
     def _stop(self) -> str:
-        """Returns how the process ended."""
+        """Kill the process if it still runs, and say how it ended."""
         if self._process is None or self._process.stdin is None:
             return ""
         self._process.kill()

@@ -17,7 +17,7 @@ from vere_spec.network.model import Model
 from vere_spec.repairer.demands import Demands
 from vere_spec.search.collect import fingerprints
 from vere_spec.spec.formula import Atom, Formula, Junction
-from vere_spec.spec.meaning import Query
+from vere_spec.spec.query import Query
 from vere_spec.spec.syntax import Source
 from vere_spec.spec.vnnlib import read_condition
 

@@ -1,4 +1,4 @@
-"""What the forms of a VNN-LIB file say, as one exact formula with every `not` pushed into its atoms."""
+"""Translates a parsed VNN-LIB file into one exact formula in negation normal form."""
 
 from __future__ import annotations
 
@@ -9,19 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from vere_spec.spec.formula import (
-    FALSE,
-    LARGEST,
-    SMALLEST,
-    TRUE,
-    Atom,
-    BoundRow,
-    Bounds,
-    Formula,
-    Junction,
-    exact,
-    join,
-)
+from vere_spec.spec.formula import FALSE, LARGEST, SMALLEST, TRUE, Atom, Bounds, Formula, Junction, exact, join
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_DIGITS, MAX_TERMS
 from vere_spec.spec.syntax import COMPARISON, Form, Run, Source, Term, Word, comparison_form, one_by_one, parse
 from vere_spec.spec.typed import NEGATE, Postfix, RoundedAtom, has_arithmetic, nearest
@@ -40,7 +28,7 @@ _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
 class Query:
-    """Reads a file's commands into `formula`. With `inputs_only`, whatever is said of an output counts as true."""
+    """Reads a file's commands into `formula`. With `inputs_only`, every atom over an output counts as true."""
 
     def __init__(self, source: Source, inputs_only: bool = False) -> None:
         self.source = source
@@ -55,7 +43,7 @@ class Query:
         self._atoms: dict[str, Formula] = {}  # by their text, which branches often repeat
         self._steps = self._typed_steps = 0
         self.written = join(True, self._commands(parse(source)))
-        """The formula that judges a point. `formula` is the same, except that its arithmetic never rounds."""
+        """The formula that counterexamples are checked against. `formula` is the same in exact arithmetic."""
         self.formula = self.with_atoms(self.linear_atom) if self.rounds_arithmetic else self.written
         self.inputs, self.outputs = self.variables.counts()
 
@@ -168,7 +156,7 @@ class Query:
 
     def _conjuncts(self, run: Run) -> list[Formula]:
         """A run of comparisons that all hold. Plain bounds on inputs skip the arithmetic."""
-        rows: list[BoundRow] = []
+        rows = []
         parts: list[Formula] = []
         kind = _FLOAT_TYPES.get(self.variables.element_type(0))
         for match in COMPARISON.finditer(run.text):
@@ -255,7 +243,7 @@ class Query:
         return tuple(Fraction(nearest(item, kind)) if isinstance(item, Fraction) else item for item in term)
 
     def _postfix(self, term: Term) -> Postfix:
-        """Operations with more than two operands go from left to right. What is wrong is for `_linear` to say."""
+        """Operations with more than two operands go from left to right. `_linear` reports malformed terms."""
         items: list[int | Fraction | str] = []
         waiting: list[Term | str] = [term]
         while waiting:
@@ -284,9 +272,8 @@ class Query:
                 if operator == "+":
                     return self._sum(values, [], term.place)
                 if operator == "-":
-                    return (
-                        self._sum(values[:1], values[1:], term.place) if others else self._sum([], values, term.place)
-                    )
+                    added, subtracted = (values[:1], values[1:]) if others else ([], values)
+                    return self._sum(added, subtracted, term.place)
                 if others:
                     return self._product(term, values)
             case Form([Word(text) as word]) if _NUMBER.fullmatch(text):

@@ -1,4 +1,4 @@
-"""Which pictures a report has, and their captions. One that cannot be drawn leaves a note and costs nothing else."""
+"""Which pictures a report has, and their captions. A picture that cannot be drawn is replaced by a note."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from vere_spec.api.behaviour import DATA_SHOWN, make_domain
 from vere_spec.api.inputs import as_columns, load
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
-from vere_spec.files.plain import plain
+from vere_spec.files.json_values import json_value
 from vere_spec.metrics.domain import Boxes, Domain
 from vere_spec.metrics.reading import Rule, decide, sign_threshold
 from vere_spec.network.model import Model
@@ -23,7 +23,7 @@ from vere_spec.repairer.vere.score import Lead
 from vere_spec.reports import drawing
 from vere_spec.reports.calls import Call
 from vere_spec.reports.labels import Labels, labels_of
-from vere_spec.reports.slices import Slice, cut, worst_point
+from vere_spec.reports.slices import Slice, make_slice, worst_point
 from vere_spec.search.falsifier import FEW_INPUTS, affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
@@ -59,7 +59,7 @@ def sections(call: Call, result: Any) -> list[Section]:
     model, output = call.paths("model", "original")[0], getattr(result, "output", None)
     if call.name == "backdoor":
         return [_section("", partial(_backdoor_pictures, call, model, output))]
-    facts = plain(result)
+    facts = json_value(result)
     violated = [Path(found["path"]) for found in _violations(facts)]
     return [
         _section(path.name, partial(_pictures, call, facts, model, output, path, call.paths("properties")))
@@ -82,7 +82,7 @@ def _titles(output: Path | None) -> tuple[str, ...]:
 
 
 def _violations(facts: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that remain come before the original's."""
+    """The violated properties of the repaired model, followed by those of the original."""
     return [found for found in (*facts["properties"], *facts.get("before", ())) if found["counterexample"]]
 
 
@@ -110,22 +110,21 @@ def _pictures(
     old, (prop,) = load(model, [path])
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
     titles, labels, rng = _titles(output), labels_of(model), np.random.default_rng(call.arguments["seed"])
-    rule = _rule(call.arguments.get("decision"), labels, facts)
-    labels = replace(labels, threshold=sign_threshold(old), rule=rule) if rule == "sign" else labels
+    labels = replace(labels, rule=_rule(call.arguments.get("decision"), labels, facts), threshold=sign_threshold(old))
     box = call.arguments.get("domain") or labels.domain
     frame = make_domain(old, (), box, None, Columns(), 0, 0) if box else None
 
     subject = models[-1] if _witness(models[-1], prop, facts["properties"]) else old
     witness = _witness(subject, prop, _violations(facts))
     centre = worst_point(subject, prop, witness, rng)
-    plane = cut(models, prop, centre, subject, frame.regions if isinstance(frame, Boxes) else ())
-    yield _slice_picture(plane, titles, labels, rule, "repaired" if subject is not old else "original" * bool(output))
+    plane = make_slice(models, prop, centre, subject, frame.regions if isinstance(frame, Boxes) else ())
+    yield _slice_picture(plane, titles, labels, "repaired" if subject is not old else "original" * bool(output))
 
     x = sample_regions(prop.regions, affordable(old.function, SAMPLES // min(4, len(prop.regions)), least=200), rng)
     margins = [prop.margin(x, model(x)) for model in models]
     yield _margin_picture(margins, titles, "random points of the region", "violating", centre.margin)
     if output:
-        yield _change_picture(old, models[1], _measured_domain(call, old, given), labels, rule, rng)
+        yield _change_picture(old, models[1], _measured_domain(call, old, given), labels, rng)
 
 
 def _columns(call: Call) -> Columns:
@@ -133,14 +132,14 @@ def _columns(call: Call) -> Columns:
 
 
 def _measured_domain(call: Call, model: Model, given: Sequence[Path]) -> Domain:
-    """The one that the figures rest on."""
+    """The domain on which the result's metrics were measured."""
     box, data, shown = call.arguments["domain"], call.arguments["data"], 0 if call.name == "check" else DATA_SHOWN
     properties = () if box or data else load(model.path, given)[1]
     return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown)
 
 
 def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) -> list[float] | None:
-    """A counterexample among the `results` that is one of this model and this property."""
+    """The first counterexample in `results` at which this model violates this property."""
     for x in (np.array(found["counterexample"]["x"]) for found in results if found["counterexample"]):
         if prop.is_witness(x.astype(model.runtime.input_type), model.runtime.replay(x[None])):
             return x.tolist()
@@ -148,14 +147,14 @@ def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) ->
 
 
 def _rule(stated: Any, labels: Labels, facts: dict[str, Any]) -> Rule | None:
-    """Where the user states no decision and the model is not a known one, that of the headline agreement."""
+    """The decision rule to draw: the user's, else that of a known model, else that of the reported agreement."""
     if stated or labels.rule:
         return None if stated == "none" else stated or labels.rule
     agreements = (facts.get("drift") or {}).get("agreements", ())
     return next((each["rule"] for each in agreements if each["overall"]["percent"] == facts["agreement"]), None)
 
 
-def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, rule: Rule | None, whose: str) -> Picture:
+def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, whose: str) -> Picture:
     centre, model = plane.centre, f"the {whose} model" if whose else "the model"
     point = "the worst counterexample" if centre.violates else "the point nearest to violating"
     caption = f"Through {point} that was found for {model}, where the margin is {centre.margin:.3g}."
@@ -165,11 +164,12 @@ def _slice_picture(plane: Slice, titles: Sequence[str], labels: Labels, rule: Ru
     elif fixed:
         values = (f"{each.name} {float(each.physical(value)):.6g} {each.unit}".strip() for each, value in fixed)
         caption += f" Held fixed: {', '.join(values)}."
-    if rule and len(plane.axes) == 2:
+    if labels.rule and len(plane.axes) == 2:
         shown = {"argmin": "which is the lowest output", "argmax": "which is the highest output"}
-        caption += f" Colours show {shown.get(rule, f'on which side of {labels.threshold:g} the output is')}."
-    draw, wide = partial(drawing.draw_slice, cut=plane, titles=titles, labels=labels, rule=rule), len(titles) > 1
-    return Picture(drawing.render(draw, drawing.WIDE if wide else drawing.HALF), "A slice", caption, wide)
+        caption += f" Colours show {shown.get(labels.rule, f'on which side of {labels.threshold:g} the output is')}."
+    wide = len(titles) > 1
+    png = drawing.render(drawing.draw_slice, plane, titles, labels, size=drawing.WIDE if wide else drawing.HALF)
+    return Picture(png, "A slice", caption, wide)
 
 
 def _margin_picture(
@@ -177,19 +177,16 @@ def _margin_picture(
 ) -> Picture:
     counts = " and ".join(f"{int((each <= 0).sum()):,} {title}" for each, title in zip(margins, titles, strict=True))
     caption = f"At {len(margins[0]):,} {points}. At or under zero, and so {bad}: {counts.strip()}."
-    png = drawing.render(lambda figure: drawing.draw_margins(figure, margins, titles, bad, worst), drawing.HALF)
-    return Picture(png, "The margin", caption)
+    return Picture(drawing.render(drawing.draw_margins, margins, titles, bad, worst), "The margin", caption)
 
 
-def _change_picture(
-    old: Model, new: Model, domain: Domain, labels: Labels, rule: Rule | None, rng: np.random.Generator
-) -> Picture:
+def _change_picture(old: Model, new: Model, domain: Domain, labels: Labels, rng: np.random.Generator) -> Picture:
     count = affordable(old.function, SAMPLES, least=200)
     x = np.concatenate([part.x for part in domain.held_out(count, rng)])[:count]
     before, after, where = old(x), new(x), f"points, drawn from {domain.description}"
     mappable = 2 <= x.shape[1] <= FEW_INPUTS
-    if rule:
-        was, now = (decide(y, rule, labels.threshold) for y in (before, after))
+    if labels.rule:
+        was, now = (decide(y, labels.rule, labels.threshold) for y in (before, after))
         if not mappable:
             return _transition_picture(was, now, labels, where)
         change = was != now
@@ -198,14 +195,12 @@ def _change_picture(
         change = np.abs(after - before).max(axis=1)
         title, caption = "Changed outputs", f"At {len(x):,} {where}."
     if mappable:
-        draw = partial(drawing.draw_changed_points, x=x, change=change, labels=labels)
-    else:
-        draw = partial(drawing.draw_output_changes, change=change)
-    return Picture(drawing.render(draw, drawing.HALF), title, caption)
+        return Picture(drawing.render(drawing.draw_changed_points, x, change, labels), title, caption)
+    return Picture(drawing.render(drawing.draw_output_changes, change), title, caption)
 
 
 def _transition_picture(before: np.ndarray, after: np.ndarray, labels: Labels, points: str) -> Picture:
-    png = drawing.render(lambda figure: drawing.draw_transitions(figure, before, after, labels), drawing.HALF)
+    png = drawing.render(drawing.draw_transitions, before, after, labels)
     return Picture(png, "Changed decisions", f"{int((before != after).sum()):,} of {len(before):,} {points}.")
 
 

@@ -29,7 +29,7 @@ SYNC_SECONDS = 1.0
 
 
 def _append(file: IO[bytes], content: bytes) -> None:
-    """A whole line or, on a full disk, none of it."""
+    """Append all of `content` or, on a full disk, none of it."""
     with writing(Path(file.name)):
         end = file.seek(0, os.SEEK_END)
         try:
@@ -41,7 +41,7 @@ def _append(file: IO[bytes], content: bytes) -> None:
 
 
 @contextmanager
-def open_ledger(folder: Path, repairs: bool) -> Iterator[Ledger]:
+def open_checkpoint(folder: Path, repairs: bool) -> Iterator[Checkpoint]:
     with writing(folder / STATE):
         folder.mkdir(parents=True, exist_ok=True)
         state = (folder / STATE).open("a+b", buffering=0)
@@ -50,10 +50,10 @@ def open_ledger(folder: Path, repairs: bool) -> Iterator[Ledger]:
             lock(state)
         except BlockingIOError:
             raise InputError(f"{folder}: another batch is writing here. Wait, or choose another -o.") from None
-        yield Ledger(folder, state, repairs)
+        yield Checkpoint(folder, state, repairs)
 
 
-class Ledger:
+class Checkpoint:
     def __init__(self, folder: Path, state: IO[bytes], repairs: bool) -> None:
         self._folder, self._state, self._repairs = folder, state, repairs
         self._synced = time.monotonic()
@@ -74,7 +74,7 @@ class Ledger:
                 entry = json.loads(line)
                 self._saved[entry["key"]] = Row(**entry["row"]), dict(entry["written"])
 
-    def recall(self, key: str) -> Row | None:
+    def saved_row(self, key: str) -> Row | None:
         """The saved row, if the files that it wrote are still as it wrote them."""
         with suppress(KeyError, InputError):
             row, written = self._saved[key]
@@ -83,7 +83,7 @@ class Ledger:
         return None
 
     def record(self, key: str | None, row: Row) -> None:
-        """Without a `key` the row is reported, but run again next time."""
+        """Without a `key`, the row goes to results.csv only, so it runs again when the batch resumes."""
         if key:
             files = model_files(self._folder / row.repaired) if row.repaired else ()
             written = {Path(row.repaired).with_name(file.name).as_posix(): sha256(file) for file in files}

@@ -40,7 +40,7 @@ class Entry:
 
     @property
     def benchmarked(self) -> list[int]:
-        """The competition also runs the first four properties where they do not apply."""
+        """The properties that the competition runs: those that apply, and always the first four."""
         return sorted({1, 2, 3, 4, *self.applicable})
 
 
@@ -95,7 +95,7 @@ def with_repair_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def network_files(networks: PathLike | None) -> list[Path]:
-    """Those that are in the folder, or without one, those that have been downloaded."""
+    """The network files in the folder `networks`, or without it in the download cache."""
     folder = _downloads() if networks is None else Path(networks)
     return [path for pattern in ("ACASXU_*", "onnx/ACASXU_*") for path in sorted(folder.glob(pattern))]
 
@@ -107,13 +107,16 @@ def _downloads() -> Path:
 def _jobs(
     entry: Entry, source: Path, shared: dict[str, list[Path]], options: dict[str, Any], repaired: Path | None
 ) -> Iterator[Job]:
-    for numbers in [entry.violated or entry.applicable] if repaired else [(number,) for number in entry.benchmarked]:
-        given = list(map(spec, numbers))
-        inputs = {"model": [source / entry.file_name], "properties": given, **shared}
-        if repaired:
-            inputs["keep"] = [spec(n) for n in entry.applicable if n not in numbers] + shared.get("keep", [])
-        names = " ".join(path.name for path in given)
-        yield Job(entry.file_name, names, inputs, options, repaired and repaired / entry.file_name)
+    """With the folder `repaired`, one repair for all properties; without it, a verification of each."""
+    inputs = {"model": [source / entry.file_name], "properties": [], **shared}  # the order is part of the resume key
+    if not repaired:
+        for path in map(spec, entry.benchmarked):
+            yield Job(entry.file_name, path.name, inputs | {"properties": [path]}, options)
+        return
+    given = list(map(spec, entry.violated or entry.applicable))
+    keep = [path for path in map(spec, entry.applicable) if path not in given] + shared.get("keep", [])
+    names = " ".join(path.name for path in given)
+    yield Job(entry.file_name, names, inputs | {"properties": given, "keep": keep}, options, repaired / entry.file_name)
 
 
 def _choose(only: str | Iterable[str] | None, faulty: bool) -> list[Entry]:
@@ -128,7 +131,7 @@ def _choose(only: str | Iterable[str] | None, faulty: bool) -> list[Entry]:
 
 
 def _locate(chosen: list[Entry], folder: Path) -> Path:
-    """The folder itself, or its `onnx` as in the competition's layout."""
+    """Where the networks are: in the folder itself, or in its subfolder `onnx` as in the competition."""
     for place in (folder, folder / "onnx"):
         if any(os.path.isfile(place / (entry.file_name + end)) for entry in chosen for end in ("", ".gz")):
             return place

@@ -5,14 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 
 from vere_spec.api.inputs import PathLike
-from vere_spec.api.results import VerifyResult
+from vere_spec.api.results import EXIT_CODES, PropertyResult, VerifyResult
 from vere_spec.errors import InputError
+from vere_spec.files.json_values import json_value
 from vere_spec.files.writing import write_atomically
-from vere_spec.reports.cases import Outcome, cases_of
 from vere_spec.reports.competition import to_result_file
 from vere_spec.reports.junit import to_junit
 from vere_spec.reports.markdown import to_markdown
-from vere_spec.suites.jobs import BatchResult
+from vere_spec.suites.jobs import BatchResult, Row
+
+Outcome = VerifyResult | BatchResult | Exception
 
 
 def write_reports(
@@ -26,11 +28,12 @@ def write_reports(
         raise InputError(f"these reports are for `verify`, `batch` and `acasxu`, not for a {type(outcome).__name__}")
     if result is not None and isinstance(outcome, BatchResult):
         raise InputError("a VNN-COMP result file is for one `verify`; a batch has its results.csv")
-    cases, failures = cases_of(outcome), []
+    rows, failures = _rows(outcome), []
+    repairs = isinstance(outcome, BatchResult) and outcome.command == "repair"
     for path, render in (
         (result, lambda: to_result_file(outcome) if isinstance(outcome, VerifyResult) else "error\n"),
-        (junit, lambda: to_junit(cases)),
-        (summary, lambda: to_markdown(cases)),
+        (junit, lambda: to_junit(rows)),
+        (summary, lambda: to_markdown(rows, repairs)),
     ):
         try:
             if path is not None:
@@ -39,3 +42,17 @@ def write_reports(
             failures.append(str(error))
     if failures:
         raise InputError(" ".join(failures))
+
+
+def _rows(outcome: Outcome) -> list[Row]:
+    """Any outcome as the rows of a batch, each of which is a test case. An error of the whole run is one more row."""
+    if isinstance(outcome, VerifyResult):
+        return [_property_row(outcome.model, prop) for prop in outcome.properties]
+    if isinstance(outcome, Exception):
+        return [Row("vere-spec", "run", "error", EXIT_CODES["error"], message=str(outcome))]
+    return [*outcome.rows, *_rows(InputError(outcome.stopped))] if outcome.stopped else list(outcome.rows)
+
+
+def _property_row(model: Path, prop: PropertyResult) -> Row:
+    code, details = EXIT_CODES[prop.verdict], {"properties": [json_value(prop)]}
+    return Row(str(model), str(prop.path), prop.verdict, code, prop.seconds, prop.reason, result=details)

@@ -19,8 +19,8 @@ PIPE_WIDTH = 80
 BAR = 10
 
 
-class Meter:
-    """A `Progress`. It counts down the time `limit`; without one, it estimates the time left from the share done."""
+class ProgressLine:
+    """A `Progress` callback. It counts down the time `limit`, or without one estimates the time left from the pace."""
 
     def __init__(self, limit: float | None, redraws: bool) -> None:
         self._limit, self._redraws = math.inf if limit is None else limit, redraws
@@ -34,7 +34,7 @@ class Meter:
         if share is not None and (last is None or share < last):
             self._first_share = now, share
         self._state = step, share
-        if step.startswith("Compiling"):  # the time limit starts after it, and even a pipe is told at once
+        if step.startswith("Compiling"):  # shown at once, even in a pipe; the countdown starts afterwards
             self.draw()
         elif self._deadline == math.inf:
             self._deadline = now + self._limit
@@ -67,11 +67,10 @@ class Meter:
                 print(self.text(PIPE_WIDTH), file=sys.stderr, flush=True)
 
     def clear(self) -> None:
-        """Also the ^C that a terminal may have echoed."""
+        """Erase the line, including a ^C that the terminal has echoed."""
         if self._drawn:
             with suppress(OSError):
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self._drawn = 0
 
 
 def _clock(seconds: float) -> str:
@@ -80,20 +79,20 @@ def _clock(seconds: float) -> str:
 
 
 @contextmanager
-def metered(limit: float | None) -> Iterator[Progress]:
-    """Quick work prints nothing."""
+def showing_progress(limit: float | None) -> Iterator[Progress]:
+    """Draw a `ProgressLine` from a thread. Work that ends before the first interval prints nothing."""
     redraws = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    meter, done = Meter(limit, redraws), threading.Event()
+    display, done = ProgressLine(limit, redraws), threading.Event()
 
     def tick() -> None:
         while not done.wait(REDRAW_SECONDS if redraws else LINE_SECONDS):
-            meter.draw()
+            display.draw()
 
     thread = threading.Thread(target=tick, daemon=True)
     thread.start()
     try:
-        yield meter
+        yield display
     finally:
         done.set()
         thread.join()
-        meter.clear()
+        display.clear()

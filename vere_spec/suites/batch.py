@@ -1,4 +1,4 @@
-"""`batch`."""
+"""`batch`: the jobs for the rows of a VNN-COMP `instances.csv`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def batch(
 
 
 def _repaired_name(row: Instance, repeat: int) -> str:
-    """Its own for each row, and the same when other rows come or go."""
+    """A file name that is unique to the row, and does not change when other rows are added or removed."""
     stems = (Path(name.removesuffix(".gz")).stem for name in (row.onnx, row.vnnlib))
     model, prop = (re.sub(r"[^A-Za-z0-9_]", "_", stem)[:80] for stem in stems)
     mark = hashlib.sha256(ascii((row.onnx, row.vnnlib, repeat)).encode()).hexdigest()[:10]
