@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 
 from vere_spec.api.inputs import load, start_clock
-from vere_spec.api.results import PropertyResult, VerifyResult
+from vere_spec.api.results import PropertyResult
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
 from vere_spec.search.decide import decide
@@ -14,9 +13,8 @@ from vere_spec.search.proof import Settings
 from vere_spec.spec.variables import DeclaredNetwork
 
 
-def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[VerifyResult, DeclaredNetwork]:
+def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[PropertyResult, DeclaredNetwork]:
     """`model` stands for the network `name`. The proof covers rounding unless the query's types are `real`."""
-    started = time.monotonic()
     loaded, (prop,) = load(model, [query])
     if prop.network is None:
         raise InputError(f"{query}: not a VNN-LIB 2.0 query. For a 1.0 file, use `vere-spec verify MODEL PROP`.")
@@ -24,9 +22,8 @@ def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[V
         raise InputError(f"--network names {name!r}, but {query} declares the network {prop.network.name!r}")
     _check_tensors(loaded, prop.network, query)
     settings = Settings("real" if prop.element_type == "real" else "float")
-    found = PropertyResult.of(prop, decide(loaded, prop, settings, start_clock(loaded, [prop], timeout, None, None)))
-    seconds = time.monotonic() - started
-    return VerifyResult(found.verdict, loaded.path, settings.arithmetic, (found,), seconds), prop.network
+    decision = decide(loaded, prop, settings, start_clock(loaded, [prop], timeout, None, None))
+    return PropertyResult.of(prop, decision), prop.network
 
 
 def _check_tensors(model: Model, declared: DeclaredNetwork, query: Path) -> None:

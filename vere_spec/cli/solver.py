@@ -109,12 +109,12 @@ def verify(query: Path, network: tuple[str, ...], timeout: float | None, folder:
                     raise InputError(f"{query}: the tensor's name {tensor.name!r} cannot be a file's. Rename it.")
                 check_output(folder / f"{tensor.name}.pb", [query, *model_files(Path(model))])
         result, declared = solve(query, name, Path(model), timeout)
-    print(answer(result, "timed-out"), flush=True)
+    print(answer([result], "timed-out"), flush=True)
     if result.counterexample and folder:
         write_tensors(result.counterexample, declared, folder)
     elif result.counterexample:
         print(*map(printable, assignment(result.counterexample, declared)), sep="\n", flush=True)
-    for remark in filter(None, (result.properties[0].reason, *result.properties[0].notices)):
+    for remark in filter(None, (result.reason, *result.notices)):
         print(printable(remark), file=sys.stderr)
 
 

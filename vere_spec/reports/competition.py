@@ -8,23 +8,22 @@ from pathlib import Path
 import numpy as np
 from onnx import numpy_helper
 
-from vere_spec.api.results import Counterexample, VerifyResult
+from vere_spec.api.results import Counterexample, PropertyResult, VerifyResult, joint_verdict
 from vere_spec.files.reading import read_text
 from vere_spec.files.writing import write_atomically
 from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.vnnlib import read_property
 
 
-def answer(result: VerifyResult, timeout: str) -> str:
+def answer(results: Sequence[PropertyResult], timeout: str) -> str:
     """`timeout` is the answer if time ran out, which the two formats spell differently."""
-    if result.verdict == "unknown":
-        return timeout if any(prop.timed_out for prop in result.properties) else "unknown"
-    return "unsat" if result.verdict == "holds" else "sat"
+    undecided = timeout if any(result.timed_out for result in results) else "unknown"
+    return {"holds": "unsat", "violated": "sat", "unknown": undecided}[joint_verdict(results)]
 
 
 def to_result_file(result: VerifyResult) -> str:
     """The answer for all properties together, then the first counterexample in its property's VNN-LIB version."""
-    lines = [answer(result, "timeout")]
+    lines = [answer(result.properties, "timeout")]
     violated = next((prop for prop in result.properties if prop.counterexample), None)
     if violated and violated.counterexample:
         declared = read_property(violated.path).network if "declare-network" in read_text(violated.path) else None
