@@ -12,12 +12,13 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
 from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.layer import Layer, changed
+from vere_spec.repairer.layer import changed
 from vere_spec.repairer.minimal import size
 from vere_spec.repairer.patch import derived
 from vere_spec.repairer.patch.single import solve_layer
 from vere_spec.repairer.patch.split import Grid, total
 from vere_spec.repairer.patch.strategies import STRATEGIES
+from vere_spec.repairer.problem import Problem
 
 NORMS = ["linf", "l1"]
 BELOW = "(or " + " ".join(f"(<= Y_{j} Y_{i})" for i in (0, 1) for j in (2, 3, 4)) + ")"
@@ -90,12 +91,12 @@ def test_a_choice_of_atoms_is_solved_to_the_true_minimum(tmp_path, norm):
     x = x[network(x).argmax(axis=1) == 0][:4]
     bad = write_condition(tmp_path / "q", 3, "(and (>= Y_0 Y_1) (>= Y_0 Y_2))")
     result = patch("m.onnx", save_points("p.npz", x), bad, output="out.onnx", norm=norm, margin=0)
-    every, layer = Demands.deciding(np.zeros(4, int), "argmin", x, 3, 0), Layer.of(network, 3, x)
+    every = Demands.deciding(np.zeros(4, int), "argmin", x, 3, 0)
     costs = []
     for choice in itertools.product((0, 1), repeat=4):
         atoms = 2 * np.arange(4) + choice
         one = Demands(x, every.rows[atoms], np.zeros(4), np.zeros(4), np.arange(4), np.arange(4), every.ties[atoms])
-        costs.append(solve_layer(layer, one, norm, Budget()).lower)
+        costs.append(solve_layer(Problem.of(network, 3, one, norm), Budget()).lower)
     assert result.minimal and result.cost == pytest.approx(min(costs), rel=1e-5)
     assert min(costs) < max(costs)
 
@@ -106,7 +107,7 @@ def test_a_choice_of_atoms_is_solved_to_the_true_minimum(tmp_path, norm):
 def test_hidden_layer_bounds_enclose_a_brute_force_search(tmp_path, seed, hidden, norm):
     x, labels = classifier(seed, 2, (1, 2, 5, 3), hidden=hidden)
     network = Model.load(tmp_path / "m.onnx").network
-    found = solve_layer(Layer.of(network, 1, x), Demands.deciding(labels, "argmax", x, 3, 0), norm, Budget.of(120))
+    found = solve_layer(Problem.of(network, 1, Demands.deciding(labels, "argmax", x, 3, 0), norm), Budget.of(120))
     steps = np.linspace(-8, 8, 321)
     changes = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
     fixed = [

@@ -9,13 +9,14 @@ from models import differences, random_layers, run, save_dense, save_graph
 
 import vere_spec
 from vere_spec.budget import Budget
+from vere_spec.metrics.reading import label_margins
 from vere_spec.network.model import Model
-from vere_spec.repairer.vere import lines
-from vere_spec.repairer.vere.engine import Demand, Engine, Keep
+from vere_spec.repairer.demands import Demands
+from vere_spec.repairer.vere.bounds import Bounds, bound
+from vere_spec.repairer.vere.engine import Engine, KeptPoints
+from vere_spec.repairer.vere.hidden import MiniNetwork, hidden_layers
 from vere_spec.repairer.vere.intervals import RULES, highest, ideal
-from vere_spec.repairer.vere.localise import cut_ranges, hidden_layers, significance
-from vere_spec.repairer.vere.score import Lead, Margin
-from vere_spec.repairer.vere.site import Patch, Site
+from vere_spec.repairer.vere.localise import cut_ranges, significance
 from vere_spec.spec.region import Condition
 
 SPECS = Path(__file__).resolve().parents[1] / "specs" / "acasxu"
@@ -34,14 +35,18 @@ def scaled_network(path, activation, biases=True):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("layer", [0, 1])
-@pytest.mark.parametrize("kind", ["margin", "lead"])
+@pytest.mark.parametrize("kind", ["margin", "labels"])
 def test_bounds_lie_under_the_score_and_close_in_on_it(tmp_path, activation, layer, kind):
     rng, network = np.random.default_rng(1), scaled_network(tmp_path / "m.onnx", activation)
-    site, x = Site.at(network, hidden_layers(network)[layer]), rng.normal(size=(5, 3))
+    hidden, x = hidden_layers(network)[network.layers[layer]], rng.normal(size=(5, 3))
     clauses = np.array([0, 1]), np.array([2])
     condition = Condition(rng.normal(size=(3, 3)), rng.normal(size=(3, 3)), rng.normal(size=3), clauses)
-    score = Margin(condition, x) if kind == "margin" else Lead(rng.integers(3, size=5), np.array([0, 0.5, 0]))
-    values, tail = site.values(x), network.tail(site.reader - 1)
+    labels, raised = rng.integers(3, size=5), np.array([0, 0.5, 0])
+    demands, score = Demands.avoiding(condition, x, 0), lambda y: condition.margin(x, y)
+    if kind == "labels":
+        demands, score = Demands.deciding(labels, "argmax", x, 3, 0), lambda y: label_margins(y + raised, labels)
+        demands = replace(demands, offset=demands.rows @ np.tile(raised, 5))
+    values, tail = hidden.values(x), network.tail(hidden.next_node - 1)
 
     def truth(places):
         found = np.zeros((5, *places.shape))
@@ -54,7 +59,7 @@ def test_bounds_lie_under_the_score_and_close_in_on_it(tmp_path, activation, lay
     slack = []
     for intervals in (2, 24):
         edges = cut_ranges(np.abs(values).max(axis=0), intervals)
-        bounds = lines.bound(site.stages, values, score, np.arange(12), edges)
+        bounds = bound(hidden, values, demands, np.arange(12), edges)
         at_ends = np.stack([truth(edges[:, :-1]), truth(edges[:, 1:])])
         assert (bounds.ends <= at_ends + 1e-3).all()
         assert (bounds.least <= truth(edges[:, :-1] + 0.37 * np.diff(edges)) + 1e-3).all()
@@ -67,25 +72,25 @@ def test_significance_of_a_network_solved_by_hand(tmp_path):
     layers = [([[1], [1], [1], [-1]], [0] * 4), ([[1, -2, 0, 9]], [0])]
     network, x = Model.load(save_dense(tmp_path / "m.onnx", layers)).network, np.ones((1, 1))
     negative = Condition(np.ones((1, 1)), None, np.zeros(1), (np.array([0]),))
-    assert significance(network, network.layers[0], x, x, negative, 4) == pytest.approx([1 / 6, 1, 0, 0])
+    assert significance(hidden_layers(network)[network.layers[0]], x, x, negative, 4) == pytest.approx([1 / 6, 1, 0, 0])
 
 
 def test_the_two_rules():
     """The second point has no interval that stays positive."""
     heights = np.array([[5, 4, -1, -1, 1, 2, 1], [-4, -1, -2, -3, -3, -3, -3]], float)[:, None]
     ends = np.stack([heights[..., :-1], heights[..., 1:]])
-    arguments = lines.Bounds(ends, ends.min(axis=0)), np.arange(-3.0, 4)[None], np.zeros((2, 1)), 0.0
+    arguments = Bounds(ends, ends.min(axis=0)), np.arange(-3.0, 4)[None], np.zeros((2, 1)), 0.0
     assert np.array(ideal(*arguments)).tolist() == [[[1, -2]], [[3, -2]]]
     assert np.array(highest(*arguments)).tolist() == [[[-3, -2]], [[-3, -2]]]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_a_folded_patch_computes_what_its_mini_network_does(tmp_path, activation):
+def test_a_folded_network_computes_what_its_mini_network_does(tmp_path, activation):
     rng, network = np.random.default_rng(2), scaled_network(tmp_path / "m.onnx", activation)
-    site, x = Site.at(network, hidden_layers(network)[0]), rng.normal(size=(20, 3))
-    patch, values = Patch(4, rng.normal(size=3), 0.3, -1.7, 0.6), site.values(x)
-    values[:, 4] = site.response([patch], site.inputs(x)).values[0]
-    assert site.patched([patch])(x) == pytest.approx(network.tail(site.reader - 1)(values), abs=1e-4)
+    hidden, x = hidden_layers(network)[network.layers[0]], rng.normal(size=(20, 3))
+    mini, values = MiniNetwork(4, rng.normal(size=3), 0.3, -1.7, 0.6), hidden.values(x)
+    values[:, 4] = hidden.response([mini], hidden.inputs(x)).values[0]
+    assert hidden.folded([mini])(x) == pytest.approx(network.tail(hidden.next_node - 1)(values), abs=1e-4)
 
 
 def engine_for(network, damage, rule="ideal"):
@@ -93,9 +98,9 @@ def engine_for(network, damage, rule="ideal"):
     rng = np.random.default_rng(3)
     x = rng.normal(2, 0.05, (40, 3))
     labels = np.full(40, (network(x[:1]).argmax() + 1) % 3)
-    keep = Keep(rng.normal(-1, 0.5, (200, 3)), np.ones(200), damage)
-    engine = Engine(Site.at(network, hidden_layers(network)[-1]), keep, RULES[rule], 8, rng)
-    engine.add([Demand(x, Lead(labels), 0.1)])
+    kept = KeptPoints(rng.normal(-1, 0.5, (200, 3)), np.ones(200), damage)
+    engine = Engine(hidden_layers(network)[network.layers[-2]], kept, RULES[rule], 8, rng)
+    engine.add([Demands.deciding(labels, "argmax", x, 3, 0.1)])
     return engine, x, labels
 
 
@@ -109,7 +114,7 @@ def test_the_engine_mends_its_points_in_the_folded_network(tmp_path, activation,
     assert (repaired.network(x).argmax(axis=1) == labels).all()
     first, node = network.layers[:2]
     changed = (repaired.network.weighted(node).weight != network.weighted(node).weight).any(axis=1)
-    assert set(np.flatnonzero(changed)) <= set(repaired.neurons)
+    assert set(np.flatnonzero(changed)) <= {neuron.index for neuron in repaired.neurons}
     assert np.array_equal(repaired.network.weighted(first).weight, network.weighted(first).weight)
 
 
@@ -124,9 +129,9 @@ def test_nothing_changes_past_the_damage_limit_or_the_deadline(tmp_path, damage,
 
 def test_a_layer_with_a_connection_round_it_is_not_offered(tmp_path):
     network = Model.load(save_dense(tmp_path / "m.onnx", random_layers(np.random.default_rng(0), 4, 4, 4, 4))).network
-    assert hidden_layers(network) == network.layers[:2]
+    assert tuple(hidden_layers(network)) == network.layers[:2]
     skipping = replace(network, nodes=(*network.nodes[:-1], replace(network.nodes[-1], inputs=(2,))))
-    assert hidden_layers(skipping) == ()
+    assert hidden_layers(skipping) == {}
 
 
 OPERATING = {"domain": SPECS / "domain.vnnlib", "decision": "argmin"}

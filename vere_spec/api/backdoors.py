@@ -17,25 +17,26 @@ from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
 from vere_spec.metrics.behaviour import Behaviour, default_limits
-from vere_spec.metrics.confidence import needed_for, wilson_upper
 from vere_spec.metrics.domain import Points
-from vere_spec.metrics.drift import Drift, measure_drift, measuring_seconds
-from vere_spec.metrics.reading import Reading
+from vere_spec.metrics.drift import Drift, measuring_seconds
+from vere_spec.metrics.reading import Reading, label_margins
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
+from vere_spec.repairer.demands import Demands
+from vere_spec.repairer.goal import Goal
+from vere_spec.repairer.loop import Loop, Outcome
 from vere_spec.repairer.task import Neuron
-from vere_spec.repairer.vere.backdoor import Samples, remove_backdoor
+from vere_spec.repairer.triggers import DEFAULT_ATTACK_SUCCESS, Samples, Trigger
+from vere_spec.repairer.vere.backdoor import BackdoorRemoval
 from vere_spec.repairer.vere.engine import INTERVALS
 from vere_spec.repairer.vere.head import cut
 from vere_spec.repairer.vere.intervals import RULES
-from vere_spec.repairer.vere.score import Lead
 from vere_spec.search.collect import fingerprints
+from vere_spec.search.proof import Settings
 
-DEFAULT_ATTACK_SUCCESS = 10.0
 HELD_OUT_SHARE = 0.2
 LEAST_CLEAN, LEAST_TRIGGERED = 70, 35
 """So many are held out of a small file, up to half of it, since fewer cannot meet the default limits."""
-NO_CLASS = -1
 EVIDENT = 0.1
 """The share of the triggered samples that must go to one wrong class for that to be taken as the target."""
 
@@ -116,63 +117,62 @@ def backdoor(
     if original.runtime.outputs < 2:
         raise InputError(f"{original.path}: has one output, but a score for each class is needed.")
     require_range("target", target, 0, original.runtime.outputs - 1)
-    head = cut(original, layer)
+    front, hidden = cut(original, layer)
 
     budget.report("Running the layers in front")
     columns = as_columns(label_column, skip_column)
     normal, held_normal = _read_and_split(original, Path(clean), test_clean, columns, LEAST_CLEAN, seed)
     triggered, held_triggered = _read_and_split(original, Path(poisoned), test_poisoned, columns, LEAST_TRIGGERED, seed)
-    normal, triggered = _features(head.front, normal, Path(clean)), _features(head.front, triggered, Path(poisoned))
-    network = head.site.network
+    normal, triggered = _features(front, normal, Path(clean)), _features(front, triggered, Path(poisoned))
+    network = hidden.network
     _check_accuracy(Path(clean), network(normal.x), normal.labels)
     decisions = network(triggered.x).argmax(axis=1)
     target = _find_target(Path(poisoned), decisions, triggered.labels) if target is None else target
     attacks = _outside_class(Path(test_poisoned or poisoned), held_triggered, target)
     _outside_class(Path(poisoned), triggered, target)
 
-    repaired, neurons = original, dict[int, float]()
-    if ((decisions == target) & (triggered.labels != target)).any():
-        losable, rng = max_accuracy_loss / 100, np.random.default_rng(seed)
-        budget = budget.reserving(measuring_seconds(original))
-        changed, neurons = remove_backdoor(
-            head.site, normal, triggered, target, losable, RULES[rule], intervals, rng, budget
-        )
-        repaired = original.with_network(changed, original=network)
-
-    budget.report("Measuring on held-out samples")
-    right, hits = _hits(original, held_normal, attacks, target), _hits(repaired, held_normal, attacks, target)
-    accuracy_before, attack_before, unharmed, accuracy, attack, recovered = (
-        100 * float(h.mean()) for h in right + hits
-    )
     agreement = 100 - max_accuracy_loss if min_agreement is None else min_agreement
-    kept, name = held_normal[right[0]] if right[0].any() else held_normal, Path(test_clean or clean).name
-    domain = Points.split(kept.x, None, 0, seed, f"{name} (held out, and right before)")
+    trigger = Trigger(original, target, held_normal, attacks, max_attack_success, max_accuracy_loss, agreement > 0)
+    before = trigger.before
+    kept = held_normal[before.correct] if before.correct.any() else held_normal
+    domain = Points.split(kept.x, None, 0, seed, f"{Path(test_clean or clean).name} (held out, and right before)")
     limits = default_limits(domain).with_options(agreement, min_class_agreement, None, None)
-    drift = measure_drift(original, repaired, (), Behaviour(domain, Reading(("argmax",)), limits), seed)
+    budget = budget.reserving(measuring_seconds(original))
+    loop = Loop(original, Behaviour(domain, Reading(("argmax",)), limits), Settings(seed=seed), budget)
+    goal = Goal(points=Demands.deciding(triggered.labels, "argmax", triggered.x, network.outputs, 0), trigger=trigger)
+    outcome = Outcome()
+    if ((decisions == target) & (triggered.labels != target)).any():
+        rng = np.random.default_rng(seed)
+        method = BackdoorRemoval(hidden, normal, max_accuracy_loss / 100, RULES[rule], intervals, rng, budget)
+        outcome = loop.run(goal, method, network)
+    outcome = outcome if outcome.model else loop.measure(original, goal)
+    assert outcome.model and outcome.rates
+
     result = BackdoorResult(
-        "removed" if neurons else "unchanged",
+        "removed" if outcome.neurons else "unchanged",
         target,
         len(normal.x),
         len(triggered.x),
-        accuracy_before,
-        accuracy,
+        before.accuracy,
+        outcome.rates.accuracy,
         len(held_normal.x),
-        attack_before,
-        attack,
+        before.attack_success,
+        outcome.rates.attack_success,
         len(attacks.x),
-        unharmed,
-        recovered,
-        head.layer,
-        tuple(Neuron(head.layer, *pair) for pair in neurons.items()),
-        drift,
+        before.triggered_accuracy,
+        outcome.rates.triggered_accuracy,
+        hidden.number,
+        outcome.neurons,
+        outcome.drift,
     )
-    if missed := _shortfall(result, max_attack_success, max_accuracy_loss, sure=agreement > 0):
+    if outcome.failure:
         advice = "a longer --timeout" if budget.spent else "more samples or another --layer"
-        result = replace(result, status="unknown" if budget.spent else "failed", message=f"{missed} Try {advice}.")
+        message = f"{outcome.failure} Try {advice}."
+        result = replace(result, status="unknown" if budget.spent else "failed", message=message)
     else:
         watchdog.on_timeout(None)
-        repaired.save(output)
-        result = replace(result, output=output, message="" if neurons else "No neuron needed changing.")
+        outcome.model.save(output)
+        result = replace(result, output=output, message="" if outcome.neurons else "No neuron needed changing.")
     return replace(result, seconds=time.monotonic() - started)
 
 
@@ -213,7 +213,7 @@ def _features(front: Runtime, samples: Samples, path: Path) -> Samples:
 
 
 def _check_accuracy(path: Path, y: np.ndarray, labels: np.ndarray) -> None:
-    accuracy = (Lead(labels)(y) > 0).mean()
+    accuracy = (label_margins(y, labels) > 0).mean()
     if accuracy < min(0.5, 3 / y.shape[1]):
         raise InputError(
             f"{path}: the model gets only {accuracy:.1%} of these clean samples right. They must be scaled as the "
@@ -237,28 +237,3 @@ def _outside_class(path: Path, samples: Samples, target: int) -> Samples:
             f"{path}: too few samples have a label other than the target, {target}. Labels must be the true classes."
         )
     return samples[samples.labels != target]
-
-
-def _hits(model: Model, normal: Samples, attacks: Samples, target: int) -> tuple[np.ndarray, ...]:
-    """Which clean samples are right, which attacks succeed, and which are right. A NaN counts against the model."""
-    outputs = (model.runtime(samples.x) for samples in (normal, attacks))
-    on_normal, on_attacks = (np.where(np.isnan(y).any(axis=1), NO_CLASS, y.argmax(axis=1)) for y in outputs)
-    return on_normal == normal.labels, np.isin(on_attacks, (target, NO_CLASS)), on_attacks == attacks.labels
-
-
-def _shortfall(result: BackdoorResult, max_attack_success: float, max_accuracy_loss: float, sure: bool) -> str:
-    """Unless it must be `sure`, the attack success is taken as measured, and the accuracy has no limit."""
-    attack, lost = result.attack_success_after, result.accuracy_before - result.accuracy_after
-    over = f"over --max-attack-success {max_attack_success:g}"
-    if round(attack, 9) > max_attack_success:
-        return f"Attack success is still {attack:.2f}%, {over}."
-    bound = 100 * wilson_upper(attack / 100, result.attack_samples)
-    shown = max_attack_success or DEFAULT_ATTACK_SUCCESS  # no sample shows that none succeeds
-    if sure and shown < bound:
-        return (
-            f"Attack success is {attack:.2f}%, but on {result.attack_samples:,} held-out samples it may be "
-            f"{bound:.1f}%, {over}. It takes {needed_for(shown / 100):,} even if none succeeds."
-        )
-    if sure and round(lost, 9) > max_accuracy_loss:
-        return f"Accuracy fell by {lost:.2f} points, over --max-accuracy-loss {max_accuracy_loss:g}."
-    return f"On the clean samples: {result.drift.shortfall}" if result.drift and result.drift.shortfall else ""

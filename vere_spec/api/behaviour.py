@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from vere_spec.api.inputs import PathLike, require_choice, require_range
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import read_data
 from vere_spec.metrics.behaviour import Behaviour, default_limits
 from vere_spec.metrics.domain import Boxes, Domain, Points
-from vere_spec.metrics.guess import Guess, guess_domain
-from vere_spec.metrics.reading import RANKINGS, SIGN, class_numbers, read_decision
+from vere_spec.metrics.guess import guess_domain
+from vere_spec.metrics.reading import class_numbers, read_decision
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.vnnlib import read_domain
 
@@ -69,28 +66,16 @@ def make_behaviour(
     require_range("min-class-agreement", min_class_agreement, 0, 100)
     require_range("max-deviation", max_deviation, 0)
     require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
-    rows = (domain.x, domain.labels) if isinstance(domain, Points) else (None, None)
-    reading = read_decision(model, properties, decision, *rows)
-    defaults = default_limits(domain)
+    limits_decisions = bool(min_agreement or min_class_agreement)
+    reading = read_decision(model, properties, decision, domain, limits_decisions, max_deviation is not None)
+    defaults, outputs = default_limits(domain), model.runtime.outputs
     limits = defaults.with_options(min_agreement, min_class_agreement, max_deviation, max_accuracy_loss)
     if max_deviation is not None and max_deviation < math.inf:
         reading = replace(reading, values=True)
-    stated = bool(min_agreement or min_class_agreement)
-    if reading.source == "the property" and model.runtime.outputs == 1:
-        if (stated or max_deviation is None) and _changes_sign(model, domain):  # it may be a logit with a margin
-            reading = replace(reading, rules=SIGN)
-    elif reading.source == "the property" and stated:
-        reading = replace(reading, rules=RANKINGS)
-        if min_agreement and max_deviation is None:  # the user thinks of decisions, and the values are only a guess
-            limits = replace(limits, deviation=limits.deviation * defaults.loosening(min_agreement))
-    if max_accuracy_loss is not None and (not reading.rules or class_numbers(rows[1], model.runtime.outputs) is None):
+    if reading.source == "the property" and outputs > 1 and min_agreement and max_deviation is None:
+        # The user thinks of decisions, and that the values matter too is only a guess.
+        limits = replace(limits, deviation=limits.deviation * defaults.loosening(min_agreement))
+    labels = domain.labels if isinstance(domain, Points) else None
+    if max_accuracy_loss is not None and (not reading.rules or class_numbers(labels, outputs) is None):
         raise InputError("--max-accuracy-loss needs --data with class labels, and a decision")
     return Behaviour(domain, reading, limits)
-
-
-def _changes_sign(model: Model, domain: Domain) -> bool:
-    count, rng = affordable(model.function, 10_000, least=500), np.random.default_rng(0)
-    parts = domain.held_out(count, rng)
-    x = np.concatenate([part.x for part in (parts[: len(domain.own) or None] if isinstance(domain, Guess) else parts)])
-    positive = model(x[:count]) > 0
-    return bool(min(positive.mean(), 1 - positive.mean()) > (0.01 if domain.is_guess else 0))

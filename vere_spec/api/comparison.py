@@ -16,6 +16,7 @@ from vere_spec.api.results import EXIT_CODES, OUT_OF_TIME, Change, PropertyResul
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
 from vere_spec.files.data import read_data
 from vere_spec.metrics.drift import Drift, measure_drift, measure_safety, measuring_seconds
+from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search.attacks import attack
@@ -91,7 +92,7 @@ def check(
     decide_all(new, read, settings, budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
     broken = [prop for prop in read[len(paths) :] if attack(old, prop, settings, budget)]  # these had to change too
-    drift = measure_drift(old, new, given + broken, behaviour, seed)
+    drift = measure_drift(old, new, given + broken, behaviour, seed, lack_of_evidence(old, given + broken, behaviour))
     watchdog.on_timeout(lambda: judged(drift))
     before = find_violations(old, given, settings, budget.capped(20), every=True)
     witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -21,25 +21,26 @@ from vere_spec.api.inputs import (
     require_choice,
     require_range,
 )
+from vere_spec.api.points import avoiding, keeping, read_points, wanted
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data
 from vere_spec.files.writing import check_output
-from vere_spec.metrics.behaviour import Behaviour
 from vere_spec.metrics.domain import Points
-from vere_spec.metrics.drift import measure_drift, measuring_seconds
-from vere_spec.metrics.reading import RANKINGS, Rule, read_decision, sign_threshold
+from vere_spec.metrics.drift import measuring_seconds
+from vere_spec.metrics.reading import Rule, rules_at_points
 from vere_spec.network.model import Model
 from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.minimal import Norm
-from vere_spec.repairer.patch import wishes
-from vere_spec.repairer.patch.result import PatchResult
-from vere_spec.repairer.patch.rounding import failing_points
-from vere_spec.repairer.patch.search import Search
+from vere_spec.repairer.goal import Goal
+from vere_spec.repairer.loop import Loop
+from vere_spec.repairer.minimal import Norm, size
+from vere_spec.repairer.patch.method import MinimalModification, PatchOptions
+from vere_spec.repairer.patch.result import LayerChange, PatchResult
 from vere_spec.repairer.patch.split import EXPECTED_STEPS
 from vere_spec.repairer.patch.strategies import STRATEGIES
 from vere_spec.search.collect import fingerprints
+from vere_spec.search.proof import Settings
 
 LARGEST_NUMBER = 2**32
 
@@ -85,28 +86,40 @@ def patch(
         raise InputError("--layer changes one layer and --split several. Give only one of them.")
     original, output = Model.load(Path(model)), Path(output)
     check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points, data)])
-    nodes = _nodes(original, layer, split)
-    columns, rules = as_columns(label_column, skip_column), _rules(original, decision, labelled=prop is None)
-    given = wishes.read_points(Path(points), original, columns)
-    wanted, kept = _wanted(original, Path(points), given, prop, next(iter(rules), None), tolerance, margin), []
+    options = PatchOptions(_nodes(original, layer, split), biases, margin is not None, strategy, step, reach, seed)
+    columns, rules = as_columns(label_column, skip_column), rules_at_points(original, decision, labelled=prop is None)
+    given, kept = read_points(Path(points), original, columns), []
+    if prop is None:
+        demands = wanted(original, Path(points), given, rules, tolerance, margin or 0.0)
+    else:
+        demands = avoiding(original, Path(prop), given.x, margin or 0.0)
+    demands = replace(demands, ties=demands.ties & (margin == 0))
     if keep_points is not None:
-        x = wishes.read_points(Path(keep_points), original, columns).x
-        kept = wishes.keeping(original, Path(keep_points), x, rules, tolerance)
-    stated = decision or ("none" if tolerance is not None else next(iter(rules), None) if prop is None else None)
-    behaviour = None if data is None else _behaviour(original, Path(data), columns, given, stated, seed)
-    failed = len(failing_points(original, wanted))
-    counts = len(wanted.x), len(kept[0].x) if kept else 0, failed
-    patched: Model | None = original
-    result = PatchResult("unchanged", norm, *counts, 0.0, 0.0, minimal=True, written_cost=0.0)
-    if failed:
-        search = Search(original, Demands.join([wanted, *kept]), nodes, biases, strategy, step, reach, seed)
-        budget = budget.reserving(measuring_seconds(original)) if behaviour else budget
-        patched, result = search.run(PatchResult("unknown", norm, *counts), budget, exact=margin is not None)
-    if patched is not None:
-        result = replace(result, drift=measure_drift(original, patched, (), behaviour, seed) if behaviour else None)
+        x = read_points(Path(keep_points), original, columns).x
+        kept = keeping(original, Path(keep_points), x, rules, tolerance)
+    behaviour = None
+    if data is not None:
+        stated: str | None = rules[0] if rules and (decision or prop is None) else None
+        stated = "none" if tolerance is not None and not decision else stated
+        behaviour = make_behaviour(original, (), _other_rows(original, Path(data), columns, given, seed), stated)
+        budget = budget.reserving(measuring_seconds(original))
+
+    loop, goal = Loop(original, behaviour, Settings(seed=seed), budget), Goal(points=Demands.join([demands, *kept]))
+    result = PatchResult("unknown", norm, len(given.x), len(kept[0].x) if kept else 0, len(demands.missed_by(original)))
+    if result.failed_before:
+        method = MinimalModification(original.network, options, result, budget)
+        outcome = loop.run(goal, method, original.network)
+        result = replace(method.result, status="patched") if outcome.model else method.result
+    else:
+        outcome = loop.measure(original, goal)
+        result = replace(result, status="unchanged", cost=0.0, lower_bound=0.0, minimal=True)
+    if outcome.model:
         watchdog.on_timeout(None)
-        patched.save(output)
-        result = replace(result, output=output, cost=result.written_cost if margin is None else result.cost)
+        outcome.model.save(output)
+        layers = tuple(_layer_changes(original, outcome.model, options.nodes, norm)) if result.failed_before else ()
+        written = size(np.array([change.cost for change in layers]), norm)
+        result = replace(result, output=output, drift=outcome.drift, layers=layers, written_cost=written)
+        result = replace(result, cost=written) if margin is None else result
     return replace(result, upper_bound=result.cost, seconds=time.monotonic() - started)
 
 
@@ -124,42 +137,19 @@ def _nodes(model: Model, layer: int | None, split: Sequence[int]) -> list[int]:
     return sorted(set(nodes))
 
 
-def _rules(model: Model, decision: Rule | None, labelled: bool) -> tuple[Rule, ...]:
-    """The decisions that labels name, and that kept points keep."""
-    if decision == "sign" or (decision and model.runtime.outputs > 1):
-        return read_decision(model, (), decision, None, None).rules
-    if model.runtime.outputs == 1:
-        return ("sign",) if sign_threshold(model) else ()
-    return ("argmax",) if labelled else RANKINGS
-
-
-def _behaviour(model: Model, path: Path, columns: Columns, given: Data, decision: str | None, seed: int) -> Behaviour:
-    """On the rows of `path` other than the `given` points, which are meant to change."""
-    rows = wishes.read_points(path, model, columns)
+def _other_rows(model: Model, path: Path, columns: Columns, given: Data, seed: int) -> Points:
+    """The rows of `path` other than the `given` points, which are meant to change."""
+    rows = read_points(path, model, columns)
     others = ~np.isin(fingerprints(rows.x), fingerprints(given.x))
     if not others.any():
         raise InputError(f"{path}: holds only the points to patch. Give other rows, to see what else changes.")
-    domain = Points.split(rows.x[others], None if rows.y is None else rows.y[others], 0, seed, path.name)
-    return make_behaviour(
-        model, (), domain, decision if model.runtime.outputs > 1 or decision in ("sign", "none") else None
-    )
+    return Points.split(rows.x[others], None if rows.y is None else rows.y[others], 0, seed, path.name)
 
 
-def _wanted(
-    model: Model,
-    points: Path,
-    data: Data,
-    prop: PathLike | None,
-    decision: Rule | None,
-    tolerance: float | None,
-    margin: float | None,
-) -> Demands:
-    if prop is not None:
-        demands = wishes.avoiding(model, Path(prop), data.x, margin or 0.0)
-    elif data.y is None:
-        raise InputError(f"{points}: holds no wanted labels. Add them as y or as a last column, or give a property.")
-    elif tolerance is not None:
-        demands = wishes.near(model, points, data.x, data.y, tolerance, margin or 0.0)
-    else:
-        demands = wishes.labelled(model, points, data, decision, margin or 0.0)
-    return replace(demands, ties=demands.ties & (margin == 0))
+def _layer_changes(original: Model, patched: Model, nodes: list[int], norm: Norm) -> Iterator[LayerChange]:
+    for node in nodes:
+        old, new = original.network.weighted(node), patched.network.weighted(node)
+        change = np.append(new.weight - old.weight, new.bias - old.bias)
+        if change.any() or node == nodes[-1]:
+            number = original.network.layers.index(node) + 1
+            yield LayerChange(number, size(change, norm), int(np.count_nonzero(change)))

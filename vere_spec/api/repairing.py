@@ -32,7 +32,7 @@ from vere_spec.metrics.drift import measuring_seconds
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of
-from vere_spec.repairer import loop
+from vere_spec.repairer import regions
 from vere_spec.repairer.task import Options
 
 
@@ -71,7 +71,7 @@ def repair(
     nothing = RepairResult("unknown", "timeout", OUT_OF_TIME, 3, Path(model), None, arithmetic, 0.0, method=method)
     watchdog.on_timeout(lambda: replace(nothing, seconds=time.monotonic() - started))
     settings = make_settings(arithmetic, device, seed)
-    require_choice("method", method, loop.METHODS)
+    require_choice("method", method, regions.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
     old, read = load(model, paths and as_paths(paths, keep))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
@@ -90,14 +90,15 @@ def repair(
 
     with threadpool_limits(1, user_api="blas"):
         searching = budget.reserving(measuring_seconds(old))
-        outcome = loop.repair(old, given, read[len(paths) :], behaviour, options, settings, searching)
-        before = tuple(PropertyResult.of(prop, found, prop not in given) for prop, found in outcome.before.items())
-        before = tuple(found for found in before if found.counterexample)
+        outcome, known, found, boxes, undecided = regions.repair(
+            old, given, read[len(paths) :], behaviour, options, settings, searching
+        )
+        before = tuple(PropertyResult.of(prop, each, prop not in given) for prop, each in known.items() if each.witness)
         result = RepairResult(
-            "violated" if before and not outcome.undecided else "unknown",
-            "timeout" if outcome.undecided else "failed",
+            "violated" if before and not undecided else "unknown",
+            "timeout" if undecided else "failed",
             outcome.failure,
-            3 if outcome.undecided else 1,
+            3 if undecided else 1,
             old.path,
             None,
             arithmetic,
@@ -105,12 +106,12 @@ def repair(
             neurons=outcome.neurons,
             method=method,
             rounds=outcome.rounds,
-            boxes=outcome.boxes,
+            boxes=boxes,
             before=before,
         )
         if not (outcome.model and outcome.drift):
             return replace(result, seconds=time.monotonic() - started)
-        new, drift, found = outcome.model, outcome.drift, outcome.counterexamples
+        new, drift = outcome.model, outcome.drift
 
         def finished(result: RepairResult) -> RepairResult:
             watchdog.on_timeout(None)

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -14,21 +15,20 @@ import numpy as np
 from vere_spec import watchdog
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice
 from vere_spec.api.patching import search_clock
-from vere_spec.budget import Progress
+from vere_spec.api.points import read_points
+from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels
 from vere_spec.metrics.reading import Ranking, decide
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.repairer.demands import Demands, without_last_activation
 from vere_spec.repairer.layer import Layer
-from vere_spec.repairer.minimal import Norm, Unsolved, size
-from vere_spec.repairer.patch.marks import Marks, Removal
-from vere_spec.repairer.patch.wishes import read_points
+from vere_spec.repairer.minimal import Norm
+from vere_spec.repairer.patch.marks import Marks
 
-Accuracy = Callable[[np.ndarray], float]
-"""The percent of the data that is classified correctly after a change."""
+Accuracy = Callable[[Network], float]
+"""The percent of the data that a network, which starts at the last layer's cut, classifies correctly."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Mark:
     cost: float | None
     """Zero if the model does not carry the mark; None if no change removes it."""
     rival: int
+    """The class that takes over."""
     accuracy: float | None
     """In percent, once it is removed."""
 
@@ -106,19 +107,24 @@ def watermark(
         raise InputError("Give at least one file of marks.")
     original = Model.load(Path(model))
     network, columns = _scores(original), as_columns(label_column, skip_column)
-    files = [(Path(path), *_labelled_layer(original, network, Path(path), columns, decision)) for path in marks]
-    for path, _, labels in files:
-        if together is not None and not 0 < together <= len(labels):
-            raise InputError(f"{path}: holds {len(labels)} marks, so --together must be 1 to that, not {together}.")
+    sets = [
+        Marks(network, *_labelled(original, network, Path(path), columns, decision), decision, norm) for path in marks
+    ]
+    for path, count in zip(marks, (len(each.labels) for each in sets), strict=True):
+        if together is not None and not 0 < together <= count:
+            raise InputError(f"{path}: holds {count} marks, so --together must be 1 to that, not {together}.")
     accuracy, before, count = None, None, 0
     if data is not None:
-        layer, truth = _labelled_layer(original, network, Path(data), columns, decision, needs_labels=True)
-        accuracy, count = _accuracy(layer, truth, decision), len(truth)
-        before = accuracy(layer.unchanged)
-    study = _Study(accuracy, together)
-    sets = tuple(study.of(path, Marks(layer, labels, decision, norm, budget)) for path, layer, labels in files)
-    mean = _summary(np.mean, [mark.cost for found in sets for mark in found.marks])
-    return WatermarkResult(norm, mean, before, count, sets, study.timed_out, time.monotonic() - started)
+        x, truth = _labelled(original, network, Path(data), columns, decision, needs_labels=True)
+        layer = Layer(network, network.layers[-1])
+        accuracy = partial(_accuracy, layer.at_cut(x), truth, decision)
+        before, count = accuracy(layer.top.network), len(truth)
+    found = tuple(
+        _mark_set(Path(path), each, together, accuracy, budget) for path, each in zip(marks, sets, strict=True)
+    )
+    mean = _summary(np.mean, [mark.cost for each in found for mark in each.marks])
+    timed_out = any(each.timed_out for each in sets)
+    return WatermarkResult(norm, mean, before, count, found, timed_out, time.monotonic() - started)
 
 
 def _scores(model: Model) -> Network:
@@ -126,9 +132,8 @@ def _scores(model: Model) -> Network:
     whole = model.network
     if whole.outputs < 2 or not whole.layers:
         raise InputError(f"{model.path}: a watermark needs a classifier with stored weights and at least two outputs.")
-    x = np.zeros((1, whole.inputs))
-    network, _ = without_last_activation(whole, Demands.deciding(np.zeros(1, int), "argmax", x, whole.outputs, 0))
-    if not Layer.of(network, network.layers[-1], x).is_linear:
+    network = whole.split_activation()[0] if whole.last.keeps_order else whole
+    if not Layer(network, network.layers[-1]).is_linear:
         raise InputError(
             f"{model.path}: the decision is not linear in the last layer's weights, since a ReLU or a pooling follows. "
             "`patch` can measure the cost of another label there."
@@ -136,54 +141,37 @@ def _scores(model: Model) -> Network:
     return network
 
 
-def _labelled_layer(
+def _labelled(
     model: Model, network: Network, path: Path, columns: Columns, rule: Ranking, needs_labels: bool = False
-) -> tuple[Layer, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray]:
     data = read_points(path, model, columns)
     if data.y is None and needs_labels:
         raise InputError(f"{path}: holds no true labels, so no accuracy can be measured. Add them as y.")
-    labels = decide(network(data.x), rule) if data.y is None else class_labels(path, data.y, network.outputs)
-    return Layer.of(network, network.layers[-1], data.x), labels
+    return data.x, decide(network(data.x), rule) if data.y is None else class_labels(path, data.y, network.outputs)
 
 
-def _accuracy(layer: Layer, truth: np.ndarray, rule: Ranking) -> Accuracy:
-    return lambda change: 100 * float((decide(layer.outputs(change), rule) == truth).mean())
+def _accuracy(x: np.ndarray, truth: np.ndarray, rule: Ranking, network: Network) -> float:
+    return 100 * float((decide(network(x), rule) == truth).mean())
 
 
-@dataclass
-class _Study:
-    accuracy: Accuracy | None
-    together: int | None
-    timed_out: bool = False
+def _mark_set(path: Path, marks: Marks, together: int | None, accuracy: Accuracy | None, budget: Budget) -> MarkSet:
+    def accuracy_after(change: np.ndarray | None) -> float | None:
+        return accuracy(marks.problem.changed(change)) if accuracy and change is not None else None
 
-    def of(self, path: Path, marks: Marks) -> MarkSet:
-        removals = marks.removals()
-        found: list[Mark] = []
-        for label, removal in zip(marks.labels, removals, strict=True):
-            marks.budget.report(f"Removing the marks of {path.name}", len(found) / len(removals))
-            accuracy = self._remove(marks, [removal])[1] if self.accuracy else None
-            found.append(Mark(int(label), _finite(removal.cost), removal.rival, accuracy))
-        joint = None
-        if self.together:
-            cheapest = sorted(removals, key=lambda removal: removal.cost)[: self.together]
-            cost, accuracy = self._remove(marks, cheapest)
-            joint = Together(self.together, cost, _finite(cheapest[-1].cost), accuracy)
-        costs, accuracies = [mark.cost for mark in found], [mark.accuracy for mark in found]
-        lowest, mean, highest = (_summary(statistic, costs) for statistic in (np.min, np.mean, np.max))
-        kept = _summary(np.mean, accuracies), _summary(np.min, accuracies)
-        return MarkSet(path, sum(cost != 0 for cost in costs), lowest, mean, highest, *kept, joint, tuple(found))
-
-    def _remove(self, marks: Marks, removals: list[Removal]) -> tuple[float | None, float | None]:
-        """The cost, and the accuracy that is left."""
-        try:
-            if marks.budget.spent:
-                raise Unsolved
-            change = marks.change(removals)
-        except Unsolved:
-            self.timed_out, change = True, None
-        if change is None:
-            return None, None
-        return size(change, marks.norm), self.accuracy(change) if self.accuracy else None
+    costs, accuracies = [_finite(cost) for cost in marks.costs.tolist()], []
+    for mark in range(len(costs)):
+        budget.report(f"Removing the marks of {path.name}", mark / len(costs))
+        accuracies.append(accuracy_after(marks.removal(np.array([mark]), budget)) if accuracy else None)
+    joint = None
+    if together:
+        cheapest = np.argsort(marks.costs, kind="stable")[:together]
+        change = marks.removal(cheapest, budget)
+        cost = None if change is None else marks.problem.cost(change)
+        joint = Together(together, cost, costs[cheapest[-1]], accuracy_after(change))
+    lowest, mean, highest = (_summary(statistic, costs) for statistic in (np.min, np.mean, np.max))
+    kept = _summary(np.mean, accuracies), _summary(np.min, accuracies)
+    found = tuple(map(Mark, marks.labels.tolist(), costs, marks.rivals.tolist(), accuracies))
+    return MarkSet(path, sum(cost != 0 for cost in costs), lowest, mean, highest, *kept, joint, found)
 
 
 def _finite(value: float) -> float | None:

@@ -11,7 +11,6 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.metrics.behaviour import Behaviour
-from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.metrics.gate import NEAR_POINTS, Comparison, Figure, shortfall, worst_figures
 from vere_spec.metrics.reading import Rule, class_numbers
 from vere_spec.network.model import Model
@@ -106,9 +105,9 @@ def measuring_seconds(model: Model) -> float:
 
 
 def measure_drift(
-    original: Model, repaired: Model, properties: Sequence[Property], behaviour: Behaviour, seed: int
+    original: Model, repaired: Model, properties: Sequence[Property], behaviour: Behaviour, seed: int, lack: str
 ) -> Drift:
-    """`properties` are the repaired ones. The points come from a random stream of their own, so they are fresh."""
+    """`properties` are the repaired ones, and `lack` is their `lack_of_evidence`. The points are drawn afresh."""
     rng = np.random.default_rng([seed, 2025])
     count = _drift_samples(original, behaviour.domain.is_guess)
     compare = partial(Comparison.of, original, repaired, properties)
@@ -141,7 +140,7 @@ def measure_drift(
         was,
         now,
         figures,
-        "" if same else lack_of_evidence(original, properties, behaviour) or shortfall(figures, behaviour),
+        "" if same else lack or shortfall(figures, behaviour),
     )
 
 

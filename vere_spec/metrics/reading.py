@@ -10,7 +10,10 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.files.data import is_one_hot
+from vere_spec.metrics.domain import Domain, Points
+from vere_spec.metrics.guess import Guess
 from vere_spec.network.model import Model
+from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition
 
@@ -51,6 +54,12 @@ def lead(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
     return ordered[:, -1] - ordered[:, -2]
 
 
+def label_margins(y: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[points]: how far the labelled output is above the highest of the others."""
+    others = np.where(np.arange(y.shape[1]) == labels[:, None], -np.inf, y)
+    return y[np.arange(len(y)), labels] - others.max(axis=1)
+
+
 def class_numbers(labels: np.ndarray | None, outputs: int) -> np.ndarray | None:
     """[points], or None if the labels are no classes. Other numbers than 0, 1, 2... count in ascending order."""
     if labels is None:
@@ -65,19 +74,24 @@ def class_numbers(labels: np.ndarray | None, outputs: int) -> np.ndarray | None:
 
 
 def read_decision(
-    model: Model, properties: Sequence[Property], stated: str | None, x: np.ndarray | None, labels: np.ndarray | None
+    model: Model,
+    properties: Sequence[Property],
+    stated: str | None,
+    domain: Domain,
+    limits_decisions: bool,
+    limits_values: bool,
 ) -> Reading:
-    """From the best evidence that there is. Where none tells, every plausible reading."""
+    """From the best evidence that there is. Where none tells, every plausible reading.
+
+    The flags say which kinds of limit the user gave, which is the weakest evidence.
+    """
     outputs, head, threshold = model.runtime.outputs, _last_operator(model), sign_threshold(model)
     if stated == "none":
         return Reading((), True, threshold=threshold)
     if stated:
-        if rules := tuple(rule for rule in possible_rules(outputs) if rule == stated):
-            return Reading(rules, threshold=threshold)
-        needs = "one output" if stated == "sign" else "at least two outputs"
-        raise InputError(f"--decision {stated} needs {needs}, and {model.path} has {outputs}")
-    if x is not None and labels is not None:
-        y, classes = model(x[:LABELS_READ]), class_numbers(labels, outputs)
+        return Reading(_stated_rule(model, stated), threshold=threshold)
+    if isinstance(domain, Points) and (labels := domain.labels) is not None:
+        y, classes = model(domain.x[:LABELS_READ]), class_numbers(labels, outputs)
         rule, predicted = _rule_of_labels(y, classes, threshold), _are_values(y, labels)
         if classes is not None and outputs == 1:  # a regressor may have been fitted to 0 and 1
             regressor = predicted and head != "Sigmoid"
@@ -93,13 +107,31 @@ def read_decision(
         return Reading(("argmax",), False, f"the last {head}")
     if head == "Sigmoid" and outputs == 1:  # a bound elsewhere than at a half may be on a value, such as a throttle
         return Reading(SIGN, not all(at_threshold), "the last Sigmoid", threshold)
-    if outputs == 1:
-        return Reading(SIGN * any(at_threshold), True, "the property")
-    return Reading(RANKINGS * (compares or not conditions), bounds or not compares, "the property")
+    if outputs == 1:  # an output that changes sign may be a logit, even if the property bounds it elsewhere
+        decides = any(at_threshold) or ((limits_decisions or not limits_values) and _changes_sign(model, domain))
+        return Reading(SIGN if decides else (), True, "the property")
+    decides = compares or not conditions or limits_decisions
+    return Reading(RANKINGS if decides else (), bounds or not compares, "the property")
 
 
-def possible_rules(outputs: int) -> tuple[Rule, ...]:
+def rules_at_points(model: Model, stated: Rule | None, labelled: bool) -> tuple[Rule, ...]:
+    """For `patch`: the decision that labels name, or without labels every decision that a kept point must keep."""
+    if stated == "sign" or (stated and model.runtime.outputs > 1):
+        return _stated_rule(model, stated)
+    if model.runtime.outputs == 1:
+        return SIGN if sign_threshold(model) else ()
+    return ("argmax",) if labelled else RANKINGS
+
+
+def _possible_rules(outputs: int) -> tuple[Rule, ...]:
     return RANKINGS if outputs > 1 else SIGN
+
+
+def _stated_rule(model: Model, stated: str) -> tuple[Rule, ...]:
+    if rules := tuple(rule for rule in _possible_rules(model.runtime.outputs) if rule == stated):
+        return rules
+    needs = "one output" if stated == "sign" else "at least two outputs"
+    raise InputError(f"--decision {stated} needs {needs}, and {model.path} has {model.runtime.outputs}")
 
 
 def sign_threshold(model: Model) -> float:
@@ -122,7 +154,7 @@ def _rule_of_labels(y: np.ndarray, classes: np.ndarray | None, threshold: float)
     if classes is None:
         return None
     classes, count = classes[: len(y)], max(2, y.shape[1])
-    for rule in possible_rules(y.shape[1]):
+    for rule in _possible_rules(y.shape[1]):
         decisions = decide(y, rule, threshold)
         chance = np.bincount(decisions, minlength=count) @ np.bincount(classes, minlength=count) / len(y) ** 2
         gain = (decisions == classes).mean() - chance
@@ -135,6 +167,16 @@ def _are_values(y: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the labels are what the outputs predict: nearer to them than to their own mean."""
     wanted = labels[: len(y)].reshape(len(y), -1).astype(float)
     return wanted.shape == y.shape and bool((np.square(y - wanted).mean(axis=0) < wanted.var(axis=0)).all())
+
+
+def _changes_sign(model: Model, domain: Domain) -> bool:
+    """On a guessed domain, each sign must be seen at more than 1% of the points."""
+    count, rng = affordable(model.function, 10_000, least=500), np.random.default_rng(0)
+    parts = domain.held_out(count, rng)
+    if isinstance(domain, Guess) and domain.own:
+        parts = parts[: len(domain.own)]
+    positive = model(np.concatenate([part.x for part in parts])[:count]) > 0
+    return bool(min(positive.mean(), 1 - positive.mean()) > (0.01 if domain.is_guess else 0))
 
 
 def _bounds_at(condition: Condition, threshold: float) -> np.ndarray:

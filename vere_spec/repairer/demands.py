@@ -7,25 +7,36 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
-from scipy.special import logit
 
-from vere_spec.metrics.reading import Ranking
+from vere_spec.metrics.reading import Rule
 from vere_spec.network.graph import Network
-from vere_spec.operators import Operator, Relu, Sigmoid, Softmax, Tanh
+from vere_spec.network.model import Model, evaluate
 from vere_spec.spec.region import Condition
 
 
 @dataclass(frozen=True, eq=False)
 class Demands:
-    """An `and` of clauses, each an `or` of atoms `rows @ y.ravel() + offset >= margin` on one point's outputs."""
+    """An `and` of clauses, each an `or` of atoms `rows @ y.ravel() + offset >= margin` on one point's outputs.
+
+    Atoms are ordered by point, and within a point by clause.
+    """
 
     x: np.ndarray  # [points, inputs]
     rows: sparse.csr_array  # [atoms, points * outputs]
     offset: np.ndarray  # [atoms]
     margin: np.ndarray  # [atoms]
     point: np.ndarray  # [atoms]
-    starts: np.ndarray  # [clauses]: the first atom of each; a clause's atoms are adjacent
+    starts: np.ndarray  # [clauses]: the first atom of each
     ties: np.ndarray  # [atoms]: whether a value of exactly zero will do, at a margin of zero
+
+    @classmethod
+    def _uniform(
+        cls, x: np.ndarray, rows: sparse.csr_array, offset: np.ndarray, margin: float, sizes: Sequence[int], ties: bool
+    ) -> Demands:
+        """Every point has clauses of these `sizes`."""
+        point, clauses = np.arange(len(x)).repeat(sum(sizes)), np.tile(sizes, len(x))
+        margins = np.full(len(point), float(margin))
+        return cls(x, rows, offset, margins, point, np.cumsum(clauses) - clauses, np.full(len(point), ties))
 
     @classmethod
     def avoiding(cls, condition: Condition, x: np.ndarray, margin: float, ties: bool = False) -> Demands:
@@ -33,50 +44,50 @@ class Demands:
         atoms = np.concatenate(condition.clauses)
         rows = sparse.kron(sparse.eye_array(len(x)), sparse.csr_array(condition.on_outputs[atoms]), format="csr")
         offset = condition.atom_values(x, np.zeros((len(x), condition.on_outputs.shape[1])))[atoms].T.ravel()
-        sizes = np.tile([len(clause) for clause in condition.clauses], len(x))
-        point = np.arange(len(x)).repeat(len(atoms))
-        return cls(
-            x,
-            rows,
-            offset,
-            np.full(len(point), float(margin)),
-            point,
-            np.cumsum(sizes) - sizes,
-            np.full(len(point), ties),
-        )
+        return cls._uniform(x, rows, offset, margin, [len(clause) for clause in condition.clauses], ties)
 
     @classmethod
-    def deciding(cls, labels: np.ndarray, rule: Ranking, x: np.ndarray, outputs: int, margin: float) -> Demands:
-        """That each point's label wins against every other output. Of equal outputs, the first wins."""
+    def deciding(
+        cls, labels: np.ndarray, rule: Rule, x: np.ndarray, outputs: int, margin: float, threshold: float = 0.0
+    ) -> Demands:
+        """That `rule` gives each point its label. Of equal outputs, the first wins. `sign` changes at `threshold`."""
+        if rule == "sign":
+            signs = 2.0 * labels - 1
+            return cls._uniform(x, sparse.diags_array(signs, format="csr"), -signs * threshold, margin, [1], False)
         point, other = np.nonzero(np.arange(outputs) != labels[:, None])
-        atoms, sign = np.arange(len(point)), 1.0 if rule == "argmax" else -1.0
-        places = np.tile(atoms, 2), np.concatenate([labels[point], other]) + np.tile(point * outputs, 2)
-        rows = sparse.csr_array((np.repeat([sign, -sign], len(atoms)), places), shape=(len(atoms), len(x) * outputs))
-        return cls(
-            x, rows, np.zeros(len(atoms)), np.full(len(atoms), float(margin)), point, atoms, labels[point] < other
-        )
+        atoms, sign = len(point), 1.0 if rule == "argmax" else -1.0
+        places = np.tile(np.arange(atoms), 2), np.concatenate([labels[point], other]) + np.tile(point * outputs, 2)
+        rows = sparse.csr_array((np.repeat([sign, -sign], atoms), places), shape=(atoms, len(x) * outputs))
+        demands = cls._uniform(x, rows, np.zeros(atoms), margin, [1] * (outputs - 1), False)
+        return replace(demands, ties=labels[point] < other)
 
     @classmethod
-    def on_side(cls, x: np.ndarray, labels: np.ndarray, threshold: float, margin: float) -> Demands:
-        """That a lone output is above `threshold` for class 1, and below it for class 0."""
-        signs, points = 2.0 * labels - 1, np.arange(len(x))
-        rows = sparse.diags_array(signs, format="csr")
-        return cls(x, rows, -signs * threshold, np.full(len(x), margin), points, points, points < 0)
+    def near(cls, x: np.ndarray, y: np.ndarray, tolerance: float, margin: float) -> Demands:
+        """That each output is within `tolerance` of `y`."""
+        rows = sparse.kron(sparse.eye_array(y.size), [[1.0], [-1.0]], format="csr")
+        offset = tolerance - rows @ y.ravel().astype(float)
+        return cls._uniform(x, rows, offset, margin, [1] * (len(offset) // len(x)), True)
 
     @classmethod
     def join(cls, parts: Sequence[Demands]) -> Demands:
-        points, atoms = (
-            np.cumsum([0, *counts]) for counts in zip(*((len(p.x), len(p.point)) for p in parts), strict=True)
-        )
+        first_points = np.cumsum([0, *(len(part.x) for part in parts[:-1])])
+        first_atoms = np.cumsum([0, *(len(part.point) for part in parts[:-1])])
         return cls(
             np.concatenate([part.x for part in parts]),
             sparse.block_diag([part.rows for part in parts], format="csr"),
             np.concatenate([part.offset for part in parts]),
             np.concatenate([part.margin for part in parts]),
-            np.concatenate([part.point + first for part, first in zip(parts, points, strict=False)]),
-            np.concatenate([part.starts + first for part, first in zip(parts, atoms, strict=False)]),
+            np.concatenate([part.point + first for part, first in zip(parts, first_points, strict=True)]),
+            np.concatenate([part.starts + first for part, first in zip(parts, first_atoms, strict=True)]),
             np.concatenate([part.ties for part in parts]),
         )
+
+    def at(self, points: np.ndarray) -> Demands:
+        """The demands at these points alone, which must be in ascending order."""
+        atoms, outputs = np.flatnonzero(np.isin(self.point, points)), self.rows.shape[1] // len(self.x)
+        rows = self.rows[atoms][:, (points[:, None] * outputs + np.arange(outputs)).ravel()]
+        point, starts = np.searchsorted(points, self.point[atoms]), np.flatnonzero(np.isin(atoms, self.starts))
+        return Demands(self.x[points], rows, self.offset[atoms], self.margin[atoms], point, starts, self.ties[atoms])
 
     @property
     def has_choices(self) -> bool:
@@ -96,40 +107,44 @@ class Demands:
         """[atoms]: negative where an atom is missed."""
         return self.rows @ y.ravel().astype(float) + self.offset - self.margin
 
-    def clause_slack(self, y: np.ndarray) -> np.ndarray:
-        return np.maximum.reduceat(self.slack(y), self.starts)
+    def by_clause(self, values: np.ndarray) -> np.ndarray:
+        """[clauses]: the highest of each one's `values` [atoms]."""
+        return np.maximum.reduceat(values, self.starts) if self.has_choices else values
 
-    def best_atoms(self, scores: np.ndarray) -> np.ndarray:
-        """[clauses]: each one's atom with the highest of `scores` [atoms]."""
-        return np.lexsort((-scores, self.clause))[self.starts] if self.has_choices else self.starts
+    def scores(self, y: np.ndarray) -> np.ndarray:
+        """[points]: the margin that each reaches in its worst clause, if every point has the same number of them."""
+        return self.by_clause(self.slack(y) + self.margin).reshape(len(y), -1).min(axis=1)
 
-    def before(self, activation: Operator) -> Demands | None:
-        """The same demands on a last activation's input, if they are linear there.
+    def best_atoms(self, values: np.ndarray) -> np.ndarray:
+        """[clauses]: each one's atom with the highest of `values` [atoms]."""
+        return np.lexsort((-values, self.clause))[self.starts] if self.has_choices else self.starts
+
+    def before_activation(self, network: Network) -> tuple[Network, Demands]:
+        """The network without its last activation, and the same demands on that, if they are linear there.
 
         A threshold moves through the activation with its margin. A comparison keeps its margin as a number.
         """
+        body, rest = network.split_activation()
         terms = np.diff(self.rows.indptr)
-        keeps_order = isinstance(activation, Sigmoid | Tanh | Softmax) or (
-            isinstance(activation, Relu) and activation.leak > 0
-        )
-        thresholds = (terms == 1) & isinstance(activation, Sigmoid | Tanh | Relu)
-        if not ((self.comparisons & keeps_order) | thresholds | (terms == 0)).all():
-            return None
+        thresholds = (terms == 1) & network.last.is_increasing
+        if rest is None or not ((self.comparisons & network.last.keeps_order) | thresholds | (terms == 0)).all():
+            return network, self
         factor, offset = self.rows.sum(axis=1)[thresholds], self.offset.copy()
-        offset[thresholds] = -factor * _inverse(activation, (self.margin - self.offset)[thresholds] / factor)
-        return replace(self, offset=offset, margin=np.where(thresholds, 0.0, self.margin))
+        if thresholds.any():
+            offset[thresholds] = -factor * network.last.inverse((self.margin - self.offset)[thresholds] / factor)
+        return body, replace(self, offset=offset, margin=np.where(thresholds, 0.0, self.margin))
 
+    def missed_by(self, model: Model) -> np.ndarray:
+        """The points that miss a demand in onnxruntime.
 
-def without_last_activation(network: Network, demands: Demands) -> tuple[Network, Demands]:
-    """Both unchanged, unless the network ends in an activation that the demands can be moved in front of."""
-    last = network.nodes[-1]
-    moved = demands.before(last.operator) if isinstance(last.operator, Relu | Sigmoid | Tanh | Softmax) else None
-    return (network, demands) if moved is None else (network.head(last.inputs[0]), moved)
-
-
-def _inverse(activation: Operator, y: np.ndarray) -> np.ndarray:
-    """Infinite beyond the activation's range."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if isinstance(activation, Relu):
-            return np.where(y >= 0, y, y / activation.leak)
-        return logit(np.clip(y, 0, 1)) if isinstance(activation, Sigmoid) else np.arctanh(np.clip(y, -1, 1))
+        A margin that applies in front of a last activation is checked on our own reading of the file.
+        """
+        y = model.runtime.replay(self.x)
+        body, inner = self.before_activation(model.network)
+        slack = self.slack(y)
+        value = slack + np.maximum(self.margin, 0)
+        wins = (value > 0) | ((value == 0) & self.ties)
+        if inner is not self:
+            slack = np.where(self.comparisons, inner.slack(evaluate(body, self.x)), slack)
+        met = wins & (slack >= 0) & np.isfinite(y).all(axis=1)[self.point]
+        return np.unique(self.point[self.starts][~self.by_clause(met)])

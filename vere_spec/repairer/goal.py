@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vere_spec.network.model import Model
+from vere_spec.repairer.triggers import Trigger
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
+
+if TYPE_CHECKING:  # it loads SciPy
+    from vere_spec.repairer.demands import Demands
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +46,14 @@ class Target:
 @dataclass(frozen=True, eq=False)
 class Goal:
     targets: tuple[Target, ...] = ()
+    properties: tuple[Property, ...] = ()
+    """What must hold. The targets are their regions."""
+    points: Demands | None = None
+    trigger: Trigger | None = None
+    """If given, the points are triggered samples to learn from, and only the held-out ones decide."""
+
+    def misses_points(self, model: Model) -> bool:
+        return self.points is not None and self.trigger is None and len(self.points.missed_by(model)) > 0
 
     def targets_of(self, prop: Property) -> list[Target]:
         regions = set(prop.regions)

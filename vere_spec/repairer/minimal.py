@@ -33,6 +33,11 @@ def size(change: np.ndarray, norm: Norm) -> float:
     return float(np.abs(change).max(initial=0) if norm == "linf" else np.abs(change).sum())
 
 
+def typical_sizes(features: np.ndarray) -> np.ndarray:
+    """[features]: the root mean square of each."""
+    return np.sqrt(np.square(features).mean(axis=(0, 1)))
+
+
 @dataclass(frozen=True, eq=False)
 class Constraints:
     """`rows @ shift >= need`, where `shift` [points, neurons, positions] is what a change adds to the layer's values.
@@ -58,7 +63,9 @@ class Constraints:
 
     def gains(self, change: np.ndarray) -> np.ndarray:
         """[constraints]: the left-hand sides."""
-        return self.rows @ _shift(self.features, change)
+        points, positions, width = self.features.shape
+        shift = (self.features.reshape(-1, width) @ change.T).reshape(points, positions, -1)
+        return self.rows @ shift.transpose(0, 2, 1).ravel()
 
     def matrix(self, chosen: np.ndarray) -> sparse.csr_array:
         """[chosen, neurons * features]: these rows as functions of the change."""
@@ -71,8 +78,18 @@ class Constraints:
 
     def least_costs(self, norm: Norm) -> np.ndarray:
         """[constraints]: a lower bound on the cost of each row alone; exact for a dense layer."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(self.need > 0, self.need / self.leverage(norm), 0.0)
+        return self._costs(self.leverage(norm))
+
+    def exact_costs(self, norm: Norm) -> np.ndarray:
+        """[constraints]: the cost of each row alone, which is its need over the dual norm of its coefficients."""
+        rows = np.arange(len(self.need))
+        parts = (abs(self.matrix(some)) for some in np.array_split(rows, 1 + len(rows) // 256))
+        duals = [part.sum(axis=1) if norm == "linf" else part.max(axis=1).toarray().ravel() for part in parts]
+        return self._costs(np.concatenate(duals))
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _costs(self, leverage: np.ndarray) -> np.ndarray:
+        return np.where(self.need > 0, self.need / leverage, 0.0)
 
     def leverage(self, norm: Norm) -> np.ndarray:
         """[constraints]: at least what a change of size one can gain."""
@@ -91,16 +108,8 @@ class Constraints:
         return Constraints(np.abs(self.features), abs(self.rows), self.need)
 
 
-def _shift(features: np.ndarray, change: np.ndarray) -> np.ndarray:
-    points, positions, width = features.shape
-    return (features.reshape(-1, width) @ change.T).reshape(points, positions, -1).transpose(0, 2, 1).ravel()
-
-
 def smallest_change(
-    constraints: Constraints,
-    norm: Norm,
-    budget: Budget,
-    usage: np.ndarray | None = None,
+    constraints: Constraints, norm: Norm, budget: Budget, usage: np.ndarray | None = None
 ) -> np.ndarray:
     """[neurons, features]. Rows join the program only once a solution violates them.
 
@@ -118,8 +127,7 @@ def smallest_change(
     extra = np.zeros(len(leverage))
     while ((missed := constraints.missed(change)) > 0).any():
         fresh = np.flatnonzero((missed > 0) & ~active)
-        hidden = not len(fresh) and change.any()
-        if hidden:  # these rows are met only within the solver's tolerance: ask for that much more
+        if not len(fresh) and change.any():  # rows are met only within the solver's tolerance: ask for that much more
             extra += (missed > 0) * (3 * extra + missed + TOLERANCE * np.abs(change).max() * leverage / change.size)
         worst = np.argsort(-missed[fresh] / leverage[fresh], kind="stable")
         active[fresh[worst[: FIRST_BATCH + active.sum() // 2]]] = True
@@ -173,9 +181,8 @@ def _least_sum(
     matrix: sparse.csr_array, need: np.ndarray, prices: np.ndarray, limit: float, budget: Budget
 ) -> np.ndarray:
     """Each variable is a rise minus a fall, which makes the sum of absolute values linear."""
-    rise, fall = _highs(np.tile(prices, 2), sparse.hstack([-matrix, matrix]), -need, (0, limit), budget).x.reshape(
-        2, -1
-    )
+    result = _highs(np.tile(prices, 2), sparse.hstack([-matrix, matrix]), -need, (0, limit), budget)
+    rise, fall = result.x.reshape(2, -1)
     return rise - fall
 
 

@@ -33,8 +33,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Task:
+    """What a method for regions is made from."""
+
     network: Network
-    """The original. A last Softmax, Sigmoid or Tanh is left off where the conditions only compare outputs."""
+    """The original. A last activation that keeps the order is left off where the conditions only compare outputs."""
     goal: Goal
     """As it stood when the method was made. `Method.propose` gets the current one."""
     behaviour: Behaviour
@@ -89,6 +91,10 @@ class Proposal:
     """Whether the method expects it to miss a limit on behaviour, so that it is measured before any proof."""
     margins: Mapping[Region, float] = field(default_factory=dict)
     """The margins that the method aimed for in place of the goal's. The loop adopts them."""
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(part).all() for node in self.network.layers for part in self.network.parameters(node))
 
 
 class Method(Protocol):

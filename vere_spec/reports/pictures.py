@@ -17,9 +17,8 @@ from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.json_values import json_value
 from vere_spec.metrics.domain import Boxes, Domain
-from vere_spec.metrics.reading import Rule, decide, sign_threshold
+from vere_spec.metrics.reading import Rule, decide, label_margins, sign_threshold
 from vere_spec.network.model import Model
-from vere_spec.repairer.vere.score import Lead
 from vere_spec.reports import drawing
 from vere_spec.reports.calls import Call
 from vere_spec.reports.labels import Labels, labels_of
@@ -215,6 +214,6 @@ def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator
         truth = class_labels(model, data.y, runtimes[0].outputs)[chosen]
         outputs = [runtime(data.x[chosen]).astype(float) for runtime in runtimes]
         points = f"{kind} samples" + ("" if call.paths(f"test_{name}") else ", including some that the repair saw")
-        yield _margin_picture([Lead(truth)(y) for y in outputs], titles, points, "misclassified")
+        yield _margin_picture([label_margins(y, truth) for y in outputs], titles, points, "misclassified")
         if output:
             yield _transition_picture(outputs[0].argmax(axis=1), outputs[1].argmax(axis=1), Labels(), points)

@@ -10,7 +10,8 @@ from vere_spec.network.graph import Network
 from vere_spec.operators import Dense
 from vere_spec.repairer.auto.metric import Freed
 from vere_spec.repairer.task import Neuron, Task
-from vere_spec.repairer.vere.localise import hidden_layers, significance
+from vere_spec.repairer.vere.hidden import hidden_layers
+from vere_spec.repairer.vere.localise import significance
 
 FREED_SHARE = 0.25
 LOCALISED_POINTS = 8
@@ -32,8 +33,9 @@ def significant_neurons(task: Task, layers: list[int], x: np.ndarray) -> tuple[F
     network, freed, neurons = task.network, dict(every_neuron(task.network, layers)), []
     target = max(task.goal.targets, key=lambda target: len(target.counterexamples))
     points = task.rng.permutation(target.counterexamples if len(target.counterexamples) else target.weak_points)
-    for node in sorted(set(layers) & set(hidden_layers(network))):
-        scores = significance(network, node, x[:1024], points[:LOCALISED_POINTS], target.region.condition, INTERVALS)
+    hidden = hidden_layers(network)
+    for node in sorted(set(layers) & set(hidden)):
+        scores = significance(hidden[node], x[:1024], points[:LOCALISED_POINTS], target.region.condition, INTERVALS)
         freed[node] = np.sort(np.argsort(-scores, kind="stable")[: max(8, int(FREED_SHARE * len(scores)))])
         neurons += [Neuron(network.layers.index(node) + 1, int(i), float(scores[i])) for i in freed[node]]
     return freed, tuple(neurons)

@@ -5,54 +5,45 @@ Each value is kept as an affine form in variables that range over [-1, 1], so a 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from vere_spec.budget import Budget
-from vere_spec.operators import Affine, Max, Operator, Relu, Sigmoid, Tanh
+from vere_spec.operators import Activation, Affine, Max, Operator, Relu, Softmax
 from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.layer import Layer
 from vere_spec.repairer.minimal import Constraints, Norm
 from vere_spec.repairer.patch.program import Program
+from vere_spec.repairer.problem import Problem
 
 MAX_WEIGHTS = 100_000
 MAX_NEURONS = 3_000
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     lower: float
     """No smaller change meets the demands at these points."""
     change: np.ndarray | None
     finished: bool
 
 
-def fits(layer: Layer, points: int) -> bool:
-    """Whether a program for this many points is small enough to be worth building."""
-    neurons = sum(node.size for node in layer.network.nodes[layer.node :] if not isinstance(node.operator, Affine))
-    one_row = points * layer.features.shape[1] == 1
-    weights = 0 if one_row else layer.unchanged.size
-    return weights <= MAX_WEIGHTS and max(neurons, layer.network.nodes[layer.node].size) <= MAX_NEURONS
+def solve(problem: Problem, points: np.ndarray, cap: float, budget: Budget) -> Answer:
+    """The smallest change of at most `cap` that meets the demands at `points`.
 
-
-def is_exact(layer: Layer) -> bool:
-    """Otherwise a curve is only enclosed between two lines, and the program gives only a lower bound."""
-    return all(isinstance(node.operator, Affine | Relu | Max) for node in layer.network.nodes[layer.node :])
-
-
-def solve(layer: Layer, demands: Demands, points: np.ndarray, cap: float, norm: Norm, budget: Budget) -> Answer:
-    """The smallest change of at most `cap` that meets the demands at `points`."""
-    seen = layer.features[points]
+    A curved activation is only enclosed between two lines, so that only the lower bound can be relied on.
+    """
+    if not _fits(problem, len(points)):
+        return Answer(cap if any(_is_refuted(problem, point, cap) for point in points) else 0.0, None, True)
+    seen, norm = problem.features[points], problem.norm
     basis = _basis(seen, norm)
     features = (seen.reshape(-1, seen.shape[2]) @ basis).reshape(*seen.shape[:2], -1)
-    neurons, values = len(layer.unchanged), layer.network.nodes[layer.node].size
+    neurons, values = len(problem.unchanged), problem.network.nodes[problem.node].size
     program, shifts = Program(), []
     for point in points:
-        reach = layer.reach(point, cap, norm)
-        copy = _Copy(program, layer, point, reach, norm == "l1" and features.shape[1] == 1)
-        copy.require(demands, point)
+        reach = problem.reach(point, cap)
+        copy = _Copy(program, problem, point, reach, norm == "l1" and features.shape[1] == 1)
+        copy.require(problem.demands.at(np.array([point])))
         shifts.append((copy.columns[:values], np.where(reach > 0, reach, cap) / cap))
     columns, reach = map(np.concatenate, zip(*shifts, strict=True))
     every = Constraints(features, sparse.diags_array(1 / reach, format="csr"), reach)
@@ -64,6 +55,30 @@ def solve(layer: Layer, demands: Demands, points: np.ndarray, cap: float, norm: 
     change = None if result.x is None else cap * (result.x[weights[0]] - result.x[weights[1]]).reshape(neurons, -1)
     lower = cap * float(np.clip(proved or 0, 0, 1))
     return Answer(lower, None if change is None else change @ basis.T, result.status == 0)
+
+
+def _fits(problem: Problem, points: int) -> bool:
+    """Whether the MILP can hold every later operator, and is small enough to be worth building."""
+    nodes = problem.network.nodes[problem.node :]
+    neurons = sum(node.size for node in nodes if not isinstance(node.operator, Affine))
+    weights = 0 if points * problem.features.shape[1] == 1 else problem.unchanged.size
+    is_known = all(isinstance(operator, Affine | Activation | Max | Softmax) for operator in problem.later)
+    return is_known and weights <= MAX_WEIGHTS and max(neurons, nodes[0].size) <= MAX_NEURONS
+
+
+def _is_refuted(problem: Problem, point: int, cap: float) -> bool:
+    """Whether the verifier's bounds show that a clause at this point fails under every change of at most `cap`."""
+    import torch
+
+    from vere_spec.bounds.batched.outputs import lower_bounds
+
+    tail, demands = problem.network.tail(problem.node), problem.demands.at(np.array([point]))
+    if tail is None:
+        return False
+    centre, reach = problem.network(demands.x, problem.node), problem.reach(point, cap)
+    lower, upper, rows = map(torch.from_numpy, (centre - reach, centre + reach, -demands.rows.toarray()))
+    highest = -lower_bounds(tail, lower, upper, rows)[0].numpy()
+    return bool((demands.by_clause(highest + (demands.offset - demands.margin)) < 0).any())
 
 
 def _basis(features: np.ndarray, norm: Norm) -> sparse.csc_array:
@@ -92,23 +107,22 @@ def _bounded_change(
 class _Copy:
     """The later layers at one point. A form is [1 + variables, size]: a constant row, then the variables' factors."""
 
-    def __init__(self, program: Program, layer: Layer, point: int, reach: np.ndarray, shared: bool) -> None:
+    def __init__(self, program: Program, problem: Problem, point: int, reach: np.ndarray, shared: bool) -> None:
         """The layer's values move by at most `reach`; if `shared`, only one of them can move that far at a time."""
         self.program, self.columns, self.shared = program, np.zeros(0, int), len(reach) * shared
-        forms = layer.network.trace(layer.x[[point]], layer.node)
+        forms = problem.network.trace(problem.demands.x[[point]], problem.node)
         forms[-1] = self._plus_variables(forms[-1], reach, np.ones(len(reach), bool))
-        for node in layer.network.nodes[layer.node + 1 :]:
+        for node in problem.network.nodes[problem.node + 1 :]:
             forms.append(self._apply(node.operator, *(self._full(forms[i]) for i in node.inputs)))
         self.outputs = self._full(forms[-1])
 
-    def require(self, demands: Demands, point: int) -> None:
-        """Each atom has a switch that turns it off, and each clause keeps one on."""
-        atoms, width = np.flatnonzero(demands.point == point), self.outputs.shape[1]
-        slack = self.outputs @ demands.rows[atoms][:, point * width : (point + 1) * width].T
-        slack[0] += (demands.offset - demands.margin)[atoms]
+    def require(self, demands: Demands) -> None:
+        """This point's demands. Each atom has a switch that turns it off, and each clause keeps one on."""
+        slack = self.outputs @ demands.rows.T
+        slack[0] += demands.offset - demands.margin
         lower, upper = self._bounds(slack)
         possible, certain = upper >= 0, lower >= 0
-        clauses = demands.clause[atoms] == np.unique(demands.clause[atoms])[:, None]
+        clauses = demands.clause == np.arange(len(demands.starts))[:, None]
         clauses = clauses[~(clauses & certain).any(axis=1)] & possible
         kept = clauses.any(axis=0)
         on = self.program.variables(kept.sum(), lowest=0, binary=True)
@@ -128,38 +142,35 @@ class _Copy:
                 rise = self._rectified(self._full(forms[0][:, index]) - largest, 0)
                 largest = self._full(largest) + rise
             return largest
-        if isinstance(operator, Sigmoid | Tanh):
-            return self._curved(operator, forms[0])
-        half = np.full(forms[0].shape[1], 0.5)  # of a Softmax, only its range is used
+        if isinstance(operator, Activation):
+            return self._enclosed(forms[0], operator)
+        assert isinstance(operator, Softmax)
+        half = np.full(forms[0].shape[1], 0.5)  # only its range is used
         return self._plus_variables(half[None], half, half > 0)
 
     def _rectified(self, form: np.ndarray, leak: float) -> np.ndarray:
+        """The big-M encoding (Tjeng et al., ICLR 2019): each unstable neuron gets a binary variable."""
         lower, upper = self._bounds(form)
-        bends = (lower < 0) & (upper > 0)
-        slope = np.where(bends, upper / np.where(bends, upper - lower, 1), lower >= 0)
-        half = -slope * lower * bends / 2
-        result = form * slope
-        result[0] += half
-        result = self._plus_variables(result, half, bends)
-        form, lower, upper = self._full(form), lower[bends], upper[bends]
-        z, y, active = form[:, bends], result[:, bends], self.program.variables(bends.sum(), lowest=0, binary=True)
+        unstable = (lower < 0) & (upper > 0)
+        result = self._enclosed(form, Relu(), unstable)
+        form, lower, upper = self._full(form), lower[unstable], upper[unstable]
+        z, y, active = (
+            form[:, unstable],
+            result[:, unstable],
+            self.program.variables(unstable.sum(), lowest=0, binary=True),
+        )
         zero = np.zeros(len(active))
         self._at_least(np.hstack([y, y - z]), np.tile(zero, 2), active[:0], np.zeros((2 * len(active), 0)))
         self._at_least(-y, zero, active, np.diag(upper))
         self._at_least(z - y, lower, active, np.diag(lower))
         return leak * form + (1 - leak) * result
 
-    def _curved(self, curve: Sigmoid | Tanh, form: np.ndarray) -> np.ndarray:
-        """Between two lines parallel to the chord. They touch the curve at an end, or where its slope is theirs."""
-        lower, upper = self._bounds(form)
-        slope = (curve.forward(upper) - curve.forward(lower)) / np.maximum(upper - lower, 1e-300)
-        stretch = 2 if isinstance(curve, Sigmoid) else 1
-        touch = stretch * np.arctanh(np.sqrt(np.clip(1 - stretch**2 * slope, 0, 1 - 1e-15)))
-        places = np.clip([lower, upper, touch, -touch], lower, upper)
-        gaps = curve.forward(places) - slope * places
-        result, half = form * slope, np.ptp(gaps, axis=0) / 2
-        result[0] += gaps.min(axis=0) + half
-        return self._plus_variables(result, half, half > 0)
+    def _enclosed(self, form: np.ndarray, activation: Activation, free: np.ndarray | None = None) -> np.ndarray:
+        """Between two parallel lines. The `free` neurons get a variable for the gap; by default all that have one."""
+        lines = activation.parallel_lines(*self._bounds(form))
+        result, half = form * lines.upper_slope, (lines.upper_offset - lines.lower_offset) / 2
+        result[0] += lines.lower_offset + half
+        return self._plus_variables(result, half, half > 0 if free is None else free)
 
     def _at_least(self, form: np.ndarray, least: np.ndarray, switches: np.ndarray, factors: np.ndarray) -> None:
         """`form + factors @ switches >= least`."""

@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from vere_spec.budget import Budget
-from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.layer import Layer
-from vere_spec.repairer.minimal import Infeasible, Norm, Unsolved, size
+from vere_spec.repairer.minimal import Infeasible, Unsolved
 from vere_spec.repairer.patch import derived
-from vere_spec.repairer.patch.descent import approach, descend, first_order_cost, pursue, restore, unmet
-from vere_spec.repairer.patch.gradient import climb
+from vere_spec.repairer.patch.descent import averaged_optima, local_minimum, newton, projected_gradient
+from vere_spec.repairer.problem import Problem
 
 GAP = 1e-4
 """Bounds this close, relative to the cost, count as equal."""
 SEARCH_SECONDS = 10.0
 """How long to go on improving an answer when no time limit is given."""
 LEAKS = (1e-4, 5e-3)
+"""One gradient search is made with each of these slopes for the neurons that are off."""
 FARTHEST = 100
 """Changes beyond this multiple of the layer's own size are not looked for."""
 
 
-@dataclass(frozen=True, eq=False)
-class Bracket:
+class Bracket(NamedTuple):
     change: np.ndarray | None
     lower: float
     """No smaller change meets the demands. Infinite if none does."""
@@ -36,116 +34,109 @@ def search_budget(budget: Budget) -> Budget:
     return budget.capped(SEARCH_SECONDS) if budget.deadline == np.inf else budget
 
 
-def solve_layer(layer: Layer, demands: Demands, norm: Norm, budget: Budget) -> Bracket:
-    y = layer.outputs(layer.unchanged)
-    if not unmet(demands, y).any():
-        return Bracket(layer.unchanged, 0.0)
-    if np.isneginf(demands.clause_slack(y)).any():  # beyond the range of the last activation
-        return Bracket(None, np.inf, True)
-    if not layer.is_linear or demands.has_choices:
-        return _Bisection(layer, demands, norm, budget).run()
+def solve_layer(problem: Problem, budget: Budget) -> Bracket:
+    demands, unchanged = problem.demands, problem.unchanged
+    if not problem.unmet(unchanged).any():
+        return Bracket(unchanged, 0.0)
+    if np.isneginf(demands.by_clause(demands.slack(problem.outputs(unchanged)))).any():
+        return Bracket(None, np.inf, True)  # a threshold lies beyond the range of the last activation
+    if not problem.is_linear or demands.has_choices:
+        return _Bisection(problem, budget).run()
     try:
-        change = pursue(layer, demands, layer.unchanged, layer.unchanged, norm, budget)
+        change = problem.solve(problem.tangent(unchanged), budget)
     except Infeasible:
         return Bracket(None, np.inf, True)
     except Unsolved:
-        return Bracket(None, float(first_order_cost(layer, demands, norm).max()))
-    return Bracket(change, size(change, norm))
+        return Bracket(None, float(problem.first_order_costs().max()))
+    return Bracket(change, problem.cost(change))
 
 
 class _Bisection:
-    """Asks the derived network for the smallest change under a cap. A lower cap leaves fewer neurons undecided.
+    """Asks the derived network for the smallest change under a cap. A lower cap leaves fewer neurons unstable.
 
     Points join the derived network only once a solution fails at them.
     """
 
-    def __init__(self, layer: Layer, demands: Demands, norm: Norm, budget: Budget) -> None:
-        self.layer, self.demands, self.norm = layer, demands, norm
+    def __init__(self, problem: Problem, budget: Budget) -> None:
+        self.problem, self.budget, self.lower = problem, budget, 0.0
         self.best: np.ndarray | None = None
-        self.budget, self.lower = budget, 0.0
-        self.points = self._failing(layer.unchanged)[:1]
-        self.scale = size(layer.network.weighted(layer.node).weight, norm) or 1.0
-        costs = first_order_cost(layer, demands, norm)
+        self.points = self._failing(problem.unchanged)[:1]
+        self.scale = problem.cost(problem.operator.weight) or 1.0
+        costs = problem.first_order_costs()
         self.guess = float(costs[np.isfinite(costs)].max(initial=0)) or self.scale / 1024
         self.ceiling = np.inf
         """The lowest cap at which nothing could be concluded."""
 
     @property
     def upper(self) -> float:
-        return np.inf if self.best is None else size(self.best, self.norm)
+        return np.inf if self.best is None else self.problem.cost(self.best)
 
     def run(self) -> Bracket:
         self.budget.report("Looking for a small change")
-        self._look()
+        self._search_locally()
         self.budget = search_budget(self.budget)
         while not self.budget.spent and self.lower < FARTHEST * self.scale:
             top = min(self.upper, self.ceiling)
             if self.lower >= (1 - GAP) * top or top < GAP * self.guess:
                 break
             self.budget.report(f"The smallest change is between {self.lower:.6g} and {self.upper:.6g}")
-            self._probe(self._cap(top), top)
+            cap = self._cap(top)
+            if not self._probe(cap, is_last=cap >= top):
+                self.ceiling = min(cap, 0.99 * top)
         return Bracket(self.best, min(self.lower, self.upper), self.lower >= FARTHEST * self.scale)
 
-    def _look(self) -> None:
-        """Local searches from several starts. Once one succeeds, the others share half of the time."""
-        layer, demands, norm, budget = self.layer, self.demands, self.norm, self.budget
-        if layer.is_linear:
-            self._improve(layer.unchanged, budget)
-            return
-        self._offer(restore(layer, demands, layer.unchanged, norm, budget))
-        for leak in LEAKS:
+    def _search_locally(self) -> None:
+        """From several starts. Once one succeeds, the others share half of the time."""
+        problem, budget = self.problem, self.budget
+        if not problem.is_linear:
+            self._offer(newton(problem, problem.unchanged, budget))
+            for leak in LEAKS:
+                budget = self._share(budget)
+                self._offer(projected_gradient(problem, self.guess / 4, leak, budget))
+            if self.best is not None:
+                self._offer(local_minimum(problem, self.best, self._share(budget)))
             budget = self._share(budget)
-            self._offer(climb(layer, demands, self.guess / 4, leak, norm, budget))
-        if self.best is not None:
-            self._offer(descend(layer, demands, self.best, norm, self._share(budget)))
-        budget = self._share(budget)
-        self._improve(approach(layer, demands, norm, budget), budget)
-        self._improve(layer.unchanged, self._share(budget))
+            self._improve(averaged_optima(problem, budget), budget)
+        self._improve(problem.unchanged, self._share(budget))
 
     def _share(self, budget: Budget) -> Budget:
         return budget if self.best is None else budget.capped(search_budget(self.budget).seconds_left / 2)
 
     def _improve(self, start: np.ndarray, budget: Budget) -> None:
-        if size(start, self.norm) < (1 - GAP) * self.upper:
-            if not self.layer.is_linear:
-                self._offer(restore(self.layer, self.demands, start, self.norm, budget))
-            self._offer(descend(self.layer, self.demands, start, self.norm, budget))
+        if self.problem.cost(start) < (1 - GAP) * self.upper:
+            if not self.problem.is_linear:
+                self._offer(newton(self.problem, start, budget))
+            self._offer(local_minimum(self.problem, start, budget))
 
     def _offer(self, change: np.ndarray | None) -> None:
-        if change is not None and size(change, self.norm) < self.upper:
+        if change is not None and self.problem.cost(change) < self.upper:
             self.best = change
 
     def _cap(self, top: float) -> float:
-        close = derived.is_exact(self.layer) and top == self.upper and self.lower > 0.8 * top
-        if top < np.inf and (self.layer.is_linear or close):
+        is_exact = all(operator.is_piecewise_linear for operator in self.problem.later)
+        is_close = is_exact and top == self.upper and self.lower > 0.8 * top
+        if top < np.inf and (self.problem.is_linear or is_close):
             return top * (1 + GAP)
         return min((self.lower + top) / 2, max(2 * self.lower, min(self.guess / 2, top / 16)))
 
-    def _probe(self, cap: float, top: float) -> None:
-        if not derived.fits(self.layer, len(self.points)):
-            from vere_spec.repairer.patch.refutation import refutes
-
-            if refutes(self.layer, self.demands, self.points, cap, self.norm):
-                self.lower = cap
-            else:
-                self.ceiling = min(cap, 0.99 * top)
-            return
-        budget = self.budget.capped(self.budget.seconds_left / (1 if cap >= top else 2))
-        answer = derived.solve(self.layer, self.demands, self.points, cap, self.norm, budget)
+    def _probe(self, cap: float, is_last: bool) -> bool:
+        """Whether the lower bound reached the cap, or a point was found that the derived network lacked."""
+        budget = self.budget.capped(self.budget.seconds_left / (1 if is_last else 2))
+        answer = derived.solve(self.problem, self.points, cap, budget)
         self.lower, fresh = max(self.lower, answer.lower), self.points[:0]
         if answer.change is not None:
             self._improve(answer.change, self.budget)
             failing = self._failing(answer.change)
-            fresh = failing[~np.isin(failing, self.points)][: 4 if self.layer.is_linear else 1]
+            fresh = failing[~np.isin(failing, self.points)][: 4 if self.problem.is_linear else 1]
             self.points = np.concatenate([self.points, fresh])
-        if answer.lower < cap and not (answer.finished and len(fresh)):
-            self.ceiling = min(cap, 0.99 * top)
+        return answer.lower >= cap or (answer.finished and len(fresh) > 0)
 
     def _failing(self, change: np.ndarray) -> np.ndarray:
         """The points at which `change` fails, those that look dearest to fix first."""
-        y, demands = self.layer.outputs(change), self.demands
-        owners, missed = demands.point[demands.starts], unmet(demands, y)
-        leverage = np.abs(self.layer.features).sum(axis=(1, 2))[owners] + 1e-300
+        problem, demands = self.problem, self.problem.demands
+        owners, missed = demands.point[demands.starts], problem.unmet(change)
+        leverage = np.abs(problem.features).sum(axis=(1, 2))[owners] + 1e-300
         with np.errstate(over="ignore"):
-            points = owners[missed][np.argsort((demands.clause_slack(y) / leverage)[missed], kind="stable")]
+            room = demands.by_clause(demands.slack(problem.outputs(change))) / leverage
+        points = owners[missed][np.argsort(room[missed], kind="stable")]
         return points[np.sort(np.unique(points, return_index=True)[1])]

@@ -10,13 +10,11 @@ from scipy import sparse
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.repairer.demands import Demands
-from vere_spec.repairer.layer import Layer, changed
-from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, Unsolved, size, smallest_change
-from vere_spec.repairer.patch.descent import descend, first_order_cost, unmet
+from vere_spec.repairer.layer import Changes, changed
+from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, Unsolved, size
+from vere_spec.repairer.patch.descent import local_minimum
 from vere_spec.repairer.patch.single import search_budget, solve_layer
-
-Changes = dict[int, np.ndarray]
-"""The change at each changed node."""
+from vere_spec.repairer.problem import Problem
 
 EXPECTED_STEPS = 6
 """The default grid is so fine that a good answer should lie this many steps from zero."""
@@ -44,20 +42,20 @@ class Grid:
         step: float | None = None,
         reach: int = 2 * EXPECTED_STEPS,
     ) -> None:
-        self.demands, self.norm, self.reach, self.biases = demands, norm, reach, biases
-        self.first = Layer.of(network, cuts[0], demands.x, biases)
+        self.norm, self.reach, self.biases = norm, reach, biases
+        self.first = Problem.of(network, cuts[0], demands, norm, biases)
         self.offset = cuts[0] - self.first.node
         """How many nodes in front of the first cut are evaluated only once."""
         self.cuts, self.last = [cut - self.offset for cut in cuts], network.layers[-1] - self.offset
         self.widths = [len(network.weighted(cut).weight) for cut in cuts]
-        self.failing = np.unique(demands.point[demands.starts][unmet(demands, network(demands.x))])
+        self.failing = np.unique(demands.point[demands.starts][self.first.unmet(self.first.unchanged)])
 
         self.best: Changes | None = None
         self.history: list[float] = []
         """The best cost after each grid point."""
         self.costs: dict[bytes, float] = {}
         self.budget = budget.capped(budget.seconds_left / 2)
-        alone = solve_layer(self._layer(self.last, {}), demands, norm, self.budget).change
+        alone = solve_layer(self._problem(self.last, {}), self.budget).change
         self.alone = self._record(self.origin, None if alone is None else {self.last: alone})
         """The cost of changing the last layer alone."""
         self.budget = search_budget(budget)
@@ -103,33 +101,33 @@ class Grid:
         changes: Changes = {}
         for cut, step, part in zip(self.cuts, self.steps, np.split(levels, np.cumsum(self.widths)), strict=False):
             if part.any():
-                unit = self._first_unit if cut == self.cuts[0] else self._unit(self._layer(cut, changes))
+                unit = self._first_unit if cut == self.cuts[0] else self._unit(self._problem(cut, changes))
                 changes[cut] = np.outer(step * part, unit)
-        last = self._layer(self.last, changes)
-        change = descend(last, self.demands, last.unchanged, self.norm, self.budget)
+        last = self._problem(self.last, changes)
+        change = local_minimum(last, last.unchanged, self.budget)
         return None if change is None else {**changes, self.last: change}
 
-    def _layer(self, node: int, changes: Changes) -> Layer:
-        return Layer.of(changed(self.first.network, changes), node, self.first.x, self.biases)
+    def _problem(self, node: int, changes: Changes) -> Problem:
+        return Problem.of(changed(self.first.network, changes), node, self.first.demands, self.norm, self.biases)
 
-    def _unit(self, layer: Layer) -> np.ndarray:
+    def _unit(self, problem: Problem) -> np.ndarray:
         """[features]: the smallest change that raises one neuron by 1 at the failing points, or at as many as it can.
 
         Neurons are independent, so a part's smallest change is this one times each neuron's distance.
         """
-        rows = layer.features[self.failing].reshape(-1, 1, layer.features.shape[2])
+        rows = problem.features[self.failing].reshape(-1, 1, problem.features.shape[2])
         rows = rows[rows.any(axis=(1, 2))]
         while len(rows):
             with suppress(Infeasible, Unsolved):
                 raised = Constraints(rows, sparse.eye_array(len(rows), format="csr"), np.ones(len(rows)))
-                return smallest_change(raised, self.norm, self.budget, layer.usage)[0]
+                return problem.solve(raised, self.budget)[0]
             rows = rows[: len(rows) // 2]
-        return np.zeros(layer.features.shape[2])
+        return np.zeros(problem.features.shape[2])
 
     def _default_steps(self) -> list[float]:
         """From what each layer would cost alone, by its tangent: in L-infinity the layers share that work."""
-        layers = [self._layer(cut, {}) for cut in self.cuts]
-        costs = [self.alone, *(first_order_cost(layer, self.demands, self.norm).max() for layer in layers)]
+        problems = [self._problem(cut, {}) for cut in self.cuts]
+        costs = [self.alone, *(problem.first_order_costs().max() for problem in problems)]
         known = np.array([cost for cost in costs if 0 < cost < np.inf] or [1.0])
         expected = 1 / (1 / known).sum() if self.norm == "linf" else known.min()
-        return [expected / EXPECTED_STEPS / (size(self._unit(layer), self.norm) or 1) for layer in layers]
+        return [expected / EXPECTED_STEPS / (problem.cost(self._unit(problem)) or 1) for problem in problems]

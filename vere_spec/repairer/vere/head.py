@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 
 import onnx
 from onnx import helper
@@ -13,7 +13,7 @@ from vere_spec.network.importer import import_graph
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
 from vere_spec.operators import Unsupported
-from vere_spec.repairer.vere.site import Site
+from vere_spec.repairer.vere.hidden import NEEDED, HiddenLayer
 
 _DENSE = ("Gemm", "MatMul")
 _KEEP_ORDER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity")
@@ -21,29 +21,21 @@ TRIES = 4
 """How many dense layers, from the end, are tried when none is named."""
 
 
-@dataclass(frozen=True, eq=False)
-class Head:
-    front: Runtime
-    """From the model's input to the head's."""
-    site: Site
-    """Its network ends in the classes' raw scores."""
-    layer: int
-    """Counted from 1 along the model's dense and convolutional layers."""
+def cut(model: Model, layer: int | None) -> tuple[Runtime, HiddenLayer]:
+    """What lies in front of a layer, and the layer in a network that runs from there to the classes' raw scores.
 
-
-def cut(model: Model, layer: int | None) -> Head:
-    """At this layer, counted from the end if negative. By default at the last dense hidden layer."""
+    `layer` counts the dense and convolutional layers, from the end if negative. By default it is the last hidden one.
+    """
     graph, layers = model.stored.proto.graph, _layers(model)
     dense = [number for number, (index, _) in enumerate(layers[:-1], 1) if graph.node[index].op_type in _DENSE]
     wanted = dense[::-1][:TRIES] if layer is None else [layer if layer >= 0 else len(layers) + 1 + layer]
     for number in wanted:
         with suppress(Unsupported):
             if number in dense and (parts := _cut_at(model, *layers[number - 1])):
-                return Head(*parts, number)
-    need = "a dense hidden layer behind which there are only dense layers, Relu, Sigmoid and Tanh"
+                return parts[0], replace(parts[1], number=number)
     if layer is None:
-        raise InputError(f"{model.path}: removing a backdoor needs {need}, and this model has none.")
-    raise InputError(f"{model.path}: --layer {layer} is not {need}. Its dense hidden layers are {dense}.")
+        raise InputError(f"{model.path}: removing a backdoor needs {NEEDED}, and this model has none.")
+    raise InputError(f"{model.path}: --layer {layer} is not {NEEDED}. Its dense hidden layers are {dense}.")
 
 
 def _layers(model: Model) -> list[tuple[int, str]]:
@@ -58,7 +50,7 @@ def _layers(model: Model) -> list[tuple[int, str]]:
     return found
 
 
-def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, Site] | None:
+def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer] | None:
     proto, kind = onnx.ModelProto(), model.runtime.working_type
     proto.CopyFrom(model.stored.proto)
     graph, element = proto.graph, helper.np_dtype_to_tensor_dtype(kind)
@@ -76,5 +68,5 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, Site] | Non
     graph.node.extend(behind)
     graph.output[0].name = scores
     network = import_graph(proto, tensor, front.output_shape, kind)
-    site = Site.at(network, network.layers[0]) if network.layers else None
-    return (front, site) if site else None
+    layer = HiddenLayer.at(network, network.layers[0]) if network.layers else None
+    return (front, layer) if layer else None

@@ -12,12 +12,12 @@ from vere_spec.metrics.baseline import Baseline
 from vere_spec.metrics.reading import lead
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
+from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.goal import Goal, Target
-from vere_spec.repairer.task import Neuron, Proposal, Task
-from vere_spec.repairer.vere.engine import INTERVALS, Demand, Engine, Keep, closeness
+from vere_spec.repairer.task import Proposal, Task
+from vere_spec.repairer.vere.engine import INTERVALS, Engine, KeptPoints, closeness
+from vere_spec.repairer.vere.hidden import NEEDED, HiddenLayer, hidden_layers
 from vere_spec.repairer.vere.intervals import ideal
-from vere_spec.repairer.vere.score import Margin
-from vere_spec.repairer.vere.site import Site
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
@@ -29,7 +29,7 @@ RESTARTS = 3
 PATIENCE = 3
 """How many proposals in a row may leave known points violating."""
 DOMAIN_SAMPLES = 10_000
-CARE = 10.0
+DOMAIN_WEIGHT = 10.0
 """What a change on the domain costs, beside one inside a region."""
 ALLOWANCE = 0.7
 """The share of the damage limits that is used on the repair's own samples. The rest is for fresh ones."""
@@ -37,8 +37,8 @@ ALLOWANCE = 0.7
 
 class Vere:
     def __init__(self, task: Task) -> None:
-        self._task, self._site = task, _choose_site(task.network, task.options.layer)
-        self._new_engine = partial(Engine, self._site, _keep(task), ideal, INTERVALS, task.rng)
+        self._task, layer = task, _choose_layer(task.network, task.options.layer)
+        self._new_engine = partial(Engine, layer, _kept_points(task), ideal, INTERVALS, task.rng)
         self._engine = self._new_engine()
         self._seen: dict[Region, int] = {}
         self._alike = Counter(target.violated for target in task.goal.targets)
@@ -46,8 +46,8 @@ class Vere:
 
     def propose(self, goal: Goal) -> Proposal | None:
         task, engine, is_first = self._task, self._engine, not self._seen
-        demands = [self._demand(target) for target in goal.targets]
-        if demands := [demand for demand in demands if len(demand.x)]:
+        demands = [each for target in goal.targets if (each := self._new_demands(target))]
+        if demands:
             engine.add(demands)
         repaired = engine.run(ROUNDS, task.budget)
         for _ in range(RESTARTS if is_first else 0):
@@ -60,10 +60,9 @@ class Vere:
         self._failures = self._failures + 1 if engine.state.wrong else 0
         if self._failures > PATIENCE or (engine.state.wrong and not repaired.neurons):
             return None
-        layer = task.network.layers.index(self._site.node) + 1
-        return Proposal(repaired.network, tuple(Neuron(layer, *pair) for pair in repaired.neurons.items()))
+        return repaired
 
-    def _demand(self, target: Target) -> Demand:
+    def _new_demands(self, target: Target) -> Demands | None:
         """The points that the engine has not seen: at first with the counterexamples and a sample of the region."""
         task, parts = self._task, [target.weak_points[self._seen.get(target.region, 0) :]]
         if target.region not in self._seen:
@@ -71,25 +70,21 @@ class Vere:
             parts += [target.counterexamples, sample(target.region, count, task.rng)]
         self._seen[target.region] = len(target.weak_points)
         x = np.concatenate(parts)
-        return Demand(x, Margin(target.region.condition, x), target.margin)
+        return Demands.avoiding(target.region.condition, x, target.margin) if len(x) else None
 
 
-def _choose_site(network: Network, layer: int | None) -> Site:
+def _choose_layer(network: Network, number: int | None) -> HiddenLayer:
     """The layer with this number, counted from 1. By default the last hidden one."""
-    sites = {i: site for i, node in enumerate(network.layers, 1) if (site := Site.at(network, node))}
-    if not sites:
-        raise InputError(
-            "--method vere needs a dense hidden layer behind which there are only dense layers, Relu, Sigmoid and "
-            "Tanh, and this model has none. Use --method auto."
-        )
-    number = max(sites) if layer is None else layer
-    if number not in sites:
-        choices = ", ".join(map(str, sites))
-        raise InputError(f"--layer {layer} is not a dense hidden layer that VeRe can repair. Choose from: {choices}.")
-    return sites[number]
+    layers = {layer.number: layer for layer in hidden_layers(network).values()}
+    if not layers:
+        raise InputError(f"--method vere needs {NEEDED}, and this model has none. Use --method auto.")
+    if number not in (None, *layers):
+        choices = ", ".join(map(str, layers))
+        raise InputError(f"--layer {number} is not a dense hidden layer that VeRe can repair. Choose from: {choices}.")
+    return layers[number or max(layers)]
 
 
-def _keep(task: Task) -> Keep:
+def _kept_points(task: Task) -> KeptPoints:
     behaviour, (x, parts) = task.behaviour, task.sample_classes(affordable(task.network, DOMAIN_SAMPLES, least=500))
     y = evaluate(task.network, x)
     baseline = Baseline(behaviour, y, parts)
@@ -97,5 +92,7 @@ def _keep(task: Task) -> Keep:
     def damage(new: np.ndarray) -> float:
         return float(baseline.used(new).max(initial=0)) / ALLOWANCE
 
-    cares = [closeness(lead(y, rule, behaviour.reading.threshold)) for rule in behaviour.rules if len(x)]
-    return Keep(x, CARE * np.mean(cares + [np.ones(len(x))] * (behaviour.reading.values or not cares), axis=0), damage)
+    weights = [closeness(lead(y, rule, behaviour.reading.threshold)) for rule in behaviour.rules if len(x)]
+    if behaviour.reading.values or not weights:
+        weights.append(np.ones(len(x)))
+    return KeptPoints(x, DOMAIN_WEIGHT * np.mean(weights, axis=0), damage)

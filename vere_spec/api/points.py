@@ -1,4 +1,4 @@
-"""From a user's data files to demands."""
+"""From a user's files of points to demands on the outputs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse
 
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
@@ -33,37 +32,29 @@ def read_points(path: Path, model: Model, columns: Columns) -> Data:
     return Data(x, data.y)
 
 
-def labelled(model: Model, path: Path, data: Data, rule: Rule | None, margin: float) -> Demands:
+def wanted(
+    model: Model, path: Path, data: Data, rules: tuple[Rule, ...], tolerance: float | None, margin: float
+) -> Demands:
+    """That the points get their labels or, given a tolerance, the outputs in `y`."""
     outputs = model.runtime.outputs
-    if rule == "sign":
-        return Demands.on_side(data.x, _consistent_labels(path, data, 2), sign_threshold(model), margin)
-    if rule is None:
+    if data.y is None:
+        raise InputError(f"{path}: holds no wanted labels. Add them as y or as a last column, or give a property.")
+    if tolerance is not None:
+        if data.y.size != len(data.x) * outputs:
+            shape = list(data.y.shape)
+            raise InputError(f"{path}: y has shape {shape}, but --tolerance needs {outputs} outputs per point.")
+        return Demands.near(data.x, data.y, tolerance, margin)
+    if not rules:
         raise InputError(
             f"{path}: the model has one output and no classes. Pass --tolerance to take y as the wanted outputs, "
             "--decision sign if its sign is the class, or give a property."
         )
-    return Demands.deciding(_consistent_labels(path, data, outputs), rule, data.x, outputs, margin)
-
-
-def _consistent_labels(path: Path, data: Data, classes: int) -> np.ndarray:
-    assert data.y is not None
-    labels = class_labels(path, data.y, classes)
+    labels = class_labels(path, data.y, max(2, outputs))
     _, firsts, groups = np.unique(fingerprints(data.x), return_index=True, return_inverse=True)
     for second in np.flatnonzero(labels != labels[firsts[groups]]):
         if np.array_equal(data.x[first := firsts[groups[second]]], data.x[second]):
             raise InputError(f"{path}: x[{first}] and x[{second}] are the same point, but have different labels.")
-    return labels
-
-
-def near(model: Model, path: Path, x: np.ndarray, y: np.ndarray, tolerance: float, margin: float) -> Demands:
-    """That each output is within `tolerance` of `y`."""
-    outputs = model.runtime.outputs
-    if y.size != len(x) * outputs:
-        raise InputError(f"{path}: y has shape {list(y.shape)}, but --tolerance needs {outputs} outputs per point.")
-    rows = sparse.kron(sparse.eye_array(y.size), [[1.0], [-1.0]], format="csr")
-    atoms = np.arange(2 * y.size)
-    offset = tolerance - rows @ y.ravel().astype(float)
-    return Demands(x, rows, offset, np.full(len(atoms), margin), atoms // (2 * outputs), atoms, atoms >= 0)
+    return Demands.deciding(labels, rules[0], data.x, outputs, margin, sign_threshold(model))
 
 
 def avoiding(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
@@ -90,13 +81,8 @@ def keeping(model: Model, path: Path, x: np.ndarray, rules: tuple[Rule, ...], to
     """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
     y, threshold = model.runtime.replay(x), sign_threshold(model)
     if tolerance is not None:
-        return [near(model, path, x, y, tolerance, 0.0)]
+        return [Demands.near(x, y, tolerance, 0.0)]
     if not rules:
         raise InputError(f"{path}: the model makes no decision to keep. Pass --tolerance to keep its outputs instead.")
-    parts = [
-        Demands.on_side(x, decide(y, rule, threshold), threshold, 0.0)
-        if rule == "sign"
-        else Demands.deciding(decide(y, rule), rule, x, y.shape[1], 0.0)
-        for rule in rules
-    ]
+    parts = [Demands.deciding(decide(y, rule, threshold), rule, x, y.shape[1], 0.0, threshold) for rule in rules]
     return [replace(part, margin=np.where(part.slack(y) > 0, 0.0, -np.inf)) for part in parts]

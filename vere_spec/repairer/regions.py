@@ -1,0 +1,190 @@
+"""Repairing properties: find the original's violations, make each region a target, and run the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.errors import InputError
+from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.domain import Points
+from vere_spec.metrics.gate import ways_on
+from vere_spec.network.graph import Network
+from vere_spec.network.model import Model, evaluate
+from vere_spec.network.rounding import Rounding
+from vere_spec.repairer.examiner import Examiner
+from vere_spec.repairer.goal import Goal, Target
+from vere_spec.repairer.loop import Loop, Outcome
+from vere_spec.repairer.task import Method, Options, Task
+from vere_spec.search.attacks import always_violated
+from vere_spec.search.collect import collect
+from vere_spec.search.decide import ALWAYS_VIOLATED, Decision, find_violations
+from vere_spec.search.falsifier import Falsifier, affordable
+from vere_spec.search.proof import Settings
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.sampling import sample
+
+METHODS = ("auto", "vere", "lp")
+NARROW_MISS = 1.3
+"""A repair that uses less than this share of every limit is tried again, on other samples."""
+MARGIN_SHARE = 0.02
+"""The margin to aim for, as a share of how much the margin varies over the region."""
+ROUNDING_ROOM = 2.5
+"""The least margin, in rounding errors. Points count as weak under half of it."""
+
+
+class Repair(NamedTuple):
+    outcome: Outcome
+    before: dict[Property, Decision]
+    """What is known of the original."""
+    counterexamples: dict[Property, np.ndarray]
+    boxes: int = 0
+    undecided: bool = False
+    """Whether it failed for want of time or of a proof, rather than of a repair."""
+
+
+def repair(
+    model: Model,
+    given: Sequence[Property],
+    kept: Sequence[Property],
+    behaviour: Behaviour,
+    options: Options,
+    settings: Settings,
+    budget: Budget,
+) -> Repair:
+    """The properties to repair and those to keep must all hold afterwards."""
+    rng, properties = np.random.default_rng(settings.seed), (*given, *kept)
+    before = find_violations(model, properties, settings, budget.capped(budget.seconds_left / 2))
+    witnesses = {prop: decision.witness.x[None] for prop, decision in before.items() if decision.witness}
+    loop = Loop(model, behaviour, settings, budget, list(dict.fromkeys([*given, *witnesses])))
+    if not witnesses:
+        open_ones = [decision for decision in before.values() if decision.verdict != "holds"]
+        if not open_ones or not (options.proof or any(decision.timed_out for decision in open_ones)):
+            return Repair(replace(loop.measure(model, Goal()), decisions=before), before, {})
+        if budget.spent or not options.proof or not isinstance(model.graph, Network):
+            return Repair(Outcome(failure=open_ones[0].reason), before, {}, undecided=True)
+    for prop in witnesses:
+        if not options.rewrite_region and always_violated(model, prop, rng):
+            raise InputError(f"{prop.path}: {ALWAYS_VIOLATED} If it is meant, pass --rewrite-region.")
+    if not model.network.layers:
+        raise InputError(f"{model.path}: the model has no dense or convolutional layer whose weights could change")
+    if loop.lack_of_evidence:
+        return Repair(Outcome(failure=loop.lack_of_evidence), before, {})
+
+    samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
+    budget.report("Collecting counterexamples")
+    found = {}
+    for prop, known in witnesses.items():
+        x = collect(model, prop, samples, rng, budget.capped(budget.seconds_left / 4), known)
+        found[prop] = x if len(x) else known
+    network = _ordering_network(model.network, properties, found)
+    rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
+    nothing = np.zeros((0, network.inputs))
+    targets = tuple(
+        _target(network, region, found.get(prop, nothing), len(prop.regions) ** -0.5, rounding, rng, budget)
+        for prop in properties
+        for region in prop.regions
+    )
+    goal = Goal(targets, properties)
+    task = Task(network, goal, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
+    outcome, boxes = _attempt(loop, task)
+    narrowly = outcome.drift and all(figure.used < NARROW_MISS for figure in outcome.drift.figures)
+    if outcome.failure and narrowly and not isinstance(behaviour.domain, Points):  # rows would be held out no longer
+        again, more = _attempt(loop, replace(task, goal=outcome.goal))
+        if again.model:
+            outcome, boxes = replace(again, rounds=outcome.rounds + again.rounds), more
+    return Repair(outcome, before, found, boxes, undecided=not outcome.model and budget.spent)
+
+
+def _attempt(loop: Loop, task: Task) -> tuple[Outcome, int]:
+    """One run of the loop, and the number of boxes that its proofs took."""
+    method, examiner = _method(task), Examiner(task, loop.settings)
+    outcome = loop.run(task.goal, method, task.network, examiner if task.options.proof else None)
+    if outcome.model:
+        return outcome, examiner.boxes
+    spent = task.budget.spent
+    cause = "time ran out" if spent else "no provable repair was found"
+    advice = "a longer --timeout" if spent else "another --method or --layer"
+    if outcome.rounds and task.options.proof:
+        advice += ", or --no-proof for an unproved repair"
+    failure = f"{cause} in round {max(outcome.rounds, 1)}: {examiner.state}. Try {advice}."
+    if not spent and (task.behaviour.limits_decisions or task.behaviour.limits_values):
+        failure = f"{failure} The limits on behaviour may be in the way. {ways_on(task.behaviour)}".strip()
+    return replace(outcome, failure=failure), examiner.boxes
+
+
+def _method(task: Task) -> Method:
+    if task.options.method == "vere":
+        from vere_spec.repairer.vere.method import Vere
+
+        return Vere(task)
+    if task.options.method == "lp":
+        from vere_spec.repairer.lp import LinearProgram
+
+        return LinearProgram(task)
+    from vere_spec.repairer.auto.method import Auto
+
+    return Auto(task)
+
+
+def _ordering_network(network: Network, properties: Sequence[Property], found: dict[Property, np.ndarray]) -> Network:
+    """Leave off an activation that keeps the outputs' order, if the conditions only ask for that order.
+
+    It stays if the counterexamples `found` are ties that the activation itself makes by saturating.
+    """
+    compares = all(region.condition.comparisons.all() for prop in properties for region in prop.regions)
+    if not (compares and network.last.keeps_order):
+        return network
+    head, _ = network.split_activation()
+    return head if all((prop.margin(x, evaluate(head, x)) <= 0).mean() > 0.5 for prop, x in found.items()) else network
+
+
+def _target(
+    network: Network,
+    region: Region,
+    counterexamples: np.ndarray,
+    effort: float,
+    rounding: Rounding,
+    rng: np.random.Generator,
+    budget: Budget,
+) -> Target:
+    """A wider margin is easier to prove but changes more, so it is kept below what most safe points already have."""
+    falsifier = Falsifier(network, region, rng, budget, -np.inf)
+    x = sample(region, affordable(network, int(2000 * effort) + 32), rng)
+    margins = falsifier.margins(x)
+    attacked, reached = falsifier.attack(effort)
+    margins, lowest = margins[np.isfinite(margins)], min(reached.min(), margins.min())
+    counterexamples = counterexamples[region.contains(counterexamples)].astype(np.float64)
+    if len(counterexamples):  # they may lie in a narrow spike that this attack misses
+        lowest = min(lowest, falsifier.margins(counterexamples[:256]).min())
+    violated = bool(len(counterexamples)) or lowest <= 0
+
+    safe = margins[margins > 0]
+    margin = MARGIN_SHARE * (np.quantile(margins, 0.9) - lowest + max(0, -np.quantile(margins, 0.9)))
+    if not violated:
+        margin = min(margin, lowest)
+    elif 2 * len(safe) > len(margins):
+        margin = min(margin, 0.5 * np.quantile(safe, 0.1))
+    noise = 32 * np.finfo(network.precision).eps * np.abs(evaluate(network, x) @ region.condition.on_outputs.T).max()
+    weak = attacked[np.argsort(reached)[:32]]
+    if violated:
+        noise = max(noise, ROUNDING_ROOM * _rounding_error(network, region.condition, weak[:4], rounding))
+    return Target(
+        region, violated, float(max(margin, noise, 1e-30)), counterexamples, weak, np.zeros((0, 2, network.inputs))
+    )
+
+
+@np.errstate(all="ignore")
+def _rounding_error(network: Network, condition: Condition, x: np.ndarray, rounding: Rounding) -> float:
+    """What a proof must allow for on the margin at these points, to first order."""
+    values = network.trace(x)
+    clauses = condition.clause_margins(x, values[-1]).argmin(axis=0)
+    atoms = condition.deciding_atoms(x, values[-1])[clauses, np.arange(len(x))]
+    parts = zip(network.gradients(values, condition.on_outputs[atoms]), rounding.errors(network, values), strict=True)
+    total = np.sum([(np.abs(gradient) * error).sum(axis=1) for gradient, error in parts], axis=0)
+    return float(np.nan_to_num(total, posinf=0).max())
