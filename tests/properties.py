@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from vere_spec.search.proof import Witness
 from vere_spec.spec.region import Condition, Region
 
 SQUARE = "(assert (<= -1 X_0 1)) (assert (<= -1 X_1 1))"
@@ -52,17 +51,6 @@ def region(lower, upper, rows, offsets, clauses=None, on_inputs=None, normals=No
 def at_most(row, limit, lower, upper):
     """The region in which `row @ y <= limit` is bad."""
     return region(lower, upper, [row], [-limit])
-
-
-def replaying(model, region):
-    """A referee that only runs the points that it is shown."""
-
-    def referee(x):
-        y = model.runtime.replay(x)
-        bad = np.flatnonzero(region.condition.margin(x, y.astype(float)) <= 0)
-        return Witness(x[bad[0]], y[bad[0]]) if len(bad) else None
-
-    return referee
 
 
 def meaning(prop):

@@ -3,25 +3,21 @@ import pytest
 import torch
 from batched_networks import BUILDERS, chain
 from commands import read_rows
+from engines import batched, obligation, run_rounds
 from models import Graph
 from properties import region
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
-from vere_spec.search import branching
-from vere_spec.search.proof import Settings, Witness
+from vere_spec.search.batched import strategy
+from vere_spec.search.batched.domains import Domains
+from vere_spec.search.batched.splitting import NeuronSplitting
 from vere_spec.spec.vnnlib import read_property
 
 
 def outcome(model, bad, arithmetic="float", confirm=True, budget=None):
-    def referee(x):
-        x = x.astype(np.float32)
-        y = model.runtime.replay(x)
-        found = np.flatnonzero((bad.condition.margin(x, y) <= 0) & bad.contains(x))
-        return Witness(x[found[0]], y[found[0]]) if confirm and len(found) else None
-
-    return branching.prove(model.network, bad, referee, Settings(arithmetic), budget or Budget.of(20, 1))
+    return batched(model.network, obligation(bad, model if confirm else None, arithmetic, budget))
 
 
 def exact_minimum(network, row, limit=20):
@@ -138,8 +134,8 @@ def test_probabilities_that_underflow_tie(tmp_path):
     ],
 )
 def test_comparing_probabilities_is_as_tight_as_on_logits(lower, upper, rows, clauses, tmp_path):
-    proof = outcome(softmax_of_inputs(tmp_path), region(lower, upper, rows, [0] * len(rows), clauses))
-    assert (proof.status, proof.branches) == ("proved", 1)
+    task = obligation(region(lower, upper, rows, [0] * len(rows), clauses))
+    assert (batched(softmax_of_inputs(tmp_path).network, task).status, task.branches) == ("proved", 1)
 
 
 def test_budget_threads_and_determinism(tmp_path):
@@ -147,15 +143,16 @@ def test_budget_threads_and_determinism(tmp_path):
     bad, threads, shares = cube(model, [row], [1e-3 - exact_minimum(model.network, row)]), torch.get_num_threads(), []
     assert outcome(model, bad, budget=Budget.of(0, threads + 1)).status == "timeout"
     assert torch.get_num_threads() == threads
-    proof = outcome(model, bad, budget=Budget.of(20, 1, lambda step, share: shares.append(share)))
-    assert proof == outcome(model, bad) and proof.branches > 1
+    first, second = obligation(bad, budget=Budget.of(20, 1, lambda step, share: shares.append(share))), obligation(bad)
+    assert batched(model.network, first) == batched(model.network, second) and first.branches == second.branches > 1
+    assert torch.get_num_threads() == threads
     assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(branching, "TURN", 1)  # so that the first searches give way to refinements
-    monkeypatch.setattr(branching, "GAIN", 0)  # and every circuit is condensed
+    monkeypatch.setattr(strategy, "FIRST_SEARCH", 0)  # so that the first searches give way to refinements
+    monkeypatch.setattr(strategy, "GAIN", 0)  # and every circuit is condensed
     g = Graph([1, 30], seed)
     x = g("Relu", g.dense("x", 30, 6))
     for _ in range(3):
@@ -165,12 +162,41 @@ def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
     lowest = exact_minimum(model.network, np.ones(1))
     budget = Budget.of(20, 1, lambda step, share: steps.append(step))
     assert outcome(model, cube(model, [[1]], [1e-3 - lowest]), budget=budget).status == "proved"
-    assert "tightening the neurons' bounds" in steps
+    assert "Tightening the neurons' bounds" in steps
     assert outcome(model, cube(model, [[1]], [-1e-4 - lowest]), "real").status == "violated"
 
 
+@pytest.mark.parametrize("gain", [0, np.inf])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_domains_that_are_taken_over_cover_every_violation(seed, gain, tmp_path, monkeypatch):
+    """Every point of the region violates, so each must lie in an open domain after each tightening."""
+    g = Graph([1, 30], seed)
+    g.dense(g("Relu", g.dense(g("Relu", g.dense(g("Relu", g.dense("x", 30, 8)), 8, 8)), 8, 8)), 8, 1)
+    model, take_over, sizes = g.load(tmp_path), NeuronSplitting.take_over, []
+    x = np.random.default_rng(0).uniform(-0.3, 0.3, (200, 30))
+
+    def checked(search, earlier):
+        take_over(search, earlier)
+        domains = Domains.joined(list(search._stack.drain(99)))
+        search._stack.push(domains)
+        values = search.circuit.values(torch.from_numpy(x), search.circuit.last)
+        neurons = torch.cat([values[search.circuit.steps[i].inputs[0]] for i in search.circuit.activations], -1)
+        assert ((domains.lower <= neurons + 1e-9) & (neurons - 1e-9 <= domains.upper)).all(-1).any(0).all()
+        sizes.append(domains.size)
+        if len(sizes) == 2:
+            search._give_up("undecided", at_once=True)
+
+    monkeypatch.setattr(NeuronSplitting, "take_over", checked)
+    monkeypatch.setattr(NeuronSplitting, "_is_obstacle", lambda *_: False)
+    monkeypatch.setattr(strategy, "_search_for_a_while", lambda search, work: run_rounds(search, 2))
+    monkeypatch.setattr(strategy, "SPLITS", (0, 8))
+    monkeypatch.setattr(strategy, "GAIN", gain)
+    assert outcome(model, region([-0.3] * 30, [0.3] * 30, [[1]], [-100]), "real", confirm=False).status != "proved"
+    assert len(sizes) == 2 and min(sizes) > 1
+
+
 def test_shared_cases(shared):
-    """The prover alone, with a referee that only replays."""
+    """The prover alone, with its suspicious points replayed but not attacked."""
     rows = [row for row in read_rows(shared / "cases" / "expected.csv") if row["expected"] in ("holds", "violated")]
     found = {}
     for row in rows:

@@ -1,9 +1,8 @@
 """Folds, and the bounds that boxes carry from one search to the next, on networks wide enough to use them."""
 
-import itertools
-
 import numpy as np
 import pytest
+from engines import margin_search, run_rounds
 from models import random_layers, save_dense
 from properties import at_most, region
 
@@ -12,11 +11,9 @@ from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.operators import Dense
 from vere_spec.search.falsifier import Falsifier
-from vere_spec.search.splitting import Splitting
 
 INPUTS, WIDTH = 4, 96
 BOX = [0.2] * INPUTS, [0.5] * INPUTS
-ONE_THREAD = Budget(threads=1)
 
 
 def wide_network(folder, seed, hidden="Relu"):
@@ -52,12 +49,11 @@ def test_a_violation_stays_open_and_every_carried_bound_holds(seed, hidden, pric
     monkeypatch.setattr(problem, "FOLD_PRICE", price)
     network = wide_network(tmp_path, seed, hidden)
     x, least, _ = lowest_point(network)
-    search = Splitting(network, at_most([1], least + 1e-6, *BOX), "float")
-    left = search.open[:0]
-    for stuck in itertools.islice(search.waves(ONE_THREAD), 4):
-        left += stuck
-        assert covers(left + search.open, x)
-        assert_bounds_hold(network, left + search.open)
+    search = margin_search(network, at_most([1], least + 1e-6, *BOX), rounds=0)
+    for _ in range(4):
+        run_rounds(search, 1)
+        assert covers(search.failed + search.open, x)
+        assert_bounds_hold(network, search.failed + search.open)
 
 
 def test_folding_proves_the_same_with_less_work(tmp_path, monkeypatch):
@@ -65,8 +61,8 @@ def test_folding_proves_the_same_with_less_work(tmp_path, monkeypatch):
     _, least, spread = lowest_point(network)
     for price in (problem.FOLD_PRICE, 1e9):
         monkeypatch.setattr(problem, "FOLD_PRICE", price)
-        search = Splitting(network, at_most([1], least - spread / 100, *BOX), "float")
-        assert not any(map(len, search.waves(ONE_THREAD))) and not len(search.open)
+        search = margin_search(network, at_most([1], least - spread / 100, *BOX), rounds=10_000)
+        assert search.proved_region
         work.append(search.work)
     assert work[0] < 0.7 * work[1]
 
@@ -75,14 +71,20 @@ def test_folding_proves_the_same_with_less_work(tmp_path, monkeypatch):
 def test_a_resumed_search_keeps_only_the_bounds_before_a_changed_layer(layer, tmp_path):
     network = wide_network(tmp_path, 0)
     goal = at_most([1], lowest_point(network)[1] - 1e-3, *BOX)
-    first = Splitting(network, goal, "float")
-    next(first.waves(ONE_THREAD))
+    first = margin_search(network, goal, rounds=1)
     weight, bias = network.parameters(node := network.layers[layer])
     changed = network.with_parameters({node: (weight, bias + 1)})
-    second = Splitting(changed, goal, "float")
-    second.resume(first)
+    second = margin_search(changed, goal, rounds=0, earlier=first)
     assert {bounds.shape[1] for bounds in second.open.bounds} == {8 + layer * WIDTH}
     assert_bounds_hold(changed, second.open)
+
+
+def test_a_resumed_search_proves_nothing(tmp_path):
+    network = wide_network(tmp_path, 0)
+    _, least, spread = lowest_point(network)
+    goal = at_most([1], least - spread / 100, *BOX)
+    second = margin_search(network, goal, rounds=10_000, earlier=margin_search(network, goal, rounds=1))
+    assert second.proof.status == "proved" and second.proved_region is None
 
 
 def test_a_search_gets_on_even_if_one_fold_takes_all_its_work(tmp_path, monkeypatch):
@@ -90,8 +92,7 @@ def test_a_search_gets_on_even_if_one_fold_takes_all_its_work(tmp_path, monkeypa
     monkeypatch.setattr(problem, "FOLD_PRICE", 0)
     network = wide_network(tmp_path, 0)
     _, least, spread = lowest_point(network)
-    search = Splitting(network, at_most([1], least - spread / 10, *BOX), "float")
-    assert not any(map(len, itertools.islice(search.waves(ONE_THREAD), 200))) and not len(search.open)
+    assert margin_search(network, at_most([1], least - spread / 10, *BOX), rounds=200).proved_region
 
 
 def test_nothing_depends_on_what_a_thread_searched_before(tmp_path, monkeypatch):
@@ -108,7 +109,6 @@ def test_nothing_depends_on_what_a_thread_searched_before(tmp_path, monkeypatch)
             return run(self, *arguments)
 
         monkeypatch.setattr(searcher.Searcher, "run", dirty)
-        search = Splitting(network, goal, "float")
-        stuck = [boxes.rows.tobytes() for boxes in itertools.islice(search.waves(ONE_THREAD), 3)]
-        outcomes.add((search.visited, search.open.rows.tobytes(), *stuck))
+        search = margin_search(network, goal, rounds=3)
+        outcomes.add((search.obligation.branches, search.open.rows.tobytes(), search.failed.rows.tobytes()))
     assert len(outcomes) == 1

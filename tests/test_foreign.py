@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from engines import obligation
 from models import Graph
 from properties import region, write_property
 
@@ -18,10 +19,10 @@ from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.operators import Unsupported
 from vere_spec.search import foreign
-from vere_spec.search.attacks import referee
-from vere_spec.search.decide import BRIEF_SECONDS, decide
+from vere_spec.search.decide import decide
 from vere_spec.search.falsifier import RUNTIME_POINTS, Falsifier
 from vere_spec.search.proof import Settings
+from vere_spec.search.verification import BRIEF_SECONDS
 from vere_spec.spec.vnnlib import read_property
 
 extra = pytest.mark.skipif(not all(map(find_spec, foreign.INSTALL)), reason="needs the lirpa extra and auto_LiRPA")
@@ -68,17 +69,6 @@ def test_the_falsifier_follows_a_gradient_that_it_is_given(tmp_path):
         assert (falsifier.attack()[1].min() < 0) == found
 
 
-def test_the_referee_attacks_afresh_only_once_a_proof_drags_on(tmp_path, monkeypatch):
-    model, prop = summed(tmp_path, "Sin"), on_cube(tmp_path, 2, "(>= Y_0 1.9)", lower=-3, upper=3)
-    clock = SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr(sys.modules[referee.__module__], "time", clock)
-    falsifier = Falsifier(model.function, prop.regions[0], np.random.default_rng(0), Budget())
-    judge, local_optimum = referee(model, prop, falsifier, Settings()), np.full((1, 2), -3.0)
-    assert judge(local_optimum) is None
-    clock.monotonic = lambda: 1.0
-    assert judge(local_optimum).y >= 1.9
-
-
 class Square:
     """Bounds on y = x0^2 + x1^2, by tangents and chords."""
 
@@ -93,7 +83,7 @@ class Square:
 
 
 def search(bound, *arguments, **options):
-    return foreign.prove(bound, region([-1, -1], [1, 1], *arguments, **options), lambda x: None, Budget.of(30))
+    return foreign.LirpaSplitting(bound, obligation(region([-1, -1], [1, 1], *arguments, **options))).run()
 
 
 @pytest.mark.parametrize(("step", "status"), [(0.01, "proved"), (-0.01, "undecided")])
@@ -127,7 +117,8 @@ def test_a_crash_a_contradicted_bound_or_a_spent_budget_proves_nothing():
     for bound, message in ((Crashing(), "crashed"), (Wrong(), "contradicts")):
         with pytest.raises(Unsupported, match=message):
             search(bound, [[-1]], [3])
-    assert foreign.prove(Square(), region([0, 0], [1, 1], [[-1]], [3]), None, Budget.of(0)).status == "timeout"
+    late = obligation(region([0, 0], [1, 1], [[-1]], [3]), budget=Budget.of(0))
+    assert foreign.LirpaSplitting(Square(), late).run().status == "timeout"
 
 
 @extra

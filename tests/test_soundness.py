@@ -10,9 +10,10 @@ from campaign import milp
 from campaign.cases import Tally, Trial
 from campaign.formulas import Atom, Formula
 from campaign.graphs import Graph, dense
+from engines import batched, compiled, margin_search, obligation
 from hypothesis import given
 from hypothesis import strategies as st
-from properties import at_most, replaying
+from properties import at_most
 
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import chain, problem
@@ -22,25 +23,12 @@ from vere_spec.budget import Budget
 from vere_spec.network import rewrites
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Relu
-from vere_spec.search import branching, splitting
 from vere_spec.search.batched.goal import Clauses
 from vere_spec.search.crosscheck import Replay
-from vere_spec.search.proof import Settings
 from vere_spec.spec.typed import RoundedAtom
 from vere_spec.spec.variables import Variables
 
-
-def compiled(network, region, judge, kind, budget):
-    return splitting.Prover(network, region, judge, kind).advance(budget)
-
-
-ENGINES = {
-    "compiled": compiled,
-    "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(compiled),
-    "batched": lambda network, region, judge, kind, budget: branching.prove(
-        network, region, judge, Settings(kind), budget
-    ),
-}
+ENGINES = {"compiled": compiled, "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(compiled), "batched": batched}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -88,7 +76,7 @@ def skip_a_compiled_branch(patch):
 
 def skip_a_batched_branch(patch):
     screened = Clauses.screened
-    patch.setattr(Clauses, "screened", lambda *call: screened(*call).take(slice(-1)))
+    patch.setattr(Clauses, "screened", lambda *call: replace(left := screened(*call), open=left.open[:-1]))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +128,7 @@ def test_the_campaign_catches_a_misreading(plant, monkeypatch, tmp_path):
 
 
 def status(engine, model, region, arithmetic="float"):
-    return ENGINES[engine](model.network, region, replaying(model, region), arithmetic, Budget.of(60, 1)).status
+    return ENGINES[engine](model.network, obligation(region, model, arithmetic)).status
 
 
 @st.composite
@@ -161,8 +149,7 @@ def test_bounds_contain_sampled_outputs(example):
     y = model.runtime.replay(np.random.default_rng(0).uniform(*box, (100, len(box[0])))).astype(float)
     low, high = output_bounds(model.network, *box)
     assert np.isfinite([low, high]).all() and (low <= y).all() and (y <= high).all()
-    search = splitting.Splitting(model.network, at_most(row, (y @ row).min(), *box), "float")
-    assert any(len(stuck) for stuck in search.waves(Budget(threads=1)))
+    assert len(margin_search(model.network, at_most(row, (y @ row).min(), *box), rounds=1000).failed)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -219,8 +206,8 @@ def test_what_holds_only_over_the_reals_is_not_proved_in_floats(engine, build, d
     g = Graph(None, (1, 1), dtype)
     model, region = g.model(build(g)), at_most([sign], limit, [x], [x])
     assert sign * float(model.runtime.replay(np.array([[x]]))[0, 0]) <= limit
-    assert ENGINES[engine](model.network, region, lambda _: None, "float", Budget.of(60, 1)).status != "proved"
-    assert ENGINES[engine](model.network, region, lambda _: None, "real", Budget.of(60, 1)).status == "proved"
+    assert ENGINES[engine](model.network, obligation(region)).status != "proved"
+    assert ENGINES[engine](model.network, obligation(region, arithmetic="real")).status == "proved"
 
 
 def test_a_clip_is_kept_beyond_the_range_of_a_coarser_type():
@@ -235,4 +222,4 @@ def test_a_possible_overflow_is_never_proved(engine, factor, reach):
     g = Graph(None, (1, 1))
     model = g.model(g.node("Relu", g.node("Mul", g.input, g.constant(factor))))
     region = at_most([1], -1, [-reach], [reach])
-    assert ENGINES[engine](model.network, region, lambda _: None, "float", Budget.of(60, 1)).status == "overflow"
+    assert ENGINES[engine](model.network, obligation(region)).status == "overflow"

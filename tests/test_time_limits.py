@@ -43,7 +43,7 @@ def run(setup, words, program="main"):
 
 
 def test_verdicts_that_were_reached_are_kept_and_reported(toys):
-    setup = stalling("search.decide.decide", "args[1].path.name == 'unsafe.vnnlib'")
+    setup = stalling("search.decide.Verification", "args[1].path.name == 'unsafe.vnnlib'")
     done = run(setup, "verify toy.onnx safe.vnnlib unsafe.vnnlib --json --result r --junit j.xml --report r.html")
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"]) == (3, "unknown")
@@ -117,7 +117,7 @@ def test_the_solver_answers_timed_out(toys):
 
 
 def test_a_stalled_row_has_a_result_and_the_next_a_new_worker(toys, monkeypatch):
-    setup = stalling("search.decide.decide", "args[1].path.name == 'unsafe.vnnlib'")
+    setup = stalling("search.decide.Verification", "args[1].path.name == 'unsafe.vnnlib'")
     monkeypatch.setattr(
         workers, "COMMAND", (sys.executable, "-c", f"{setup}\nimport_module('vere_spec.suites.serve').serve()")
     )

@@ -1,80 +1,235 @@
-"""The two engines taking turns at one region."""
+"""Pausing and going on: tasks, engines at one region, and properties under one time limit."""
+
+import itertools
+import math
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from engines import batched, obligation, run_rounds
 from models import random_layers, save_dense
-from properties import at_most, replaying
+from properties import at_most, write_property
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
-from vere_spec.search import branching
-from vere_spec.search.batched import work
-from vere_spec.search.proof import Settings
-from vere_spec.search.splitting import Prover
+from vere_spec.search import decide, engines, scheduler, verification
+from vere_spec.search.attacks import Attacker
+from vere_spec.search.batched import strategy
+from vere_spec.search.compiled import CompiledSplitting
+from vere_spec.search.proof import Proof, ProvedRegion, Settings
+from vere_spec.search.scheduler import TIME_SLICE, Task, charge, pause, take_turns
+from vere_spec.spec.vnnlib import read_property
 
 INPUTS = 8
+CUBE = [-1] * INPUTS, [1] * INPUTS
+
+
+def working(name, slices, log):
+    def function():
+        try:
+            for _ in range(slices):
+                log.append(name)
+                charge(TIME_SLICE)
+                pause()
+            return name
+        finally:
+            log.append(f"{name} ended")
+
+    return function
+
+
+def test_tasks_share_the_work_by_weight_and_the_losers_are_closed():
+    log = []
+    assert take_turns([Task(working("a", 30, log), weight=3), Task(working("b", 30, log))]) == "a"
+    assert log.count("b") in (10, 11) and log[-2:] == ["a ended", "b ended"]
+
+
+def test_a_result_that_is_not_final_leaves_the_others_running():
+    tasks = [Task(working(name, slices, [])) for name, slices in (("a", 1), ("b", 5), ("c", 9))]
+    assert take_turns(tasks, lambda name: name == "b") == "b"
+
+
+def test_closing_a_task_closes_those_inside_it():
+    log = []
+    outer = Task(lambda: take_turns([Task(working(name, 99, log)) for name in "ab"]))
+    for _ in range(4):
+        outer.step()
+    outer.close()
+    assert log == ["a", "b", "a", "b", "a ended", "b ended"] and outer.result is None
+    assert outer.work == pytest.approx(4 * TIME_SLICE)
+
+
+def test_an_error_in_a_task_reaches_the_caller():
+    log = []
+    with pytest.raises(ZeroDivisionError):
+        take_turns([Task(working("a", 99, log)), Task(lambda: 1 / 0)])
+    assert log[-1] == "a ended"
 
 
 @pytest.fixture
-def task(tmp_path):
-    """A model, and a region whose bad case starts `room` times the outputs' spread below a sample's lowest."""
-    rng = np.random.default_rng(0)
-    save_dense(tmp_path / "model.onnx", random_layers(rng, INPUTS, 16, 16, 1))
-    model = Model.load(tmp_path / "model.onnx")
-    y = model(rng.choice([-1.0, 0.0, 1.0], (20_000, INPUTS)))
-    return model, lambda room: at_most([1], y.min() - room * np.ptp(y), [-1] * INPUTS, [1] * INPUTS)
+def model(tmp_path):
+    return Model.load(save_dense(tmp_path / "model.onnx", random_layers(np.random.default_rng(0), INPUTS, 16, 16, 1)))
 
 
-def in_turns(model, region, seconds=60):
-    referee = replaying(model, region)
-    rival = Prover(model.network, region, referee, "float")
-    return branching.prove(model.network, region, referee, Settings(), Budget.of(seconds, 1), rival), rival
+def threshold(model, room):
+    """`room` times the output's spread below a sample's lowest."""
+    y = model(np.random.default_rng(0).choice([-1.0, 0.0, 1.0], (20_000, INPUTS)))
+    return y.min() - room * np.ptp(y)
 
 
-def test_a_proof_in_turns_is_the_proof_in_one_go(task):
-    model, region = task
-    whole, parts = (Prover(model.network, region(0.05), lambda _: None, "float") for _ in range(2))
-    statuses = []
-    while not parts.finished:
-        statuses.append(parts.advance(Budget(), until=0).status)
-    assert len(statuses) > 2 and statuses == ["timeout"] * (len(statuses) - 1) + ["proved"]
-    assert parts.proof == whole.advance(Budget())
+def below(model, room):
+    return obligation(at_most([1], threshold(model, room), *CUBE), model)
 
 
-@pytest.mark.parametrize(("room", "status"), [(0.05, "proved"), (-0.05, "violated")])
-@pytest.mark.parametrize(("rate", "rival_wins"), [(0, False), (1e9, True)])
-def test_the_first_to_finish_decides(task, room, status, rate, rival_wins, monkeypatch):
-    monkeypatch.setattr(work, "WORK_PER_EFFORT", rate)
-    model, region = task
-    proof, rival = in_turns(model, region(room))
-    assert (proof.status, rival.finished, bool(proof.witness)) == (status, rival_wins, status == "violated")
+def test_a_compiled_proof_in_turns_is_the_proof_in_one_go(model):
+    whole, parts = (CompiledSplitting(model.network, below(model, 0.05)) for _ in range(2))
+    statuses = [run_rounds(parts, 1).status]
+    while statuses[-1] == "timeout":
+        statuses.append(run_rounds(parts, 1).status)
+    assert len(statuses) > 2 and statuses[-1] == whole.run().status == "proved"
+    assert parts.obligation.branches == whole.obligation.branches
 
 
-def test_the_rival_goes_on_where_splitting_neurons_gives_up(task, monkeypatch):
-    monkeypatch.setattr(branching, "_split_neurons", lambda *_: iter(()))
-    monkeypatch.setattr(work, "WORK_PER_EFFORT", 1e-4)
-    model, region = task
-    proof, rival = in_turns(model, region(0.05))
-    assert proof.status == "proved" and rival.finished
+def test_batched_proofs_that_interrupt_each_other_are_the_proofs_in_one_go(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "TIME_SLICE", 1e-4)
+    alone, together = ([below(model, room) for room in (0.05, 0.1)] for _ in range(2))
+    assert all(batched(model.network, task).status == "proved" for task in alone)
+    tasks, settings = [strategy.batched_task(model.network, task) for task in together], torch.get_num_threads()
+    take_turns(tasks, lambda _: False)
+    assert [task.result.status for task in tasks] == ["proved"] * 2
+    assert [task.branches for task in together] == [task.branches for task in alone]
+    assert torch.get_num_threads() == settings and not torch.is_inference_mode_enabled()
 
 
-def test_the_rival_goes_on_where_the_whole_regions_bounds_overflow(task, monkeypatch):
-    sweep = branching.sweep
-    monkeypatch.setattr(branching, "sweep", lambda *call: (s := sweep(*call))._replace(in_range=~s.in_range))
-    monkeypatch.setattr(work, "WORK_PER_EFFORT", 1e-4)
-    model, region = task
-    proof, rival = in_turns(model, region(0.05))
-    assert proof.status == "proved" and rival.finished
+def test_a_violated_region_stays_violated(model):
+    search = CompiledSplitting(model.network, below(model, -0.05))
+    first = search.run()
+    assert first.status == "violated" and search.run() == first
 
 
-def test_an_unfinished_rival_proves_nothing(task):
-    model, region = task
-    proof, rival = in_turns(model, region(0.05), seconds=0)
-    assert proof.status == "timeout" and not rival.finished
+def test_a_search_whose_round_was_interrupted_proves_nothing(model, monkeypatch):
+    search = CompiledSplitting(model.network, below(model, 0.05))
+    monkeypatch.setattr(search._pool, "run", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        search.run()
+    assert not len(search) and search.proof.status == "timeout"
+    with pytest.raises(RuntimeError):
+        search.run()
 
 
-def test_a_violated_region_stays_violated(task):
-    model, region = task
-    prover = Prover(model.network, region(-0.05), replaying(model, region(-0.05)), "float")
-    first = prover.advance(Budget())
-    assert first.status == "violated" and prover.advance(Budget()) is first
+@pytest.fixture
+def compiled_searches(monkeypatch):
+    """Those that `engines.prove` makes. They get no head start."""
+    made = []
+    monkeypatch.setattr(engines, "HEAD_START", 1e-9)
+    monkeypatch.setattr(scheduler, "TIME_SLICE", 1e-9)
+    monkeypatch.setattr(engines.compiled, "CompiledSplitting", lambda *a: made.append(CompiledSplitting(*a)) or made[0])
+    return made
+
+
+@pytest.mark.parametrize(("even_inputs", "compiled_wins"), [(1e-3, False), (1e4, True)])
+def test_the_first_engine_to_finish_decides(model, even_inputs, compiled_wins, compiled_searches, monkeypatch):
+    monkeypatch.setattr(engines, "EVEN_INPUTS", even_inputs)
+    assert engines.prove(model.network, below(model, 0.05)).status == "proved"
+    assert (compiled_searches[0].proof.status == "proved") == compiled_wins
+
+
+@pytest.mark.parametrize("obstacle", ["rounding", "overflow"])
+def test_the_compiled_engine_goes_on_where_the_batched_one_gives_up(model, obstacle, compiled_searches, monkeypatch):
+    monkeypatch.setattr(engines, "EVEN_INPUTS", 1e-3)
+    sweep = strategy.sweep
+    if obstacle == "overflow":
+        monkeypatch.setattr(strategy, "sweep", lambda *call: (s := sweep(*call))._replace(in_range=~s.in_range))
+    else:
+        monkeypatch.setattr(strategy, "_split_neurons", lambda *_: Proof("rounding", is_final=False))
+    assert engines.prove(model.network, below(model, 0.05)).status == "proved" == compiled_searches[0].proof.status
+
+
+def test_no_time_proves_nothing(model):
+    assert engines.prove(model.network, replace(below(model, 0.05), budget=Budget.of(0))).status == "timeout"
+
+
+@pytest.fixture
+def properties(model, tmp_path):
+    def make(**rooms):
+        bad = {name: f"(<= Y_0 {threshold(model, room)})" for name, room in rooms.items()}
+        return [read_property(write_property(tmp_path / f"{name}.vnnlib", *CUBE, 1, bad[name])) for name in bad]
+
+    return make
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only as the compiled engine works, by a second a round."""
+    now, bound_and_branch = [0.0], CompiledSplitting._bound_and_branch
+
+    def a_second_a_round(search):
+        found = bound_and_branch(search)
+        now[0] += 1
+        charge(1)
+        return found
+
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr(verification, "RESTART_DELAY", math.inf)
+    monkeypatch.setattr("vere_spec.search.branch_and_bound.FIRST_ATTACK", math.inf)
+    monkeypatch.setattr(CompiledSplitting, "_bound_and_branch", a_second_a_round)
+    return now
+
+
+def test_time_for_all_proofs_is_enough_in_any_order(model, properties, clock):
+    props = properties(a_hard=0.05, b_easy=0.3, c_hard=0.06, d_easy=0.5)
+    alone = [decide.decide(model, prop, Settings(), Budget()) for prop in props]
+    needed = sum(decision.seconds for decision in alone)
+    assert alone[0].seconds > needed / 4 + 1  # more than its first turn
+    for order in itertools.islice(itertools.permutations(props), 0, None, 7):
+        found = decide.decide_all(model, order, Settings(), Budget.of(needed + 0.5))
+        assert [(found[p].verdict, found[p].branches) for p in props] == [("holds", d.branches) for d in alone]
+
+
+def test_with_too_little_time_the_order_changes_no_verdict(model, properties, clock):
+    props = properties(a_hard=0.05, b_easy=0.5, c_hard=0.051)
+    seconds = 1.5 * decide.decide(model, props[0], Settings(), Budget()).seconds
+    outcomes = set()
+    for order in itertools.permutations(props):
+        clock[0] = 0.0
+        found = decide.decide_all(model, order, Settings(), Budget.of(seconds))
+        outcomes.add(tuple((found[prop].verdict, found[prop].branches) for prop in props))
+    [outcome] = outcomes
+    assert outcome[1][0] == "holds" and "unknown" in (outcome[0][0], outcome[2][0])
+
+
+def test_a_hard_property_does_not_hide_a_violation_that_only_the_prover_finds(model, properties, clock):
+    hard, violated = properties(a_hard=0.05, b_violated=-0.2)
+    found = decide.find_violations(model, [hard, violated], Settings(attack=False), Budget.of(6))
+    assert found[hard].timed_out and found[violated].verdict == "violated"
+
+
+def test_paused_proofs_are_dropped_when_memory_is_short(model, properties, clock, monkeypatch):
+    props, started = properties(a=0.05, b=0.051), []
+    monkeypatch.setattr(engines, "prove", lambda *call, prove=engines.prove: started.append(1) or prove(*call))
+    decide.decide_all(model, props, Settings(), Budget.of(6))
+    assert len(started) == 2
+    monkeypatch.setattr(decide, "MOST_MEMORY", 0)
+    found = decide.decide_all(model, props, Settings(), Budget.of(6))
+    assert len(started) > 4 and all(decision.timed_out for decision in found.values())
+
+
+def test_new_attacks_run_beside_a_proof_that_drags_on(model, properties, monkeypatch):
+    [prop], attack = properties(violated=-0.1), Attacker.attack
+    monkeypatch.setattr(Attacker, "attack", lambda attacker, *efforts: attack(attacker))
+    monkeypatch.setattr(engines, "prove", lambda *_: working("endless", 10**9, log)())
+    log = []
+    with closing(verification.Verification(model, prop, Settings(), Budget.of(60))) as turns:
+        assert turns.advance(math.inf).verdict == "violated"
+    assert len(log) >= verification.RESTART_DELAY / TIME_SLICE
+
+
+def test_a_proof_counts_only_for_its_own_network_region_and_arithmetic(model, properties):
+    violated, other = properties(violated=-0.1, other=0.1)
+    claim = ProvedRegion(model.network, violated.regions[0], "float")
+    for wrong in {"network": replace(model.network)}, {"region": other.regions[0]}, {"arithmetic": "real"}:
+        found = decide.decide(model, violated, Settings(attack=False), Budget.of(60), {replace(claim, **wrong)})
+        assert found.verdict == "violated" and found.branches
+    assert not decide.decide(model, violated, Settings(), Budget.of(60), {claim}).branches

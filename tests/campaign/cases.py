@@ -8,9 +8,11 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from unittest import mock
 
 import numpy as np
+from engines import batched, margin_search
 
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
@@ -20,12 +22,11 @@ from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
-from vere_spec.search import branching, splitting
-from vere_spec.search.attacks import referee
+from vere_spec.search.attacks import Attacker
+from vere_spec.search.compiled import applies
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
-from vere_spec.search.falsifier import Falsifier
-from vere_spec.search.proof import Settings
+from vere_spec.search.proof import Obligation, Settings
 from vere_spec.spec.covering import covering
 from vere_spec.spec.vnnlib import read_property
 
@@ -182,7 +183,7 @@ class Trial:
                 raise
             self.count("formulas: left empty by their type, so with no case")
             return
-        compiled = all(splitting.applies(self.network, region) for region in prop.regions)
+        compiled = all(applies(self.network, region) for region in prop.regions)
         engine = "compiled" if compiled else "batched"
         with mock.patch.object(Replay, "refutes", self.watched(engine)):
             decision = decide(self.model, prop, settings, self.budget(engine))
@@ -246,10 +247,8 @@ class Trial:
     def batched_verdict(self, prop, settings):
         budget, proofs = self.budget("batched"), []
         for version, region in itertools.product(self.model.versions, prop.regions):
-            judge = referee(
-                version, prop, Falsifier(version.network, region, np.random.default_rng(0), budget), settings
-            )
-            proofs.append(branching.prove(version.network, region, judge, settings, budget))
+            find_witness = partial(Attacker(version, prop, settings, budget).from_points, region)
+            proofs.append(batched(version.network, Obligation(region, settings, budget, find_witness)))
             if proofs[-1].witness:
                 return "violated", proofs[-1].witness
         return "holds" if all(proof.status == "proved" for proof in proofs) else "unknown", None
@@ -262,12 +261,12 @@ class Trial:
         return any((point.astype(float).astype(x.dtype) == x).all() and formula.is_true(point, y) for point in meant)
 
     def stays_open(self, prop, arithmetic, bad):
-        """Whether each violating input is in a box that the search has not proved, with no referee to end it early."""
+        """Whether each violating input is in a box that the search has not proved, with no witness to end it early."""
         seen = bad.astype(self.network.input_type).astype(float) if arithmetic == "float" else bad
         covered = np.zeros(len(bad), bool)
         for version, region in itertools.product(self.model.versions, prop.regions):
-            search = splitting.Splitting(version.network, region, arithmetic)
-            for boxes in [*itertools.islice(search.waves(Budget(threads=1)), 2), search.open]:
+            search = margin_search(version.network, region, 2, arithmetic)
+            for boxes in (search.failed, search.open):
                 lower, upper = (search.inputs(end)[:, None] for end in (boxes.lower, boxes.upper))
                 covered |= ((lower <= seen) & (seen <= upper)).all(axis=2).any(axis=0)
         return covered.all()

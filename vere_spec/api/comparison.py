@@ -20,8 +20,9 @@ from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search.attacks import attack
-from vere_spec.search.decide import Decision, check_sizes, decide_all, find_violations
+from vere_spec.search.decide import check_sizes, decide_all, find_violations
 from vere_spec.search.falsifier import affordable
+from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 
 GUESSED = "what it changed is measured on a guess at the inputs; pass --data to measure it on real rows"

@@ -9,7 +9,7 @@ from typing import Literal
 
 from vere_spec.metrics.drift import Drift, Safety
 from vere_spec.repairer.task import Neuron
-from vere_spec.search.decide import Decision, Verdict
+from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 
 OUT_OF_TIME = "time ran out; try a longer --timeout"

@@ -15,7 +15,8 @@ from vere_spec.api.results import OUT_OF_TIME, FalsifyResult, PropertyResult, Ve
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.files.writing import check_output, write_atomically
 from vere_spec.search.collect import collect, confirmed
-from vere_spec.search.decide import Decision, Verdict, decide, decide_all
+from vere_spec.search.decide import decide, decide_all
+from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 
 CONFIRMING_SECONDS = 60.0

@@ -13,20 +13,22 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Task
-from vere_spec.search import splitting
-from vere_spec.search.decide import SPLITTING_SUFFICES, Decision, decide, regions_suffice
+from vere_spec.search import compiled
+from vere_spec.search.compiled import MarginSearch
+from vere_spec.search.decide import decide
+from vere_spec.search.engines import SPLITTING_SUFFICES
 from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
-from vere_spec.search.proof import Settings
-from vere_spec.search.splitting import Splitting
+from vere_spec.search.proof import Obligation, ProvedRegion, Settings
+from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
 WEAK_POINTS = 256
 """How many weak points end a search."""
-PATIENCE, PATIENT_BOXES = 2e9, 100
-"""Input splitting has stalled if it has proved nothing after this much work, and that of so many of its dearest boxes.
+PATIENCE, PATIENT_BOXES = 0.5, 100
+"""Input splitting has stalled after this much work, or that of so many of the hardest boxes if that is more.
 
-Progress buys up to five times as much."""
+The share of the region that it has proved raises this limit, up to five times."""
 FIRST_SECONDS = 5.0
 """The general prover's time for one property. It grows whenever it runs out."""
 
@@ -39,9 +41,9 @@ class Examiner:
 
     def __init__(self, task: Task, settings: Settings) -> None:
         self._task, self._settings = task, replace(settings, last_attacks=())  # a wider margin is cheaper
-        self._left: dict[Region, Splitting] = {}
+        self._left: dict[Region, MarginSearch] = {}
         self._stalls: Counter[Region] = Counter()
-        self._work: Counter[Region] = Counter()
+        self._work: dict[Region, float] = {}
         """Spent on each since it last stalled or was proved."""
         self._setbacks: Counter[Region] = Counter()
         self._seconds = FIRST_SECONDS
@@ -70,8 +72,8 @@ class Examiner:
         self, repaired: Model, properties: Sequence[Property], goal: Goal
     ) -> tuple[dict[Property, Decision], Goal]:
         """The decisions, if all of them are `holds`. Otherwise none, and the goal with what the search has learnt."""
-        whole = repaired.network
-        network = whole.head(len(self._task.network.nodes) - 1)
+        network, nodes = repaired.network, len(self._task.network.nodes)
+        network = network if len(network.nodes) == nodes else network.head(nodes - 1)
         targets = [target for target in goal.targets if self._splits(network, target)]
         resumed = [target for target in targets if target.region in self._left]
         passes = (
@@ -79,53 +81,49 @@ class Examiner:
             [(target, None, target.margin / 2) for target in targets if target not in resumed],
             [(target, None, 0.0) for target in resumed],
         )
+        proved: set[ProvedRegion] = set()
         for searches in passes:
-            if unproved := [target for search in searches if (target := self._search(network, *search))]:
+            if unproved := [target for search in searches if (target := self._search(network, proved, *search))]:
                 return {}, goal.updated(unproved)
 
-        proved = {target.region for target in targets} if len(network.nodes) == len(whole.nodes) else set()
         decisions = {}
         for prop in properties:
-            holds = proved.issuperset(prop.regions) and regions_suffice(repaired, prop, self._settings)
-            decisions[prop] = Decision("holds") if holds else self._decide(repaired, prop)
+            decisions[prop] = self._decide(repaired, prop, proved)
             if decisions[prop].verdict != "holds":
                 return {}, goal.updated(self._after(decisions[prop], target) for target in goal.targets_of(prop))
         return decisions, goal
 
     def _splits(self, network: Network, target: Target) -> bool:
         hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target.region] < 2
-        return hopeful and splitting.applies(network, target.region)
+        return hopeful and compiled.applies(network, target.region)
 
-    def _search(self, network: Network, target: Target, earlier: Splitting | None, weak: float) -> Target | None:
+    def _search(
+        self, network: Network, proved: set[ProvedRegion], target: Target, earlier: MarginSearch | None, margin: float
+    ) -> Target | None:
         """Split what an `earlier` search left open, or else the whole region. None if proved, or the updated target."""
-        budget, search = self._task.budget, Splitting(network, target.region, self._settings.arithmetic)
-        if earlier:
-            search.resume(earlier)
-        failed, limit, allowance = search.open[:0], np.inf, max(PATIENCE, PATIENT_BOXES * search.root_work)
-        earlier_work, stalled = self._work.pop(target.region, 0), False
-        for stuck in search.waves(budget, weak):
-            failed += stuck
-            share = 1 - search.share(search.open + failed)
-            limit = min(limit, 2 * search.work + PATIENCE / 5) if len(failed) else limit
-            budget.report(f"Proving, {self.boxes + search.visited:,} boxes", share)
-            stalled = earlier_work + search.work > allowance * (1 + 4 * share) * 1.5 ** max(
-                0, self._stalls[target.region] - 3
-            )
-            if stalled or len(failed) >= WEAK_POINTS or search.work > limit:
-                break
-        self.boxes += search.visited
-        if not len(failed) and not len(search.open):
+        budget, region = self._task.budget, target.region
+        obligation = Obligation(region, self._settings, budget, branches=self.boxes)
+        search, earlier_work = MarginSearch(network, obligation, margin, earlier), self._work.pop(region, 0.0)
+        allowance = max(PATIENCE, PATIENT_BOXES * search.root_work) * 1.5 ** max(0, self._stalls[region] - 3)
+
+        def has_stalled() -> bool:
+            return search.work > 0 and earlier_work + search.work > allowance * (1 + 4 * search.share)
+
+        proof = search.run(until=lambda: len(search.failed) >= WEAK_POINTS or has_stalled())
+        self.boxes, failed = obligation.branches, search.failed
+        if proof.status == "proved":
+            proved.update(filter(None, [search.proved_region]))
             return None
 
-        if stalled and len(search.open):
+        if has_stalled() and len(search.open):
             some = search.open[self._task.rng.permutation(len(search.open))[:WEAK_POINTS]]
             boxes = np.stack([search.inputs(some.lower), search.inputs(some.upper)], axis=1)
             target = replace(target, stubborn_boxes=boxes)
-            self._stalls[target.region] += 1
+            self._stalls[region] += 1
         else:
-            self._work[target.region] = earlier_work + search.work
-        self._left[target.region], search.open = search, search.open + failed
-        self.state = f"the last proof covered {1 - search.share(search.open):.1%} of a region"
+            self._work[region] = earlier_work + search.work
+        self._left[region] = search
+        self.state = f"the last proof covered {search.share:.1%} of a region"
         if len(failed):
             points = search.inputs(failed.points[np.argsort(failed.margins)[:WEAK_POINTS]])
             falsifier = Falsifier(network, target.region, self._task.rng, budget, -np.inf)
@@ -136,8 +134,8 @@ class Examiner:
                 target = replace(target, margin=2 * target.margin)  # it is within the rounding error
         return target
 
-    def _decide(self, model: Model, prop: Property) -> Decision:
-        decision = decide(model, prop, self._settings, self._task.budget.capped(self._seconds))
+    def _decide(self, model: Model, prop: Property, proved: set[ProvedRegion]) -> Decision:
+        decision = decide(model, prop, self._settings, self._task.budget.capped(self._seconds), proved)
         self.boxes += decision.branches
         if decision.verdict == "holds":
             return decision

@@ -19,9 +19,9 @@ from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.task import Method, Neuron
 from vere_spec.repairer.triggers import Rates
 from vere_spec.search.attacks import attack
-from vere_spec.search.decide import Decision
 from vere_spec.search.falsifier import confirm
 from vere_spec.search.proof import Settings
+from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 
 if TYPE_CHECKING:

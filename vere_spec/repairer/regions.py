@@ -22,9 +22,10 @@ from vere_spec.repairer.loop import Loop, Outcome
 from vere_spec.repairer.task import Method, Options, Task
 from vere_spec.search.attacks import always_violated
 from vere_spec.search.collect import collect
-from vere_spec.search.decide import ALWAYS_VIOLATED, Decision, find_violations
+from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.search.proof import Settings
+from vere_spec.search.verification import ALWAYS_VIOLATED, Decision
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample

@@ -1,46 +1,81 @@
-"""Attacks on a whole property: before a proof, during one, and after one has failed."""
+"""Attacks on a whole property: before a proof, beside it, and after it has failed."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.search.falsifier import Falsifier, Gradient, confirm, operations
-from vere_spec.search.proof import Referee, Settings, Witness
+from vere_spec.search.proof import Proof, Settings, Witness
+from vere_spec.search.scheduler import TIME_SLICE, charge, charged_by_clock, pause
 from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
 
-PAUSE = 20
-"""After a fresh attack during a proof, the next one waits this many times as long as it took."""
+MOST_EFFORT = 32
+"""Of one restart beside a proof."""
 
 
-def referee(model: Model, prop: Property, falsifier: Falsifier, settings: Settings) -> Referee:
-    """Besides judging the prover's points, it restarts the attack, ever harder, while a proof drags on."""
-    region, due, effort = falsifier.region, time.monotonic() + 0.5, 1
-    afresh = replace(falsifier, rng=np.random.default_rng([settings.seed, 0, 1]))
+@dataclass(frozen=True)
+class Attacker:
+    model: Model
+    prop: Property
+    settings: Settings
+    budget: Budget
+    gradient: Gradient | None = None
 
-    def judge(x: np.ndarray) -> Witness | None:
-        witness = confirm(model, prop, region, x, falsifier.margins(x))
-        if witness or not settings.attack:
+    @cached_property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.settings.seed)
+
+    def _falsifier(self, region: Region, rng: np.random.Generator) -> Falsifier:
+        return Falsifier(self.model.function, region, rng, self.budget, gradient=self.gradient)
+
+    def attack(self, *efforts: int) -> Witness | None:
+        """Attack every region with each of these efforts in turn, until one succeeds."""
+        for effort in efforts:
+            if witness := self._attack_regions(effort, np.random.default_rng([self.settings.seed, effort])):
+                return witness
+        return None
+
+    def _attack_regions(self, effort: int, rng: np.random.Generator) -> Witness | None:
+        self.budget.report("Searching for a violation")
+        for region in self.prop.regions:
+            pause()
+            if self.budget.spent or not self.settings.attack:
+                break
+            with charged_by_clock():
+                found = self._falsifier(region, rng).attack(effort / len(self.prop.regions) ** 0.5)
+            if witness := confirm(self.model, self.prop, region, *found):
+                return witness
+        return None
+
+    def restart_until_found(self) -> Proof:
+        """A task to run beside a proof: ever harder attacks from new random points."""
+        silent, effort = replace(self, budget=replace(self.budget, progress=None)), 2
+        while not (witness := silent._attack_regions(effort, self._rng)):
+            effort = min(2 * effort, MOST_EFFORT)
+            charge(TIME_SLICE)  # it must give way even if the attack did nothing
+            pause()
+        return Proof("violated", witness)
+
+    def from_points(self, region: Region, x: np.ndarray) -> Witness | None:
+        """Replay a prover's worst points [points, inputs] in onnxruntime, and then descend from the best of them."""
+        falsifier = self._falsifier(region, self._rng)
+        margins = falsifier.margins(x)
+        witness = confirm(self.model, self.prop, region, x, margins)
+        if witness or not self.settings.attack:
             return witness
-        starts = int(np.clip(2e7 / operations(model.function), 4, 64))
-        witness = confirm(model, prop, region, *falsifier.refine(x[np.argsort(falsifier.margins(x))[:starts]]))
-        return witness or restart()
+        starts = int(np.clip(2e7 / operations(self.model.function), 4, 64))
+        return confirm(self.model, self.prop, region, *falsifier.refine(x[np.argsort(margins)[:starts]]))
 
-    def restart() -> Witness | None:
-        nonlocal due, effort
-        if (started := time.monotonic()) < due or falsifier.budget.spent:
-            return None
-        effort = min(2 * effort, 32)
-        witness = confirm(model, prop, region, *afresh.attack(effort))
-        due = started + PAUSE * (time.monotonic() - started)
-        return witness
 
-    return judge
+def attack(model: Model, prop: Property, settings: Settings, budget: Budget) -> Witness | None:
+    return Attacker(model, prop, settings, budget).attack(1)
 
 
 def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> bool:
@@ -48,25 +83,3 @@ def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> b
     count = int(np.clip(1e9 / operations(model.function), 32, 1000)) // len(prop.regions) + 1
     points = (sample(region, count, rng) for region in prop.regions)
     return all((prop.margin(x, model(x)) <= 0).all() for x in points)
-
-
-def attack(
-    model: Model, prop: Property, settings: Settings, budget: Budget, effort: int = 1, gradient: Gradient | None = None
-) -> Witness | None:
-    rng = np.random.default_rng([settings.seed, effort])
-    budget.report("Searching for a violation")
-    for region in prop.regions:
-        if budget.spent:
-            break
-        falsifier = Falsifier(model.function, region, rng, budget, gradient=gradient)
-        if witness := confirm(model, prop, region, *falsifier.attack(effort / len(prop.regions) ** 0.5)):
-            return witness
-    return None
-
-
-def attack_harder(
-    model: Model, prop: Property, like: Falsifier, settings: Settings, efforts: tuple[int, ...]
-) -> Witness | None:
-    """Attack every region with the budget and the gradient of `like`."""
-    attempts = (attack(model, prop, settings, like.budget, effort, like.gradient) for effort in efforts)
-    return next(filter(None, attempts), None) if settings.attack else None

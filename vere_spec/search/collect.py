@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.search import splitting
+from vere_spec.search import compiled
 from vere_spec.search.falsifier import Falsifier, operations
-from vere_spec.search.proof import Witness
+from vere_spec.search.proof import Obligation, Settings, Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
 
 FEW = 64
 """With fewer sampled violations than this, a region is attacked as well."""
 SEARCHED_REGIONS = 16
+PROVER_WORK, PROVER_POINTS = 0.375, 256
+"""A run of the prover for counterexamples ends after this much work, or with this many points."""
 SWEEPS = 8
 """Random-walk steps that every point takes once there are enough points."""
 
@@ -96,13 +100,10 @@ def _from_prover(falsifier: Falsifier) -> np.ndarray:
     """Violations in the boxes that a short run of the prover cannot clear: it finds islands that sampling misses."""
     network, region = falsifier.function, falsifier.region
     found = [np.zeros((0, len(region.lower)))]
-    if isinstance(network, Network) and splitting.applies(network, region):
-        search = splitting.Splitting(network, region, "real")
-        for stuck in search.waves(falsifier.budget):
-            found.append(search.inputs(stuck.points))
-            search.open += search.halves(stuck)
-            if search.work > 1.5e9 or sum(map(len, found)) > 256:
-                break
+    if isinstance(network, Network) and compiled.applies(network, region):
+        obligation = Obligation(region, Settings("real"), replace(falsifier.budget, progress=None), found.append)
+        search = compiled.CompiledSplitting(network, obligation)
+        search.run(until=lambda: search.work > PROVER_WORK or sum(map(len, found)) > PROVER_POINTS)
     x = np.concatenate(found)
     return x[region.contains(x)]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import time
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.operators import Unsupported
-from vere_spec.search.proof import Proof, Referee
+from vere_spec.search.branch_and_bound import BranchAndBound, Round
+from vere_spec.search.proof import Obligation
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 from vere_spec.spec.sampling import sample
@@ -114,39 +115,52 @@ def _halves(boxes: np.ndarray, slopes: np.ndarray, widths: np.ndarray) -> np.nda
     return np.stack([left, right], axis=1).reshape(-1, *boxes.shape[1:])
 
 
-def prove(bound: Bounder, region: Region, referee: Referee, budget: Budget) -> Proof:
+class LirpaSplitting(BranchAndBound):
     """Over the real numbers. Raises `Unsupported` if auto_LiRPA keeps failing, or gives a bound that is wrong."""
-    atoms, stack = Atoms(region), np.stack([region.lower, region.upper])[None]
-    widths, rng = np.maximum(region.upper - region.lower, 1e-300), np.random.default_rng(0)
-    batch = int(np.clip(2**25 // (bound.size * (min(bound.size, 256) + len(atoms.rows))), 1, 512))
-    branches, rounds, failures, share = 0, 0, 0, 0.0
-    with suppress(TimeoutError):
-        while len(stack) and not budget.spent:
-            stack, boxes = stack[:-batch], stack[-batch:]
-            branches, rounds = branches + len(boxes), rounds + 1
-            try:
-                linear, failures = bound(atoms.rows, boxes[:, 0], boxes[:, 1]), 0
-            except Unsupported:
-                if (failures := failures + 1) == MAX_FAILURES:
-                    raise
-                unknown = np.full((len(boxes), len(atoms.rows)), np.nan)
-                linear = np.zeros((*unknown.shape, len(widths))), unknown
-            lowest, slopes = atoms.weakest(*linear, boxes)
-            corners, closed = _corners(slopes, boxes), lowest > 0
-            for x in (corners, rng.uniform(boxes[:, 0], boxes[:, 1])):
-                if bound.contradicted(atoms.rows, *linear, x):
-                    raise Unsupported("auto_LiRPA gives a bound that onnxruntime contradicts")
-            relative = ((boxes[:, 1] - boxes[:, 0]) / widths)[:, region.free]
-            share += float(relative[closed].prod(axis=1).sum())
-            worst = np.argsort(lowest)[: np.count_nonzero(~closed)]
-            stuck = (relative[worst].max(axis=1, initial=0) < 1e-7).any() or stack.size > MAX_ENTRIES
-            asks = len(worst) and (stuck or rounds.bit_count() == 1 or rounds % 16 == 0)
-            if asks and (witness := referee(corners[worst[:64]])):
-                return Proof("violated", witness, branches, share)
-            if stuck:
-                return Proof("undecided", None, branches, share)
-            stack = np.concatenate([stack, _halves(boxes[worst[::-1]], slopes[worst[::-1]], widths)])
-            budget.report(f"Proving with auto_LiRPA: {branches:,} boxes", min(1.0, share))
-        if not len(stack) and branches:
-            return Proof("proved", None, branches, 1.0)
-    return Proof("timeout", None, branches, share)
+
+    def __init__(self, bounder: Bounder, obligation: Obligation) -> None:
+        super().__init__(obligation)
+        region = obligation.region
+        self._bounder, self._atoms, self._rng = bounder, Atoms(region), np.random.default_rng(0)
+        self._open, self._failures = np.stack([region.lower, region.upper])[None], 0
+        self._widths = np.maximum(region.upper - region.lower, 1e-300)
+        self._batch = int(np.clip(2**25 // (bounder.size * (min(bounder.size, 256) + len(self._atoms.rows))), 1, 512))
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def share(self) -> float:
+        return 1 - float(self._sides(self._open).prod(axis=1).sum())
+
+    def _sides(self, boxes: np.ndarray) -> np.ndarray:
+        """[boxes, free inputs], as shares of the region's."""
+        return ((boxes[:, 1] - boxes[:, 0]) / self._widths)[:, self.obligation.region.free]
+
+    def _linear_bounds(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            linear, self._failures = self._bounder(self._atoms.rows, boxes[:, 0], boxes[:, 1]), 0
+        except Unsupported:
+            self._failures += 1
+            if self._failures == MAX_FAILURES:
+                raise
+            unknown = np.full((len(boxes), len(self._atoms.rows)), np.nan)
+            return np.zeros((*unknown.shape, len(self._widths))), unknown
+        return linear
+
+    def _bound_and_branch(self) -> Round:
+        started, boxes = time.monotonic(), self._open[-self._batch :]
+        linear = self._linear_bounds(boxes)
+        lowest, slopes = self._atoms.weakest(*linear, boxes)
+        corners = _corners(slopes, boxes)
+        for x in (corners, self._rng.uniform(boxes[:, 0], boxes[:, 1])):
+            if self._bounder.contradicted(self._atoms.rows, *linear, x):
+                raise Unsupported("auto_LiRPA gives a bound that onnxruntime contradicts")
+        worst = np.argsort(lowest)[: np.count_nonzero(~(lowest > 0))]
+        halves = _halves(boxes[worst[::-1]], slopes[worst[::-1]], self._widths)
+        self._open = np.concatenate([self._open[: -self._batch], halves])
+        self._charge(time.monotonic() - started)
+        is_stuck = (self._sides(boxes[worst]).max(axis=1, initial=0) < 1e-7).any() or self._open.size > MAX_ENTRIES
+        if is_stuck:
+            self._give_up("undecided", at_once=True)
+        return Round(len(boxes), corners[worst[:64]], bool(is_stuck))

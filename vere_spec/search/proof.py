@@ -1,4 +1,4 @@
-"""What a prover is given and what it returns."""
+"""What an engine is given and what it returns."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ from typing import Literal
 
 import numpy as np
 
+from vere_spec.budget import Budget
+from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.spec.region import Region
 
 Device = Literal["cpu", "cuda"]
+
+MAX_SPLIT_INPUTS = 24
+"""With more free inputs than this, no engine of ours splits inputs."""
 
 
 @dataclass(frozen=True)
@@ -32,17 +38,43 @@ class Witness:
     y: np.ndarray
 
 
-Referee = Callable[[np.ndarray], Witness | None]
-"""Takes suspicious points [points, inputs], attacks from them, and returns a witness if onnxruntime confirms one."""
+@dataclass(eq=False)
+class Obligation:
+    """One region whose bad case has to be refuted, and how far the engines that work on it have got."""
+
+    region: Region
+    settings: Settings
+    budget: Budget
+    find_witness: Callable[[np.ndarray], Witness | None] = lambda x: None
+    """Attacks from suspicious points [points, inputs], and returns a witness if onnxruntime confirms one."""
+    branches: int = 0
+    """How many subproblems were bounded."""
+    share: float = 0.0
+    """The largest share of the region that an engine has proved, from 0 to 1."""
+
+
+Obstacle = Literal["rounding", "overflow", "undecided"]
+"""Why no proof is possible.
+
+`rounding`: somewhere the margin is smaller than the rounding error. `overflow`: a value may overflow. `undecided`: the
+bounds cannot refute a point, and onnxruntime does not confirm a violation there.
+"""
 
 
 @dataclass(frozen=True)
 class Proof:
-    """The outcome for one region. `rounding`: the margin somewhere is smaller than the rounding error."""
+    """An engine's outcome for one obligation. `timeout` means only that it has not finished."""
 
-    status: Literal["proved", "violated", "timeout", "rounding", "overflow", "undecided"]
+    status: Literal["proved", "violated", "timeout"] | Obstacle
     witness: Witness | None = None
-    branches: int = 0
-    """How many subproblems were bounded."""
-    share: float = 0.0
-    """How much of the region is proved, from 0 to 1."""
+    is_final: bool = True
+    """False for an obstacle that another engine, or tighter bounds, may overcome."""
+
+
+@dataclass(frozen=True)
+class ProvedRegion:
+    """A finished proof, which `decide` need not repeat. It counts only for this very network and region."""
+
+    network: Network
+    region: Region
+    arithmetic: Arithmetic

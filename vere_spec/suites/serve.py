@@ -31,7 +31,7 @@ def serve() -> None:
     load_search(Budget())
     import_module("vere_spec.api.verification")
     if PRELOAD in sys.argv:
-        import_module("vere_spec.search.branching")
+        import_module("vere_spec.search.batched.strategy")
     print("ready", file=replies, flush=True)
     while True:
         _answer(Job.from_json(requests.get()), replies)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -34,6 +35,13 @@ class Condensed:
     source: Relaxed
     origins: dict[int, tuple[int, Tensor]]
     """For the input and each activation, the step of `source` and the indices there that it stands for."""
+
+    @property
+    def source_neurons(self) -> Tensor:
+        """For each neuron that was kept, its place among those of `source` laid end to end."""
+        sizes = [self.source.circuit.steps[i].size for i in self.source.relaxations]
+        starts = dict(zip(self.source.relaxations, accumulate(sizes, initial=0), strict=False))
+        return torch.cat([starts[step] + index if i else index[:0] for i, (step, index) in self.origins.items()])
 
     def source_spans(self, spans: Mapping[int, Span]) -> dict[int, Span]:
         """The source's bounds, with `spans` in place for what was kept."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,6 +82,10 @@ class Stack:
         return sum(part.size for part in self._parts)
 
     @property
+    def share(self) -> float:
+        return sum(float(part.share.sum()) for part in self._parts)
+
+    @property
     def clauses(self) -> Tensor:
         return torch.cat([part.clause for part in self._parts]).unique()
 
@@ -91,6 +95,14 @@ class Stack:
 
     def push(self, domains: Domains) -> None:
         self._parts.append(self._packed(domains))
+
+    def drain(self, count: int) -> Iterator[Domains]:
+        while self._parts:
+            yield self.pop(count)
+
+    def replace_with(self, parts: Iterable[Domains]) -> None:
+        """`parts` run from the top of the stack to its bottom."""
+        self._parts = [self._packed(part) for part in parts if part.size][::-1]
 
     def sort(self) -> None:
         """Bring the worst domains to the top, if memory allows. Depth first alone creeps along the bad set's edge."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -25,27 +25,22 @@ from vere_spec.spec.region import Condition, Region
 
 @dataclass(frozen=True, eq=False)
 class Clauses:
-    """Those that are still to be refuted."""
-
     members: Tensor
     """[clauses, most constraints]: indices of the circuit's outputs. A short clause repeats some."""
     best: Tensor
     """[clauses]: the member that is nearest to being refuted."""
-    share: float
-    """How much of the whole problem one clause stands for."""
-
-    def take(self, index: Tensor) -> Clauses:
-        return Clauses(self.members[index], self.best[index], self.share)
+    open: Tensor
+    """The numbers of the clauses that are still to be refuted."""
 
     def screened(self, swept: Sweep, bounder: Bounder) -> Clauses:
         """Without those that one constraint refutes, by its interval or else by `bounder`. The worst come last."""
         relaxed, span, _ = swept
-        wanted = torch.zeros_like(span[0], dtype=torch.bool)
-        wanted[0, 0, self.members[~(span[0].ravel()[self.members] > 0).any(-1)]] = True
+        wanted, members = torch.zeros_like(span[0], dtype=torch.bool), self.members[self.open]
+        wanted[0, 0, members[~(span[0].ravel()[members] > 0).any(-1)]] = True
         bounds = tighten(relaxed, relaxed.circuit.last, span, wanted, bounder)[0].ravel()
         highest, place = finite_or_lowest(bounds)[self.members].max(-1, keepdim=True)
-        order = highest[:, 0].argsort(descending=True, stable=True)
-        return replace(self, best=self.members.gather(1, place)[:, 0]).take(order[highest[order, 0] <= 0])
+        order = self.open[highest[self.open, 0].argsort(descending=True, stable=True)]
+        return Clauses(self.members, self.members.gather(1, place)[:, 0], order[highest[order, 0] <= 0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +48,10 @@ class Goal:
     circuit: Circuit
     box: Span
     clauses: Clauses
+    free: Tensor
+    """[inputs]: flags those that are not fixed."""
+    dtype: torch.dtype
+    """The type that the duals are optimised in."""
 
     @classmethod
     def of(cls, network: Network, region: Region, settings: Settings, bounder: Bounder) -> Goal:
@@ -83,7 +82,9 @@ class Goal:
         members = [np.append(np.resize(clause, longest), atoms + np.arange(limits)) for clause in condition.clauses]
         lower, upper = (assembly.tensor(end)[None, None] for end in rounding.box(region.lower, region.upper))
         table = assembly.tensor(np.array(members)).long()
-        return cls(assembly.circuit(), (lower, upper), Clauses(table, table[:, 0], 1 / len(table)))
+        clauses = Clauses(table, table[:, 0], torch.arange(len(table), device=table.device))
+        dtype = torch.float64 if network.working_type == np.float64 else torch.float32
+        return cls(assembly.circuit(), (lower, upper), clauses, assembly.tensor(region.lower < region.upper) > 0, dtype)
 
 
 def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.ascent import Duals, certify, joined
+from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
-from vere_spec.search.batched.work import Work
 
 
 class _Conditions(NamedTuple):
@@ -23,7 +23,7 @@ class _Conditions(NamedTuple):
     duals: Tensor
 
 
-def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Tensor]:
+def solve_leaf(relaxed: Relaxed, allowed: Tensor, meter: Meter, seconds: float) -> tuple[bool, Tensor]:
     """Whether one domain is proved empty, and the point that is deepest inside it: [1, inputs].
 
     The program minimises the largest of the clause's constraints and the conditions on the neurons. It is always
@@ -31,7 +31,7 @@ def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Ten
     """
     from scipy.optimize import linprog
 
-    rows = _Conditions(*map(torch.cat, zip(*_conditions(relaxed, allowed, work), strict=True)))
+    rows = _Conditions(*map(torch.cat, zip(*_conditions(relaxed, allowed, meter), strict=True)))
     rows = _Conditions(*(part[rows.offsets + rows.matrix.abs().sum(1) > 0] for part in rows))
     scale = torch.maximum(rows.matrix.abs().sum(1), rows.offsets.abs())
     if not len(scale) or not scale.isfinite().all():
@@ -42,9 +42,8 @@ def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Ten
         torch.column_stack([rows.matrix / scale[:, None], -torch.ones_like(scale)]).numpy(force=True),
         (-rows.offsets / scale).numpy(force=True),
         bounds=[*[(-1, 1)] * inputs, (None, None)],
-        options={"time_limit": work.budget.seconds_left, "dual_feasibility_tolerance": 1e-10},
+        options={"time_limit": seconds, "dual_feasibility_tolerance": 1e-10},
     )
-    work.meter(0)
     if not result.success:
         return False, relaxed.centre[0]
     start, multipliers = joined(relaxed, lambda part: part.start), -scale.new_tensor(result.ineqlin.marginals) / scale
@@ -54,7 +53,7 @@ def solve_leaf(relaxed: Relaxed, allowed: Tensor, work: Work) -> tuple[bool, Ten
     return bool(trace.bound > 0), (relaxed.centre + relaxed.radius * scale.new_tensor(result.x[:-1]))[0]
 
 
-def _conditions(relaxed: Relaxed, allowed: Tensor, work: Work) -> Iterator[_Conditions]:
+def _conditions(relaxed: Relaxed, allowed: Tensor, meter: Meter) -> Iterator[_Conditions]:
     circuit, start = relaxed.circuit, 0
     constraints = [
         (circuit.steps[i].inputs[0], [part.split_constraint(1), part.split_constraint(-1)])
@@ -64,7 +63,7 @@ def _conditions(relaxed: Relaxed, allowed: Tensor, work: Work) -> Iterator[_Cond
     for step, sides in constraints:
         for sign, (duals, position) in zip((1, -1), sides, strict=False):
             for index in filter(len, duals.ravel().nonzero()[:, 0].split(circuit.capacity(step))):
-                work.meter(circuit.effort(step, 2 * len(index)))
+                meter(circuit.effort(step, 2 * len(index)))
                 trace = relaxed.backward(relaxed.neurons(step, index, (sign,)))
                 matrix = trace.coefficients[0][0] * relaxed.radius[0]
                 offsets = trace.bound[0] + matrix.abs().sum(1) - sign * position[0, 0, index]

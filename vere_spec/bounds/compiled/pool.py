@@ -1,4 +1,4 @@
-"""The searchers of one problem, and running a wave of boxes on them."""
+"""The searchers of one problem, and running a batch of boxes on them."""
 
 from __future__ import annotations
 
@@ -22,36 +22,36 @@ from vere_spec.spec.region import Region
 BRIEF = 10**8
 """A lone box is searched without a thread if no box can take more work than this."""
 
-_latest: WeakKeyDictionary[Network, tuple[tuple, Crew]] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[Network, tuple[tuple, Pool]] = WeakKeyDictionary()
 
 
-class Crew:
+class Pool:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._searchers: list[Searcher] = []
         self._stop = np.zeros(1, np.int64)
 
-    def run(self, wave: Boxes, quota: int, weak: float, budget: Budget) -> list[Result | None]:
+    def run(self, batch: Boxes, quota: int, weak: float, budget: Budget) -> list[Result | None]:
         """A result for each box that there was time for."""
-        results: list[Result | None] = [None] * len(wave)
-        tickets, stop, threads = itertools.count(), self._stop, min(budget.threads, len(wave))
-        lower, upper = wave.lower, wave.upper
+        results: list[Result | None] = [None] * len(batch)
+        tickets, stop, threads = itertools.count(), self._stop, min(budget.threads, len(batch))
+        lower, upper = batch.lower, batch.upper
         self._searchers += [
             Searcher(load_search(budget), self.problem, stop) for _ in range(len(self._searchers), threads)
         ]
 
         def work(searcher: Searcher) -> None:
-            while not stop[0] and (i := next(tickets)) < len(wave):
-                results[i] = searcher.run(lower[i], upper[i], wave.bounds[i], quota, weak)
+            while not stop[0] and (i := next(tickets)) < len(batch):
+                results[i] = searcher.run(lower[i], upper[i], batch.bounds[i], quota, weak)
 
         stop[0] = 0
-        if len(wave) == 1 and self.problem.root_work < BRIEF:
+        if len(batch) == 1 and self.problem.root_work < BRIEF:
             work(self._searchers[0])
             return results
         # This thread only waits, so that it can stop the others in mid-box at the deadline or on Ctrl-C.
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads) as executor:
             try:
-                jobs = [pool.submit(work, searcher) for searcher in self._searchers[:threads]]
+                jobs = [executor.submit(work, searcher) for searcher in self._searchers[:threads]]
                 while wait(jobs, min(0.2, budget.seconds_left)).not_done and not budget.spent:
                     pass
             finally:
@@ -61,11 +61,11 @@ class Crew:
         return results
 
 
-def crew_for(network: Network, region: Region, rounding: Rounding) -> Crew:
-    """Plain boxes with one condition and the same fixed inputs are one problem, so a network keeps its latest crew."""
+def pool_for(network: Network, region: Region, rounding: Rounding) -> Pool:
+    """Plain boxes with one condition and the same fixed inputs are one problem, so a network keeps its latest pool."""
     free, fixed = free_and_fixed(*rounding.box(region.lower, region.upper))
     is_plain = region.condition.on_inputs is None and not len(region.limits)
     key = threading.get_ident(), rounding, region.condition if is_plain else region, free.tobytes(), fixed.tobytes()
     if (latest := _latest.get(network)) is None or latest[0] != key:
-        _latest[network] = latest = key, Crew(Problem(build_chain(network, region, rounding)))
+        _latest[network] = latest = key, Pool(Problem(build_chain(network, region, rounding)))
     return latest[1]

@@ -1,0 +1,43 @@
+"""Each engine by itself on one region."""
+
+from contextlib import closing
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.search.batched.strategy import batched_task
+from vere_spec.search.compiled import CompiledSplitting, MarginSearch
+from vere_spec.search.proof import Obligation, Proof, Settings, Witness
+
+
+def obligation(region, model=None, arithmetic="float", budget=None):
+    """Given a `model`, suspicious points are replayed in it, but not attacked."""
+
+    def replay(x):
+        x = x.astype(model.runtime.input_type)
+        y = model.runtime.replay(x)
+        bad = np.flatnonzero((region.condition.margin(x, y.astype(float)) <= 0) & region.contains(x))
+        return Witness(x[bad[0]], y[bad[0]]) if len(bad) else None
+
+    return Obligation(region, Settings(arithmetic), budget or Budget.of(60, 1), *[replay] * bool(model))
+
+
+def compiled(network, obligation):
+    return CompiledSplitting(network, obligation).run()
+
+
+def batched(network, obligation):
+    with closing(batched_task(network, obligation)) as task:
+        return task.run(obligation.budget) or Proof("timeout")
+
+
+def run_rounds(search, count):
+    rounds = iter(range(count))
+    return search.run(until=lambda: next(rounds, None) is None)
+
+
+def margin_search(network, region, rounds, arithmetic="float", earlier=None):
+    """After so many rounds. It sets aside the boxes that it is stuck on."""
+    search = MarginSearch(network, obligation(region, arithmetic=arithmetic), earlier=earlier)
+    run_rounds(search, rounds)
+    return search

@@ -1,0 +1,261 @@
+"""Branch and bound with the batched engine, over neurons as in beta-CROWN (Wang et al., NeurIPS 2021), or inputs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vere_spec.bounds.batched.activations import dot
+from vere_spec.bounds.batched.ascent import Ascent, Duals, ascend, certify, coefficients, joined
+from vere_spec.bounds.batched.choice import choose_input, choose_neuron
+from vere_spec.bounds.batched.condense import Condensed
+from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, sweep, tighten
+from vere_spec.bounds.batched.linear import Span
+from vere_spec.search.batched.domains import Domains, Stack, end_to_end
+from vere_spec.search.batched.goal import Clauses, Goal
+from vere_spec.search.batched.leaves import solve_leaf
+from vere_spec.search.batched.meter import Meter
+from vere_spec.search.branch_and_bound import BranchAndBound, Round
+from vere_spec.search.proof import Obligation
+
+STEPS = 12
+"""Of Adam on the duals, in each round."""
+NEARLY_LINEAR = 0.01
+"""A domain gets a linear program once its relaxations explain less than this share of its bound's shortfall."""
+FEW_NEURONS = 4
+"""With no more unstable ReLUs than this, splitting them beats splitting inputs."""
+ATTACKED = 16
+"""How many of a round's minimisers are handed to the attack."""
+
+
+def _next_pace(domains: Domains, found: Ascent) -> Tensor:
+    """Shorten the steps where the bound oscillates by as much as it falls short. From very short ones, start again."""
+    best = found.bound[:, 0]
+    jitter = torch.maximum(best, domains.bound) - found.trace.bound[:, 0]
+    pace = (domains.pace * torch.where(jitter > best.abs() / 2, 0.3, 2.0)).clamp(max=1)
+    return torch.where(pace < 0.01, 1, pace)
+
+
+class NeuronSplitting(BranchAndBound):
+    """A domain inherits its parent's bounds and duals."""
+
+    def __init__(self, goal: Goal, condensed: Condensed, clauses: Clauses, obligation: Obligation) -> None:
+        super().__init__(obligation)
+        self.goal, self.condensed, self.clauses, self.meter = goal, condensed, clauses, Meter(self._charge)
+        self.root, self.columns, self.circuit = condensed.relaxed, condensed.origins[0][1], condensed.relaxed.circuit
+        self.obstacle_is_final = False  # until it is shown to be the network's own, and not the condensed circuit's
+        self._depth, self._rounds = 0.0, 0
+        """After an obstacle, only domains whose bound is `_depth` below zero are searched for a plain violation."""
+        roots, unstable = self._roots(), joined(self.root, lambda part: part.gap).ravel() > 0
+        self._stack = Stack(roots, torch.cat([unstable.new_ones(roots.lower.shape[-1] - len(unstable)), unstable]))
+
+    def __len__(self) -> int:
+        return len(self._stack)
+
+    @property
+    def share(self) -> float:
+        return 0.0 if self.obstacle else 1 - self._stack.share
+
+    @property
+    def open_clauses(self) -> Clauses:
+        """Only meaningful before the search is finished, and with no obstacle."""
+        return replace(self.clauses, open=self._stack.clauses)
+
+    def take_over(self, earlier: NeuronSplitting) -> None:
+        """Go on from the open domains of a search that had looser bounds on the neurons, and has met no obstacle."""
+        source, root = self.condensed.source, self._roots().take(slice(1))
+        lowest, highest = end_to_end(source.spans, list(source.relaxations))
+        theirs, ours = earlier.condensed.source_neurons, self.condensed.source_neurons
+
+        def tightened(domains: Domains) -> Domains:
+            domains = domains.take(torch.isin(domains.clause, self.clauses.open))
+            lower, upper = lowest.repeat(domains.size, 1, 1), highest.repeat(domains.size, 1, 1)
+            lower[..., theirs] = torch.maximum(lower[..., theirs], domains.lower)
+            upper[..., theirs] = torch.minimum(upper[..., theirs], domains.upper)
+            neurons = root.neurons.expand(domains.size, -1, -1)
+            domains = domains._replace(lower=lower[..., ours], upper=upper[..., ours], neurons=neurons)
+            return domains.take(~(lower > upper).any(-1)[:, 0])
+
+        self._stack.replace_with(map(tightened, earlier._stack.drain(earlier._batch())))
+        earlier._give_up("undecided")  # it is empty now, but has proved nothing
+
+    @property
+    def _steps(self) -> list[int]:
+        """Those whose bounds a domain holds."""
+        return list(self.circuit.activations)
+
+    def _batch(self) -> int:
+        return min(256, max(2, self.circuit.capacity(self.circuit.last) // 4))
+
+    def _relax(self, domains: Domains) -> tuple[Domains, Relaxed]:
+        return domains, self.root.within(domains.spans(self.circuit, self._steps))
+
+    def _roots(self) -> Domains:
+        clause, count = self.clauses.open, len(self.clauses.open)
+        start = joined(self.root, lambda part: part.start).to(self.goal.dtype)
+        lower, upper, start = (
+            part.expand(count, -1, -1) for part in (*end_to_end(self.root.spans, self._steps), start)
+        )
+        weights = (self.clauses.members == self.clauses.best[:, None])[clause, None].to(start.dtype)
+        share = lower.new_full((count,), 1 / len(self.clauses.members))
+        return Domains(
+            clause, share, start.new_full((count,), -math.inf), start.new_ones(count), lower, upper, start, weights
+        )
+
+    def _on_constraints(self, domains: Domains, values: Tensor) -> Tensor:
+        """[domains, 1, constraints] from [domains, 1, members]."""
+        zeros = values.new_zeros(domains.size, 1, self.circuit.steps[-1].size)
+        return zeros.scatter_(2, self.clauses.members[domains.clause][:, None], values)
+
+    def _allowed(self, domains: Domains) -> Tensor:
+        return self._on_constraints(domains, torch.ones_like(domains.weights))
+
+    def _bound_and_branch(self) -> Round:
+        self._rounds += 1
+        if math.isqrt(self._rounds) ** 2 == self._rounds:
+            self._stack.sort()
+        domains, exact = self._relax(self._stack.pop(self._batch()))
+        rough, allowed = exact.searching(self.goal.dtype), self._allowed(domains)
+        start = Duals(domains.neurons, self._on_constraints(domains, domains.weights))
+        found = ascend(rough, Objective({}), start, STEPS, self.meter, allowed, domains.pace[:, None, None])
+        bound = found.bound[:, 0]
+        assert found.best.weights is not None and found.last.weights is not None
+
+        closed = (domains.lower > domains.upper).any(-1)[:, 0]
+        if len(likely := (bound > 0).nonzero()[:, 0]):
+            duals = Duals(found.best.neurons[likely], (found.best.weights * allowed)[likely])
+            closed[likely] |= certify(exact.boxes(likely), Objective({}), duals).bound[:, 0] > 0
+        if closed.all():
+            return Round(domains.size, np.zeros((0, len(self.goal.free))), False)
+        points, is_suspicious = self._worst_points(rough, found.trace, allowed[:, 0], ~closed)
+        if self.obstacle:
+            closed |= bound > -self._depth
+        weights = found.last.weights.gather(2, self.clauses.members[domains.clause][:, None])
+        order = bound.argsort(descending=True, stable=True)
+        domains = domains._replace(
+            bound=bound,
+            pace=_next_pace(domains, found),
+            neurons=found.last.neurons.nan_to_num(0),
+            weights=weights.nan_to_num(1),
+        )
+        leaves = self._branch(domains, exact, rough, found.trace, order[~closed[order]])
+        x = np.vstack([self._inputs(part) for part in (points, *leaves)])
+        return Round(domains.size, x, is_suspicious or bool(leaves))
+
+    def _inputs(self, points: Tensor) -> np.ndarray:
+        """Whole inputs of the region, from the inputs of the condensed circuit."""
+        region = self.obligation.region
+        x = np.tile(region.lower, (len(points), 1))
+        x[:, self.columns.numpy(force=True)] = points.numpy(force=True)
+        return np.clip(np.nan_to_num(x), region.lower, region.upper)
+
+    def _branch(self, domains: Domains, exact: Relaxed, rough: Relaxed, trace: Trace, order: Tensor) -> list[Tensor]:
+        """Push the children of the domains `order`, so that the last one's come off the stack first.
+
+        A domain that is nearly linear gets a linear program first. Returns the minimisers of those that did not prove.
+        """
+        unstable = (joined(exact, lambda part: part.gap) > 0).expand(domains.size, 1, -1)
+        slack = sum(dot(rows.abs(), rough.relaxations[i].gap) for i, rows in coefficients(rough, trace).items())
+        nearly_linear = (slack < -NEARLY_LINEAR * domains.bound[:, None])[:, 0] | ~unstable[:, 0].any(-1)
+        done, points = torch.zeros_like(nearly_linear), list[Tensor]()
+        for leaf in order[nearly_linear[order], None].flip(0):
+            done[leaf] = self._solve(domains.take(leaf), not unstable[leaf].any(), points)
+        if len(order := order[~done[order]]):
+            index, cuts = self._choose(exact, rough, trace, unstable)
+            parents, index = domains.take(order), index[order]
+            neuron = index - (domains.lower.shape[-1] - domains.neurons.shape[-1])
+            parents.neurons.scatter_(2, neuron.clamp(min=0)[:, None, None], 0.0)
+            self._stack.push(parents.halves(index, cuts[order, 0, index]))
+        return points
+
+    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
+        """An index into each domain's bounds, and where each entry of them would be cut."""
+        return choose_neuron(rough, trace, unstable), joined(exact, lambda part: part.cut)
+
+    def _worst_points(self, rough: Relaxed, trace: Trace, allowed: Tensor, is_open: Tensor) -> tuple[Tensor, bool]:
+        """The bounds' minimisers with the lowest margins, and whether the first of them may violate."""
+        points, allowed = rough.minimiser(trace)[is_open, 0], allowed[is_open]
+        margins = rough.circuit(points).masked_fill(allowed == 0, -torch.inf).amax(-1)
+        worst = margins.argsort(stable=True)[:ATTACKED]
+        is_close = margins[worst[0]] <= 2 * torch.as_tensor(trace.slack).max() + 1e-6
+        is_obstacle = is_close and self._is_obstacle(points[worst[0]], allowed[worst[0]])
+        return points[worst], bool(is_obstacle or margins[worst[0]] <= 0)
+
+    def _is_obstacle(self, point: Tensor, allowed: Tensor) -> bool:
+        """Gives up if the clause cannot be refuted even at this one point."""
+        point, source = point.double().nan_to_num().clamp(self.root.lower, self.root.upper), self.condensed.source
+        if self._at_point(self.root, (point, point), allowed)[0] > 0:
+            return False
+        lower, upper = (end.index_copy(2, self.columns, point) for end in source.spans[0])
+        lowest, highest = self._at_point(source, (lower, upper), allowed)
+        self.obstacle_is_final |= lowest <= 0
+        self._depth = max(self._depth, highest - 3 * lowest, 1e-6)
+        self._give_up("undecided" if highest < 0 else "rounding")
+        return True
+
+    def _at_point(self, root: Relaxed, box: Span, allowed: Tensor) -> tuple[float, float]:
+        """Bounds on the largest of the allowed constraints."""
+        relaxed, span, _ = sweep(root.circuit, {0: box}, self.meter.crown)
+        wanted = allowed.view(1, 1, -1) > 0
+        lower, upper = tighten(relaxed, root.circuit.last, span, wanted, self.meter.crown)
+        return float(lower[wanted].max()), float(upper[wanted].max())
+
+    def _solve(self, leaf: Domains, is_linear: bool, points: list[Tensor]) -> bool:
+        """Whether a linear program leaves no need to split a neuron. Unless it proves, `points` gets its minimiser."""
+        self.meter(100 * self.circuit.effort(self.circuit.last, 1))
+        spans, allowed = self.root.spans | leaf.spans(self.circuit, self._steps), self._allowed(leaf)
+        relaxed = sweep(self.circuit, spans, None).relaxed
+        proved, point = solve_leaf(relaxed, allowed, self.meter, self.obligation.budget.seconds_left)
+        if proved:
+            return True
+        points.append(point)
+        if self._is_obstacle(point[0], allowed):
+            return True
+        if is_linear:
+            self._unsolved(leaf)
+        return is_linear
+
+    def _unsolved(self, leaf: Domains) -> None:
+        """The rounding error over the whole leaf hides a margin that its worst point does have."""
+        self._depth = max(self._depth, 1e-6)
+        self._give_up("rounding")
+
+
+class InputSplitting(NeuronSplitting):
+    """Splits inputs while many neurons are unstable, and bounds the neurons again for every domain."""
+
+    @property
+    def _steps(self) -> list[int]:
+        return [0, *self.circuit.activations]
+
+    @property
+    def _free(self) -> Tensor:
+        return self.goal.free[self.columns].nonzero()[:, 0]
+
+    def _batch(self) -> int:
+        return min(128, max(2, self.circuit.capacity(self.circuit.last) // max(16, len(self._free))))
+
+    def _relax(self, domains: Domains) -> tuple[Domains, Relaxed]:
+        exact = sweep(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown).relaxed
+        lower, upper = end_to_end(exact.spans, self._steps)
+        start = joined(exact, lambda part: part.start).to(self.goal.dtype)
+        return domains._replace(lower=lower, upper=upper, neurons=start), exact
+
+    def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
+        neuron, cuts = super()._choose(exact, rough, trace, unstable)
+        smooth = not all(activation.is_piecewise_linear for activation in self.circuit.activations.values())
+        many = unstable[:, 0].sum(-1) > (0 if smooth else FEW_NEURONS)
+        index = torch.where(many, choose_input(rough, trace, self._free), exact.centre.shape[-1] + neuron)
+        return index, torch.cat([exact.centre, cuts], -1)
+
+    def _unsolved(self, leaf: Domains) -> None:
+        """A smaller box has a smaller error."""
+        if float(leaf.share) < 1e-15 / len(self.clauses.members):
+            super()._unsolved(leaf)
+            return
+        index = self._free[(leaf.upper - leaf.lower)[:, 0, self._free].argmax(-1)]
+        self._stack.push(leaf.halves(index, (leaf.lower + leaf.upper)[0, 0, index] / 2))

@@ -1,0 +1,143 @@
+"""Branch and bound over the inputs of a dense ReLU chain, with the compiled engine on every core."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from vere_spec.bounds.compiled.boxes import Boxes
+from vere_spec.bounds.compiled.chain import is_chain
+from vere_spec.bounds.compiled.pool import pool_for
+from vere_spec.bounds.compiled.searcher import MAX_QUOTA
+from vere_spec.bounds.compiled.state import OVERFLOW, UNVISITED
+from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Rounding
+from vere_spec.search.branch_and_bound import BranchAndBound, Round
+from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, ProvedRegion
+from vere_spec.spec.region import Region
+
+INSTRUCTIONS_PER_SECOND = 4e9
+"""Turns the kernel's count of vector instructions into the scheduler's work."""
+BATCH = 64
+"""Boxes handed to the threads in one round. It is fixed, so that no result depends on the number of threads."""
+MIN_QUOTA = 16
+"""How many boxes a thread visits below one that it is handed, at first. The quota grows with the search."""
+MAX_STUCK = 4096
+"""How many boxes that rounding or overflow keeps from a proof are split further."""
+STORED_BOUNDS = 2**23
+"""How many bounds on neurons the open boxes store in all. The oldest boxes lose theirs."""
+
+
+def applies(network: Network, region: Region) -> bool:
+    return is_chain(network) and len(region.free) <= MAX_SPLIT_INPUTS
+
+
+class CompiledSplitting(BranchAndBound):
+    """The kernel searches depth first below each box of a batch, and hands back what it leaves open or is stuck on.
+
+    It is stuck on a box that may overflow, or that holds a point whose margin is below `margin` or the rounding error.
+    """
+
+    margin = 0.0
+
+    def __init__(self, network: Network, obligation: Obligation) -> None:
+        super().__init__(obligation)
+        region, rounding = obligation.region, Rounding.of(network, obligation.settings.arithmetic)
+        self._pool = pool_for(network, region, rounding)
+        self._corner, upper = rounding.box(region.lower, region.upper)
+        self._free = self._pool.problem.chain.free
+        self.open = Boxes.one(self._corner[self._free], upper[self._free])
+        self._widths = np.maximum(self.open.upper[0] - self.open.lower[0], 1e-300)
+        self._visited = self._stuck = 0
+
+    def __len__(self) -> int:
+        return len(self.open)
+
+    @property
+    def share(self) -> float:
+        return 1 - self._volume(self.open)
+
+    @np.errstate(invalid="ignore")  # a box may be too wide for the model's type
+    def _volume(self, boxes: Boxes) -> float:
+        """As a share of the region's."""
+        return min(1.0, float(((boxes.upper - boxes.lower) / self._widths).prod(axis=1).sum()))
+
+    def inputs(self, free: np.ndarray) -> np.ndarray:
+        """Whole inputs, from values of the free ones."""
+        x = np.tile(self._corner, (len(free), 1))
+        x[:, self._free] = free
+        return x
+
+    def _take_batch(self) -> Boxes:
+        """The boxes with the lowest margins among the newest, which keeps the number of open boxes small."""
+        recent = self.open[-16 * BATCH :]
+        order = np.argsort(recent.margins, kind="stable")
+        self.open = self.open[: -len(recent)] + recent[order[: BATCH - 1 : -1]]
+        return recent[order[:BATCH]]
+
+    def _bound_and_branch(self) -> Round:
+        batch, quota = self._take_batch(), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2))
+        results = self._pool.run(batch, quota, self.margin, self.obligation.budget)
+        done = [result for result in results if result]
+        returned = Boxes.joined([batch[:0], *(result.returned for result in done)])
+        skipped = batch[np.array([result is None for result in results])]
+        self.open = Boxes.joined([self.open, skipped, returned[returned.reasons == UNVISITED]])
+        self.open.bounds[: -max(BATCH, STORED_BOUNDS // (2 * self._pool.problem.start[-1]))] = None
+        visited = sum(result.visited for result in done)
+        self._visited += visited
+        self._charge(sum(result.work for result in done) / INSTRUCTIONS_PER_SECOND)
+        if len(stuck := returned[returned.reasons != UNVISITED]):
+            self._handle_stuck(stuck)
+            return Round(visited, self.inputs(stuck.points[np.argsort(stuck.margins)[:MAX_QUOTA]]), True)
+        worst = [result.worst[2:] for result in done if np.isfinite(result.worst[0])]
+        return Round(visited, self.inputs(np.array(worst).reshape(-1, len(self._free))), False)
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _handle_stuck(self, boxes: Boxes) -> None:
+        """Halve each across its widest input: halves have smaller rounding errors, and may show a hidden witness."""
+        widths = (boxes.upper - boxes.lower) / self._widths
+        wide = widths.max(axis=1) > 1e-9
+        left, right, at = boxes[wide], boxes[wide], (np.arange(wide.sum()), widths.argmax(axis=1)[wide])
+        left.upper[at] = right.lower[at] = 0.5 * (left.lower[at] + left.upper[at])
+        self.open += left + right
+        self._stuck += len(boxes)
+        if not wide.all() or self._stuck > MAX_STUCK:
+            self._give_up("overflow" if (boxes.reasons == OVERFLOW).any() else "rounding", self._stuck > MAX_STUCK)
+
+
+class MarginSearch(CompiledSplitting):
+    """For a repair: it sets aside the boxes that it is stuck on, to show where a candidate falls short of a margin.
+
+    Given the search of an `earlier` candidate, it looks only at what that one did not prove. That proves nothing.
+    """
+
+    def __init__(
+        self, network: Network, obligation: Obligation, margin: float = 0.0, earlier: MarginSearch | None = None
+    ) -> None:
+        super().__init__(network, obligation)
+        self.margin, self.failed = margin, self.open[:0]
+        self._network, self._is_whole = network, earlier is None
+        if earlier is not None:  # bounds on the layers in front of the first changed one still hold
+            left, shared = earlier.open + earlier.failed, self._pool.problem.shared_neurons(earlier._pool.problem)
+            bounds = (known if known is None else known[:, :shared] for known in left.bounds)
+            self.open = replace(left, bounds=np.fromiter(bounds, object))
+
+    @property
+    def share(self) -> float:
+        return 1 - self._volume(self.open + self.failed)
+
+    @property
+    def root_work(self) -> float:
+        """About the work of a box in which every neuron is unstable."""
+        return self._pool.problem.root_work / INSTRUCTIONS_PER_SECOND
+
+    @property
+    def proved_region(self) -> ProvedRegion | None:
+        if not self._is_whole or self.proof.status != "proved":
+            return None
+        return ProvedRegion(self._network, self.obligation.region, self.obligation.settings.arithmetic)
+
+    def _handle_stuck(self, boxes: Boxes) -> None:
+        self.failed += boxes
+        self._give_up("rounding")

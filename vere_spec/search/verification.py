@@ -1,0 +1,184 @@
+"""The verdict on one property: attack it, prove each region, and compare with onnxruntime. Only this says `holds`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from vere_spec.budget import Budget
+from vere_spec.network.graph import Network
+from vere_spec.network.model import DISAGREEMENT, Model
+from vere_spec.operators import Unsupported
+from vere_spec.search import engines, foreign
+from vere_spec.search.attacks import Attacker, always_violated
+from vere_spec.search.crosscheck import Replay
+from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Settings, Witness
+from vere_spec.search.scheduler import Task, take_turns
+from vere_spec.spec.covering import covering
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
+
+Verdict = Literal["holds", "violated", "unknown"]
+Prover = Callable[[Obligation], Proof]
+
+BRIEF_SECONDS = 2.0
+"""For each stage of the attack on a graph that we cannot bound. No proof follows that could use more time."""
+RESTART_DELAY, RESTART_SHARE = 0.5, 0.04
+"""Once a proof has done this much work, new attacks run beside it with this share of its time."""
+
+ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
+
+_REWRITTEN = (
+    "onnxruntime may drop nodes of this graph or compute its constants differently, and a proof covers each way"
+)
+_REASONS = {
+    "timeout": "time ran out with {share:.1%} of a region proved; try a longer --timeout",
+    "rounding": "somewhere the margin is within rounding error of zero, and no violation was found",
+    "overflow": "a value inside the network may overflow",
+    "undecided": "the prover's bounds cannot decide this property, and no violation was found",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    witness: Witness | None = None
+    reason: str = ""
+    """Why the verdict is unknown and what to try, or a remark on a violation or a proof."""
+    timed_out: bool = False
+    branches: int = 0
+    seconds: float = 0.0
+
+
+class Verification:
+    """It can be advanced in turns, until `budget` is spent. One that is left unfinished has to be closed."""
+
+    def __init__(
+        self, model: Model, prop: Property, settings: Settings, budget: Budget, proved: Collection[ProvedRegion] = ()
+    ) -> None:
+        self._model, self._prop, self._settings, self._budget = model, prop, settings, budget
+        self._proved, self._task = proved, Task(self._decide)
+        self._obligations: list[Obligation] = []
+        self._seconds = 0.0
+        self._before, self._after = "", ""
+        """What stands round a reason for `unknown`, to say what was being proved."""
+        if not isinstance(model.graph, Network):
+            self._before = f"the model has {model.graph}, which vere-spec cannot bound itself; "
+
+    def advance(self, seconds: float) -> Decision:
+        """The decision after about so many more seconds. While it is `timed_out`, another turn goes on from there."""
+        started = time.monotonic()
+        self._task.run(self._budget.capped(seconds))
+        self._seconds += time.monotonic() - started
+        branches = sum(obligation.branches for obligation in self._obligations)
+        return replace(self._task.result or self._unknown("timeout"), branches=branches, seconds=self._seconds)
+
+    def close(self) -> None:
+        self._task.close()
+
+    def _unknown(self, status: str) -> Decision:
+        reason = _REASONS[status].format(share=self._obligations[-1].share if self._obligations else 0)
+        if status in ("rounding", "overflow") and self._settings.arithmetic == "float":
+            reason += "; --arithmetic real proves the network over the real numbers instead"
+        return Decision("unknown", reason=self._before + reason + self._after, timed_out=status == "timeout")
+
+    def _violated(self, witness: Witness) -> Decision:
+        is_always = always_violated(self._model, self._prop, np.random.default_rng(self._settings.seed))
+        return Decision("violated", witness, ALWAYS_VIOLATED * is_always)
+
+    def _decide(self) -> Decision:
+        """Prove the graph as written and as onnxruntime may rewrite it, and then compare with onnxruntime itself."""
+        model, prop, settings = self._model, self._prop, self._settings
+        if not all(self._is_proved(model, region) for region in prop.regions) and (witness := self._attack(prop)):
+            return self._violated(witness)
+        replay = Replay.of(model, prop, settings.seed)
+        covered = covering(prop, replay.y, model.output_limits)
+        if covered is not prop and (witness := self._attack(covered)):
+            return self._violated(witness)
+        if not isinstance(model.graph, Network):
+            return self._decide_foreign(Attacker(model, covered, settings, self._budget))
+        failures = []
+        for version in model.versions:
+            if model.rewritten:
+                which = "as written" if version is model else "as onnxruntime may rewrite it"
+                self._before, self._after = f"for the graph {which}, ", f"; {_REWRITTEN}"
+            attacker = Attacker(version, covered, settings, self._budget)
+            decision = self._prove(attacker, partial(engines.prove, version.network))
+            if decision.witness:
+                return decision
+            if decision.verdict != "holds":
+                failures.append(decision)
+        if failures:
+            return failures[0]
+        if not replay.refutes(model, prop, settings.arithmetic):
+            return Decision("holds")
+        black_box = Model(model.stored, model.runtime, Unsupported(DISAGREEMENT))
+        if witness := replay.witness(prop) or Attacker(black_box, covered, settings, self._budget).attack(1):
+            return self._violated(witness)
+        return Decision("unknown", reason=f"inside the region, the model has {DISAGREEMENT}")
+
+    def _is_proved(self, version: Model, region: Region) -> bool:
+        return bool(self._proved) and ProvedRegion(version.network, region, self._settings.arithmetic) in self._proved
+
+    def _attack(self, prop: Property) -> Witness | None:
+        budget = self._budget if isinstance(self._model.graph, Network) else self._budget.capped(BRIEF_SECONDS)
+        attempts = (Attacker(version, prop, self._settings, budget).attack(1) for version in self._model.versions)
+        return next(filter(None, attempts), None)
+
+    def _prove(self, attacker: Attacker, prover: Prover) -> Decision:
+        """Prove the regions, with attacks beside the proof, and attack harder if it fails."""
+        tasks = [Task(partial(self._prove_regions, attacker, prover))]
+        if self._settings.attack:
+            tasks.append(Task(attacker.restart_until_found, RESTART_SHARE, RESTART_DELAY * RESTART_SHARE))
+        proof = take_turns(tasks)
+        if proof.status == "proved":
+            return Decision("holds")
+        status = "timeout" if self._budget.spent else proof.status  # an LP that is cut short looks like an obstacle
+        witness = proof.witness or attacker.attack(*self._settings.last_attacks)
+        return self._violated(witness) if witness else self._unknown(status)
+
+    def _prove_regions(self, attacker: Attacker, prover: Prover) -> Proof:
+        """After an obstacle the other regions are still searched, since they may hold a violation."""
+        outcome = Proof("proved")
+        for region in attacker.prop.regions:
+            if self._is_proved(attacker.model, region):
+                continue
+            self._obligations.append(
+                Obligation(region, self._settings, self._budget, partial(attacker.from_points, region))
+            )
+            proof = prover(self._obligations[-1])
+            if proof.status in ("violated", "timeout"):
+                return proof
+            outcome = proof if outcome.status == "proved" else outcome
+        return outcome
+
+    def _decide_foreign(self, attacker: Attacker) -> Decision:
+        """For a graph that we cannot bound: gradients from onnx2torch, and real-valued bounds from auto_LiRPA."""
+        settings, budget, beyond = self._settings, self._budget, self._before
+        if budget.spent:
+            return self._unknown("timeout")
+        try:
+            conversion = foreign.convert(self._model, attacker.prop, settings.seed, budget)
+            attacker = replace(attacker, gradient=conversion.gradient)
+            if witness := attacker.attack(2):
+                return self._violated(witness)
+            bounder = foreign.bounder(conversion, budget)
+            self._before += "with auto_LiRPA's bounds, "
+            decision = self._prove(attacker, lambda obligation: foreign.LirpaSplitting(bounder, obligation).run())
+        except TimeoutError:
+            return self._unknown("timeout")
+        except Unsupported as obstacle:
+            if witness := replace(attacker, budget=budget.capped(BRIEF_SECONDS)).attack(*settings.last_attacks):
+                return self._violated(witness)
+            return Decision("unknown", reason=f"no violation was found; {beyond}{obstacle}")
+        if decision.verdict != "holds":
+            return decision
+        reason = f"{beyond}auto_LiRPA's bounds prove the property over the real numbers"
+        if settings.arithmetic == "real":
+            return replace(decision, reason=reason)
+        return Decision("unknown", reason=f"{reason} only; --arithmetic real accepts that proof")
