@@ -14,8 +14,8 @@ from vere_spec.repairer.minimal import Constraints, Infeasible, Norm, Unsolved
 from vere_spec.repairer.problem import Problem
 
 MAX_TANGENTS = 40
+"""A search that has not met the demands after linearising the network this often gives up."""
 MAX_RESTARTS = 12
-AVERAGING_STEPS = 20
 GRADIENT_STEPS = 400
 
 
@@ -42,17 +42,6 @@ def local_minimum(problem: Problem, start: np.ndarray, budget: Budget) -> np.nda
                 break
             best = start
     return best
-
-
-def averaged_optima(problem: Problem, budget: Budget) -> np.ndarray:
-    """A start for `local_minimum`: a running average of the tangents' optima, which crosses kinks in small steps."""
-    change = problem.unchanged
-    with suppress(Infeasible, Unsolved):
-        for _ in range(AVERAGING_STEPS):
-            tangent = problem.tangent(change)
-            movable = tangent.take(np.flatnonzero(tangent.leverage(problem.norm) > 0))
-            change += 3 / AVERAGING_STEPS * (problem.solve(movable, budget) - change)
-    return change
 
 
 def newton(problem: Problem, change: np.ndarray, budget: Budget) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.repairer.minimal import Infeasible, Unsolved
 from vere_spec.repairer.patch import derived
-from vere_spec.repairer.patch.descent import averaged_optima, local_minimum, newton, projected_gradient
+from vere_spec.repairer.patch.descent import local_minimum, newton, projected_gradient
 from vere_spec.repairer.problem import Problem
 
 GAP = 1e-4
@@ -95,8 +95,6 @@ class _Bisection:
                 self._offer(projected_gradient(problem, self.guess / 4, leak, budget))
             if self.best is not None:
                 self._offer(local_minimum(problem, self.best, self._share(budget)))
-            budget = self._share(budget)
-            self._improve(averaged_optima(problem, budget), budget)
         self._improve(problem.unchanged, self._share(budget))
 
     def _share(self, budget: Budget) -> Budget:
