@@ -1,5 +1,6 @@
 """Writing small ONNX models and data files, and reading the results back without vere-spec."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from vere_spec.network.model import Model
+from vere_spec.operators import Activation, Curve
 
 SLIDES = [([[1, -2], [2, -1]], [0, 0]), ([[1, -1], [-1, 1]], [0, 0])]
 
@@ -64,6 +66,29 @@ def save_graph(path, steps, shape, dtype=np.float32):
 def save_dense(path, layers, hidden="Relu", last=None, dtype=np.float32):
     steps = [step for layer in layers for step in (("Gemm", layer, {"transB": 1}), (hidden, [], {}))]
     return save_graph(path, steps[:-1] + [(last, [], {})] * bool(last), [len(layers[0][0][0])], dtype)
+
+
+class Square(Curve):
+    """An activation that the package does not know, and that is not monotone."""
+
+    allowance = 1
+
+    def __call__(self, x):
+        return x * x / 4
+
+    def derivative(self, x):
+        return x / 2
+
+    def touching(self, slope, lower, upper):
+        return (2 * slope,)
+
+
+def with_squares(network):
+    """`network` with a Square in place of each activation."""
+    nodes = [
+        replace(node, operator=Square()) if isinstance(node.operator, Activation) else node for node in network.nodes
+    ]
+    return replace(network, nodes=tuple(nodes))
 
 
 def save_toy(path, scale=1.0, **saving):

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 from commands import command
-from models import SLIDES, differences, random_layers, run, save_dense, save_graph, save_points
+from models import SLIDES, differences, random_layers, run, save_dense, save_graph, save_points, with_squares
 from properties import write_condition
 
 from vere_spec.api.patching import patch
@@ -120,6 +120,15 @@ def test_hidden_layer_bounds_enclose_a_brute_force_search(tmp_path, seed, hidden
         assert y[[0, 1], labels] == pytest.approx(y.max(axis=1), abs=1e-8)
         assert size(found.change, norm) <= brute * (1 + 1e-4)
         assert found.lower >= size(found.change, norm) * (0.999 if "Relu" in hidden else 0.1)
+
+
+def test_an_activation_that_is_not_monotone_gets_valid_bounds(tmp_path):
+    """The outputs are w * w / 4 and 1, so the weight w must fall from -1 to -2."""
+    network = with_squares(Model.load(tmp_path / save_dense("m.onnx", [([[-1]], [0]), ([[1], [0]], [0, 1])])).network)
+    demands = Demands.deciding(np.zeros(1, int), "argmax", np.ones((1, 1)), 2, 0)
+    found = solve_layer(Problem.of(network, 1, demands, "linf"), Budget.of(60))
+    assert found.change == pytest.approx(-1, abs=1e-6)
+    assert 0.5 < found.lower <= 1 + 1e-9
 
 
 def test_a_network_too_large_for_the_milp_is_bounded_by_the_verifier(monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import differences, random_layers, run, save_dense, save_graph
+from models import differences, random_layers, run, save_dense, save_graph, with_squares
 
 import vere_spec
 from vere_spec.budget import Budget
@@ -25,6 +25,8 @@ ACTIVATIONS = ["Relu", "LeakyRelu", "Sigmoid", "Tanh"]
 
 def scaled_network(path, activation, biases=True):
     """3-12-12-3, with a constant gain and shift on both sides of each activation."""
+    if activation == "Square":
+        return with_squares(scaled_network(path, "Relu", biases))
     rng, steps = np.random.default_rng(0), []
     for weight, bias in random_layers(rng, 3, 12, 12, 3):
         gain, shift = ("Mul", [rng.uniform(0.5, 1.5, 12) * rng.choice([-1, 1], 12)], {}), rng.normal(0, 0.2, 12)
@@ -33,7 +35,7 @@ def scaled_network(path, activation, biases=True):
     return Model.load(save_graph(path, steps[:-5], [3])).network
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "Square"])
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize("kind", ["margin", "labels"])
 def test_bounds_lie_under_the_score_and_close_in_on_it(tmp_path, activation, layer, kind):
@@ -65,6 +67,23 @@ def test_bounds_lie_under_the_score_and_close_in_on_it(tmp_path, activation, lay
         assert (bounds.least <= truth(edges[:, :-1] + 0.37 * np.diff(edges)) + 1e-3).all()
         slack.append((at_ends - bounds.ends).mean())
     assert slack[1] <= slack[0] / 10 + 1e-4
+
+
+@pytest.mark.parametrize(
+    "rest", [[("Mul", [[2, -1, 0.5]], {})], [("Relu", [], {}), ("Gemm", [np.eye(3) - 0.4], {})] * 2]
+)
+def test_bounds_hold_behind_a_last_scaling_and_through_falling_lines(tmp_path, rest):
+    rng = np.random.default_rng(4)
+    first, second = (("Gemm", layer, {"transB": 1}) for layer in random_layers(rng, 3, 4, 3))
+    network = with_squares(
+        Model.load(save_graph(tmp_path / "m.onnx", [first, ("Relu", [], {}), second, *rest], [3])).network
+    )
+    hidden, x = hidden_layers(network)[network.layers[0]], rng.normal(size=(6, 3))
+    demands, values = Demands.deciding(rng.integers(3, size=6), "argmax", x, 3, 0), hidden.values(x)
+    least = bound(hidden, values, demands, np.array([2]), np.array([[-2.0, 3.0]])).least[:, 0, 0]
+    for value in np.linspace(-2, 3, 21):
+        values[:, 2] = value
+        assert (least <= demands.scores(network.tail(hidden.next_node - 1)(values)) + 1e-3).all()
 
 
 def test_significance_of_a_network_solved_by_hand(tmp_path):

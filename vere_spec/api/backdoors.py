@@ -10,16 +10,16 @@ from typing import Literal
 import numpy as np
 
 from vere_spec import watchdog
+from vere_spec.api.behaviour import make_behaviour
 from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, as_paths, require_choice, require_range
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.writing import check_output
-from vere_spec.metrics.behaviour import Behaviour, default_limits
 from vere_spec.metrics.domain import Points
 from vere_spec.metrics.drift import Drift, measuring_seconds
-from vere_spec.metrics.reading import Reading, label_margins
+from vere_spec.metrics.reading import label_margins
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
 from vere_spec.repairer.demands import Demands
@@ -36,7 +36,7 @@ from vere_spec.search.proof import Settings
 
 HELD_OUT_SHARE = 0.2
 LEAST_CLEAN, LEAST_TRIGGERED = 70, 35
-"""So many are held out of a small file, up to half of it, since fewer cannot meet the default limits."""
+"""At least this many are held out, up to half of a small file, since fewer cannot meet the default limits."""
 EVIDENT = 0.1
 """The share of the triggered samples that must go to one wrong class for that to be taken as the target."""
 
@@ -136,9 +136,9 @@ def backdoor(
     before = trigger.before
     kept = held_normal[before.correct] if before.correct.any() else held_normal
     domain = Points.split(kept.x, None, 0, seed, f"{Path(test_clean or clean).name} (held out, and right before)")
-    limits = default_limits(domain).with_options(agreement, min_class_agreement, None, None)
+    behaviour = make_behaviour(original, (), domain, "argmax", agreement, min_class_agreement)
     budget = budget.reserving(measuring_seconds(original))
-    loop = Loop(original, Behaviour(domain, Reading(("argmax",)), limits), Settings(seed=seed), budget)
+    loop = Loop(original, behaviour, Settings(seed=seed), budget)
     goal = Goal(points=Demands.deciding(triggered.labels, "argmax", triggered.x, network.outputs, 0), trigger=trigger)
     outcome = Outcome()
     if ((decisions == target) & (triggered.labels != target)).any():

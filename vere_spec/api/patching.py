@@ -99,8 +99,7 @@ def patch(
         kept = keeping(original, Path(keep_points), x, rules, tolerance)
     behaviour = None
     if data is not None:
-        stated: str | None = rules[0] if rules and (decision or prop is None) else None
-        stated = "none" if tolerance is not None and not decision else stated
+        stated = _stated_decision(decision, rules, prop is None, tolerance)
         behaviour = make_behaviour(original, (), _other_rows(original, Path(data), columns, given, seed), stated)
         budget = budget.reserving(measuring_seconds(original))
 
@@ -124,7 +123,7 @@ def patch(
 
 
 def search_clock(timeout: float | None, progress: Progress | None) -> Budget:
-    """Without a limit, searches choose their own. An infinite one must differ from that."""
+    """Without a limit, searches choose their own, so an infinite one is stored as a very long one."""
     require_range("timeout", timeout, 0)
     return Budget.of(None if timeout is None else min(timeout, LARGEST_NUMBER), progress=progress)
 
@@ -135,6 +134,15 @@ def _nodes(model: Model, layer: int | None, split: Sequence[int]) -> list[int]:
     if layers[-1] in nodes[:-1]:
         raise InputError(f"{model.path}: --split cuts behind a hidden layer, but layer {len(layers)} is the last one.")
     return sorted(set(nodes))
+
+
+def _stated_decision(
+    decision: Rule | None, rules: tuple[Rule, ...], labelled: bool, tolerance: float | None
+) -> str | None:
+    """How the outputs are used, as far as the arguments tell."""
+    if tolerance is not None and not decision:
+        return "none"
+    return rules[0] if rules and (decision or labelled) else None
 
 
 def _other_rows(model: Model, path: Path, columns: Columns, given: Data, seed: int) -> Points:

@@ -60,7 +60,7 @@ class Loop:
         return lack_of_evidence(self.original, self.violated, self.behaviour) if self.behaviour else ""
 
     def run(self, goal: Goal, method: Method, network: Network, examiner: Examiner | None = None) -> Outcome:
-        """The first proposal that meets the goal, or none. `network` is the part of the original that is proposed anew.
+        """The first proposal that meets the goal, or none. Proposals are changed copies of `network`.
 
         Without an `examiner`, regions are attacked but not proved. Points are quick to judge, so a method that
         has only points watches the clock itself, and its last proposal counts even if it is late.

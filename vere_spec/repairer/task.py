@@ -1,4 +1,4 @@
-"""What a repair is asked to do, and what the loop and the methods tell each other."""
+"""The contract between the loop and the methods, and what the methods for regions are given."""
 
 from __future__ import annotations
 
@@ -33,8 +33,6 @@ class Options:
 
 @dataclass(frozen=True)
 class Task:
-    """What a method for regions is made from."""
-
     network: Network
     """The original. A last activation that keeps the order is left off where the conditions only compare outputs."""
     goal: Goal
@@ -85,7 +83,7 @@ class Neuron:
 @dataclass(frozen=True)
 class Proposal:
     network: Network
-    neurons: tuple[Neuron, ...] = field(default=())
+    neurons: tuple[Neuron, ...] = ()
     """The hidden neurons that fault localisation chose."""
     doubtful: bool = False
     """Whether the method expects it to miss a limit on behaviour, so that it is measured before any proof."""

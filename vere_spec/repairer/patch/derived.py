@@ -1,4 +1,4 @@
-"""The derived network, whose input is the change and which has one copy of the later layers for each point, as a MILP.
+"""The derived network as a MILP. Its input is the change, and it has one copy of the later layers for each point.
 
 Each value is kept as an affine form in variables that range over [-1, 1], so a form also gives its own bounds.
 """
@@ -19,6 +19,7 @@ from vere_spec.repairer.problem import Problem
 
 MAX_WEIGHTS = 100_000
 MAX_NEURONS = 3_000
+"""Beyond these sizes the verifier's bounds take the MILP's place."""
 
 
 class Answer(NamedTuple):

@@ -125,7 +125,7 @@ class Grid:
         return np.zeros(problem.features.shape[2])
 
     def _default_steps(self) -> list[float]:
-        """From what each layer would cost alone, by its tangent: in L-infinity the layers share that work."""
+        """From each layer's first-order cost alone. In L-infinity the layers share the work, so it costs less."""
         problems = [self._problem(cut, {}) for cut in self.cuts]
         costs = [self.alone, *(problem.first_order_costs().max() for problem in problems)]
         known = np.array([cost for cost in costs if 0 < cost < np.inf] or [1.0])

@@ -24,7 +24,7 @@ def _moved(levels: np.ndarray, neuron: int, distance: int) -> np.ndarray:
 
 
 def greedy(grid: Grid, rng: np.random.Generator) -> None:
-    """Rank all neighbours and follow the good moves while they pay. When stuck, try longer ones."""
+    """Rank all neighbours and follow the good moves while they lower the cost. When stuck, try longer ones."""
     here, length = grid.origin, 1
     while grid.is_open and length <= grid.reach:
         moves = [(neuron, sign * length) for neuron in rng.permutation(len(here)) for sign in (1, -1)]
@@ -33,14 +33,14 @@ def greedy(grid: Grid, rng: np.random.Generator) -> None:
         length = 1 if good else 2 * length
         while good:
             # In L-infinity only the largest move counts, so all neurons advance together. In L1 the best goes first.
-            paid = []
+            taken = []
             for move in good:
                 if _is_cheaper(grid.cost(_moved(here, *move)), grid.cost(here)):
                     here = _moved(here, *move)
-                    paid.append(move)
+                    taken.append(move)
                     if grid.norm == "l1":
                         break
-            good = paid
+            good = taken
 
 
 def _is_cheaper(cost: float, other: float) -> bool:
@@ -66,7 +66,7 @@ class _Node:
 
 
 def mcts(grid: Grid, rng: np.random.Generator) -> None:
-    """Monte Carlo tree search. A node gains a child as its visits grow, since there are too many moves to try all."""
+    """Monte Carlo tree search with progressive widening, since there are too many moves to try them all."""
     root, idle = _Node(grid.origin, grid.alone), 0
     while grid.is_open and idle < PATIENCE:
         path, seen = [root], len(grid.costs)
@@ -80,15 +80,15 @@ def mcts(grid: Grid, rng: np.random.Generator) -> None:
 
 
 def _select(node: _Node, lowest: float) -> _Node:
-    def promise(child: _Node) -> float:
+    def upper_confidence(child: _Node) -> float:
         value = lowest / child.lowest if child.lowest < math.inf else 0
         return value + EXPLORATION * math.sqrt(math.log(node.visits) / child.visits)
 
-    return max(node.children, key=promise)
+    return max(node.children, key=upper_confidence)
 
 
 def _roll_out(grid: Grid, levels: np.ndarray, rng: np.random.Generator, length: int = 8) -> _Node:
-    """Random moves, mostly short ones. The first is always kept, and each other only if it pays."""
+    """Random moves, mostly short ones. The first is always kept, and each other only if it lowers the cost."""
     cost = None
     for _ in range(length):
         distance = rng.choice([-1, 1]) * rng.geometric(0.7)

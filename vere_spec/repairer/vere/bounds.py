@@ -6,6 +6,7 @@ a repair; they ignore rounding and prove nothing.
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -51,18 +52,21 @@ def bound(layer: HiddenLayer, values: np.ndarray, demands: Demands, neurons: np.
     for start in range(0, len(neurons), step):
         some = neurons[start : start + step]
         moves = ends[:, None, start : start + step] - values[:, some, None]
-        lines = _atom_lines(layer.behind, sums, layer.next_layer.weight.T[some], moves, directions)
+        lines = _atom_lines(layer, sums, layer.next_layer.weight.T[some], moves, directions)
         lines = lines + offsets[:, None, :, None, None]
         found.append((score(lines), score(lines.min(axis=1))))
     return Bounds(*(np.concatenate(parts, axis=-2) for parts in zip(*found, strict=True)))
 
 
 def _atom_lines(
-    operators: list[Operator], sums: np.ndarray, columns: np.ndarray, moves: np.ndarray, directions: np.ndarray
+    layer: HiddenLayer, sums: np.ndarray, columns: np.ndarray, moves: np.ndarray, directions: np.ndarray
 ) -> np.ndarray:
     """[atoms, 2, points, neurons, intervals], when `sums` gains `moves` [2, points, neurons, intervals] x `columns`."""
-    if not operators:
-        now, slopes = np.vecdot(directions, sums), directions @ columns.T
+    operators = layer.behind
+    affine = [operator for operator in operators if isinstance(operator, Weighted)]
+    if len(affine) == len(operators):  # the lines are exact, and need no array as wide as a layer
+        now = np.vecdot(directions, layer.outputs(sums))
+        slopes = reduce(_times, [operator.weight for operator in reversed(affine)], directions) @ columns.T
         return now[:, None, :, None, None] + slopes[:, None, :, :, None] * moves
     first = sums[:, None, None] + moves[..., None] * columns[:, None]
     relaxations = _relaxations(operators, first)
@@ -90,10 +94,8 @@ def _relaxations(operators: list[Operator], first: np.ndarray) -> list[Lines]:
             if len(found) == count:
                 break
             if not operator.is_increasing:  # a falling line is lowest at the upper bound
-                lower, upper = (
-                    np.where(lines.lower_slope < 0, upper, lower),
-                    np.where(lines.upper_slope < 0, lower, upper),
-                )
+                under = np.where(lines.lower_slope < 0, upper, lower)
+                lower, upper = under, np.where(lines.upper_slope < 0, lower, upper)
             lower = lines.lower_slope * lower + lines.lower_offset
             upper = lines.upper_slope * upper + lines.upper_offset
         elif isinstance(operator, Weighted):

@@ -30,6 +30,8 @@ TRAINING_POINTS = 384
 """A mini-network trains on up to this many faulty points, as many repaired ones, and four times as many others."""
 WORK = 6e8
 """Multiply-adds for one batch of bounds. Batches shrink where the layers behind the neurons are large."""
+RELAXATION_WORK = 100
+"""Relaxing one neuron takes about as long as this many multiply-adds."""
 FAULTY = 0.75
 """The share of its margin under which a point counts as faulty."""
 GROWTH = 1.5
@@ -54,7 +56,7 @@ class KeptPoints:
 
 
 def closeness(gaps: np.ndarray) -> np.ndarray:
-    """[points], 1 on average: larger where a decision hangs on a smaller gap."""
+    """[points], 1 on average: larger where a decision is won by a smaller gap."""
     inverse = 1 / (np.abs(gaps) + np.quantile(np.abs(gaps), 0.2) + 1e-3 * np.abs(gaps).mean() + 1e-30)
     return inverse / inverse.mean()
 
@@ -73,7 +75,7 @@ class State(NamedTuple):
 
 
 class Engine:
-    """Holds the layer's inputs and values at the kept points, then at each demand's: the layers in front run once.
+    """Its rows are the kept points, then the demands' points. The layers in front run once for each.
 
     Alpha and beta count as part of a neuron's value until the end, so the layers behind never change meanwhile.
     """
@@ -84,7 +86,7 @@ class Engine:
         self._layer, self._kept, self._rule, self._intervals, self._rng = layer, kept, rule, intervals, rng
         self._demands: list[Demands] = []
         self._starts = [len(kept.x)]
-        self._inputs, self._values = layer.inputs(kept.x.astype(layer.network.working_type)), layer.values(kept.x)
+        self._inputs, self._values = layer.inputs(kept.x), layer.values(kept.x)
         self._original_sums = layer.next_layer.forward(self._values)
         self._weights = np.zeros(len(kept.x))  # in the loss; zero if a point was never faulty or suspect
         self._priority = np.ones(self._values.shape[1])  # under 1 for neurons that have lately been of little use
@@ -96,7 +98,7 @@ class Engine:
     def add(self, demands: Sequence[Demands], suspect: bool = False) -> None:
         """Each has one margin. `suspect` points may be right for a wrong reason, so they are moved even if right."""
         layer, x = self._layer, np.concatenate([demand.x for demand in demands])
-        inputs, values = layer.inputs(x.astype(layer.network.working_type)), layer.values(x)
+        inputs, values = layer.inputs(x), layer.values(x)
         self._original_sums = np.vstack([self._original_sums, layer.next_layer.forward(values)])
         if minis := self.state.minis:
             values[:, list(minis)] = layer.response(list(minis.values()), inputs).values.T
@@ -115,10 +117,8 @@ class Engine:
         for _ in range(rounds):
             if not len(self.state.faulty) or budget.spent:
                 break
-            budget.report(
-                f"Repairing neurons: {len(self.state.faulty):,} samples left",
-                max(0, 1 - len(self.state.faulty) / start),
-            )
+            left = len(self.state.faulty)
+            budget.report(f"Repairing neurons: {left:,} samples left", max(0, 1 - left / start))
             with np.errstate(all="ignore"):
                 self._round()
             best = min(best, self.state, key=lambda state: (state.wrong / start + price * state.damage, state.deficit))
@@ -136,11 +136,10 @@ class Engine:
         weights[faulty] = np.maximum(1, GROWTH * weights[faulty])
         minis, at_edge = self._synthesise(neurons, sizes[neurons], faulty, weights)
         values = self._layer.response(minis, self._inputs).values
-
-        def cost(trial: tuple[State, int]) -> tuple[bool, float]:
-            return not trial[0].damage <= 1, trial[0].left_of(old) + DAMAGE_PRICE * trial[0].damage
-
-        new, chosen = min(((self._try(mini, values[i]), i) for i, mini in enumerate(minis)), key=cost)
+        trials = [self._try(mini, own) for mini, own in zip(minis, values, strict=True)]
+        costs = [(not trial.damage <= 1, trial.left_of(old) + DAMAGE_PRICE * trial.damage) for trial in trials]
+        chosen = costs.index(min(costs))
+        new = trials[chosen]
         self._priority **= 0.9
         if at_edge and new.deficit > 0.9 * old.deficit and len(new.faulty) > 0.9 * len(faulty):
             self._stretch = min(2 * self._stretch, STRETCH)
@@ -177,9 +176,8 @@ class Engine:
     def _affordable(self, wanted: int, least: int, intervals: int) -> int:
         """How many points to bound, with this many intervals each."""
         nodes = self._layer.network.nodes[self._layer.next_node + 1 :]
-        work = 1 + sum(
-            node.operator.cost(node.size) + 100 * node.size * isinstance(node.operator, Activation) for node in nodes
-        )
+        neurons = sum(node.size for node in nodes if isinstance(node.operator, Activation))
+        work = 1 + sum(node.operator.cost(node.size) for node in nodes) + RELAXATION_WORK * neurons
         return int(np.clip(WORK / (work * intervals), least, wanted))
 
     def _localise(self, faulty: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -204,9 +202,8 @@ class Engine:
             shares[group[:count]] = weights[group[:count]] * max(1, len(group) / count) / (len(faulty) + len(repaired))
         shares[faulty] *= max(1, LEAST_SHARE * (len(faulty) + len(repaired)) / len(faulty))
         moved = np.flatnonzero(shares)
-        shares[right] = np.append(self._kept.weights, np.ones(len(weights) - self._starts[0]))[right] / max(
-            1, len(right)
-        )
+        staying = np.append(self._kept.weights, np.ones(len(weights) - self._starts[0]))
+        shares[right] = staying[right] / max(1, len(right))
         wanted = [
             self._rule(bound(self._layer, values, own, neurons, edges), edges, values[:, neurons], float(own.margin[0]))
             for values, own in self._by_demand(moved)
@@ -215,10 +212,8 @@ class Engine:
         intervals = Intervals(*np.concatenate([*wanted, (stay, stay)], axis=2))
         self._basis = self._basis or Whitening.of(self._inputs, self._layer.operator.bias_slot is not None, self._rng)
         starts = [self.state.minis.get(neuron) or self._layer.original(neuron) for neuron in neurons.tolist()]
-        at_edge = (np.abs(intervals.lower[:, : len(moved)]) >= edges[:, -1:]).mean() > 0.5
-        return train(self._layer, starts, sizes, self._inputs[rows], intervals, shares[rows], self._basis), bool(
-            at_edge
-        )
+        at_edge = bool((np.abs(intervals.lower[:, : len(moved)]) >= edges[:, -1:]).mean() > 0.5)
+        return train(self._layer, starts, sizes, self._inputs[rows], intervals, shares[rows], self._basis), at_edge
 
     def _restoring_values(self, rows: np.ndarray, neurons: np.ndarray) -> np.ndarray:
         """[neurons, rows]: the value of each that brings the next layer nearest to what it was in the original."""

@@ -16,7 +16,8 @@ from vere_spec.operators import Unsupported
 from vere_spec.repairer.vere.hidden import NEEDED, HiddenLayer
 
 _DENSE = ("Gemm", "MatMul")
-_KEEP_ORDER = ("Softmax", "LogSoftmax", "Sigmoid", "Identity")
+_NORMALISING = ("Softmax", "LogSoftmax", "Identity")
+"""Left off the end before the graph is read. They change no decision."""
 TRIES = 4
 """How many dense layers, from the end, are tried when none is named."""
 
@@ -56,7 +57,7 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer
     graph, element = proto.graph, helper.np_dtype_to_tensor_dtype(kind)
     scores, features, behind = graph.output[0].name, f"{tensor} at the cut", list(graph.node[index:])
     for node in reversed(behind):
-        if node.op_type in _KEEP_ORDER and node.output[0] == scores:
+        if node.op_type in _NORMALISING and node.output[0] == scores:
             scores = node.input[0]
 
     del graph.node[index:]
@@ -68,5 +69,7 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer
     graph.node.extend(behind)
     graph.output[0].name = scores
     network = import_graph(proto, tensor, front.output_shape, kind)
+    if network.last.keeps_order:
+        network, _ = network.split_activation()
     layer = HiddenLayer.at(network, network.layers[0]) if network.layers else None
     return (front, layer) if layer else None

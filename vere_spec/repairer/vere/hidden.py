@@ -75,6 +75,9 @@ class HiddenLayer(Layer):
         """The operators behind the next layer, in that type too."""
         return [node.operator.astype(self.network.working_type) for node in self.network.nodes[self.next_node + 1 :]]
 
+    def inputs(self, x: np.ndarray) -> np.ndarray:
+        return super().inputs(x.astype(self.network.working_type))
+
     def values(self, x: np.ndarray) -> np.ndarray:
         """[points, neurons]"""
         return self.network(x.astype(self.network.working_type), self.next_node - 1)

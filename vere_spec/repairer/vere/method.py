@@ -25,14 +25,14 @@ from vere_spec.spec.sampling import sample
 ROUNDS = 30
 """For one proposal."""
 RESTARTS = 3
-"""An unlucky first choice of neuron can use up the damage allowed. Then the first proposal starts afresh."""
+"""A poor first choice of neuron can use up the damage allowed. The first proposal then starts again, this often."""
 PATIENCE = 3
 """How many proposals in a row may leave known points violating."""
 DOMAIN_SAMPLES = 10_000
 DOMAIN_WEIGHT = 10.0
 """What a change on the domain costs, beside one inside a region."""
 ALLOWANCE = 0.7
-"""The share of the damage limits that is used on the repair's own samples. The rest is for fresh ones."""
+"""The share of each limit that may be used on the repair's own samples, since the gate measures on others."""
 
 
 class Vere:
