@@ -4,12 +4,12 @@ import torch
 from batched_networks import BUILDERS
 from models import Graph
 
-from vere_spec.bounds.batched.ascent import Duals, certify, joined
+from vere_spec.bounds.batched.alpha_beta import Duals, certify, joined
 from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.condense import condense
-from vere_spec.bounds.batched.crown import Objective, crown, sweep
+from vere_spec.bounds.batched.crown import Objective, crown, propagate
 from vere_spec.bounds.batched.outputs import forward, lower_bounds, output_bounds
-from vere_spec.bounds.batched.refine import Refiner
+from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.network.rounding import Rounding
 
 every_network = pytest.mark.parametrize("name", BUILDERS)
@@ -22,14 +22,14 @@ def box_and_points(network, radius, rng):
     return centre - radius, centre + radius, centre + radius * shares
 
 
-def swept(network, lower, upper, bounder=crown):
+def relaxed_over(network, lower, upper, bounder=crown):
     assembly = Assembly(network, Rounding.of(network, "float"), "cpu")
     box = tuple(assembly.tensor(end)[None, None] for end in assembly.rounding.box(lower, upper))
-    return sweep(assembly.circuit(), {0: box}, bounder).relaxed
+    return propagate(assembly.circuit(), {0: box}, bounder).relaxed
 
 
-def refiner(splits):
-    return Refiner(splits, torch.float32, lambda effort: None)
+def tightener(splits):
+    return Tightener(splits, torch.float32, lambda effort: None)
 
 
 def both_signs(size):
@@ -65,7 +65,7 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
     lower, upper, x = box_and_points(model.network, 0.4, np.random.default_rng(1))
     rows = both_signs(3)
     lowest = (torch.tensor(model.runtime.replay(x.astype(np.float32))).double() @ rows.T).amin(0)
-    whole = swept(model.network, lower, upper, refiner(3))
+    whole = relaxed_over(model.network, lower, upper, tightener(3))
     small = condense(whole, torch.tensor(lower < upper), 0, lambda effort: None).relaxed
     assert small.lower.shape[-1] == (lower < upper).sum()
     generator = torch.Generator().manual_seed(0)
@@ -76,7 +76,7 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
             assert (certify(relaxed, objective, duals).bound <= lowest).all()
         if not relaxed.relaxations:
             continue
-        plain, best = crown(relaxed, objective), refiner(10)(relaxed, objective)
+        plain, best = crown(relaxed, objective), tightener(10)(relaxed, objective)
         assert (best <= lowest).all() and (best >= plain - 1e-5).all()
 
 
@@ -141,7 +141,9 @@ def test_condensing_drops_what_no_free_input_reaches(tmp_path):
     g.dense(g("Flatten", g("Tanh", g("Conv", "x", g.random(2, 1, 3, 3), g.random(2)))), 200, 1)
     network, free = g.load(tmp_path).network, np.arange(144) == 5 * 12 + 5
     lower = np.random.default_rng(0).uniform(-1, 1, 144)
-    small = condense(swept(network, lower, lower + free), torch.tensor(free), 1, lambda effort: None).relaxed.circuit
+    small = condense(
+        relaxed_over(network, lower, lower + free), torch.tensor(free), 1, lambda effort: None
+    ).relaxed.circuit
     assert [step.size for step in small.steps] == [1, 18, 18, 1]
     assert small(torch.tensor(lower[free] + 0.5)).item() == pytest.approx(
         network(lower[None] + free / 2).item(), abs=1e-5

@@ -104,7 +104,7 @@ def test_nothing_depends_on_what_a_thread_searched_before(tmp_path, monkeypatch)
     for leftover in (0.35, 1e3, -1e3):
 
         def dirty(self, *arguments, leftover=leftover):
-            for name in ("activated", "value", "outer", "coefficient", "influence", "fold_weight", "stack_score"):
+            for name in ("activated", "value", "outer", "coefficient", "influence", "fold_weight", "stack_margin"):
                 getattr(self._state, name)[:] = leftover
             return run(self, *arguments)
 

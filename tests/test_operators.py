@@ -15,7 +15,7 @@ from campaign.graphs import STEPS, TYPES, Graph, Refused, opsets, random_model, 
 
 from vere_spec.bounds.batched.activations import relax
 from vere_spec.bounds.batched.circuit import Assembly
-from vere_spec.bounds.batched.crown import sweep
+from vere_spec.bounds.batched.crown import propagate
 from vere_spec.bounds.batched.outputs import lower_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import RULES, Curve, Softmax, Unsupported
@@ -85,7 +85,7 @@ def bounds(network, lower, upper, arithmetic):
     """[2, 2, outputs]: the lower and upper bounds by intervals, and those by CROWN."""
     assembly = Assembly(network, Rounding.of(network, arithmetic), "cpu")
     box = tuple(assembly.tensor(end)[None, None] for end in assembly.rounding.box(lower, upper))
-    _, span, in_range = sweep(assembly.circuit(), {0: box}, None)
+    _, span, in_range = propagate(assembly.circuit(), {0: box}, None)
     if not in_range.all():
         assert network.precision == np.float16
         return np.array([[[-np.inf], [np.inf]]])

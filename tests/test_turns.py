@@ -139,9 +139,9 @@ def test_the_first_engine_to_finish_decides(model, even_inputs, compiled_wins, c
 @pytest.mark.parametrize("obstacle", ["rounding", "overflow"])
 def test_the_compiled_engine_goes_on_where_the_batched_one_gives_up(model, obstacle, compiled_searches, monkeypatch):
     monkeypatch.setattr(engines, "EVEN_INPUTS", 1e-3)
-    sweep = strategy.sweep
+    propagate = strategy.propagate
     if obstacle == "overflow":
-        monkeypatch.setattr(strategy, "sweep", lambda *call: (s := sweep(*call))._replace(in_range=~s.in_range))
+        monkeypatch.setattr(strategy, "propagate", lambda *call: (s := propagate(*call))._replace(in_range=~s.in_range))
     else:
         monkeypatch.setattr(strategy, "_split_neurons", lambda *_: Proof("rounding", is_final=False))
     assert engines.prove(model.network, below(model, 0.05)).status == "proved" == compiled_searches[0].proof.status

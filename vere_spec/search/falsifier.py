@@ -1,4 +1,4 @@
-"""Looking for violations: sampling, gradient descent and local search on the margin."""
+"""Attacks: sampling, PGD (Madry et al., ICLR 2018) with momentum, and random local search, all on the margin."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A smaller circuit that behaves the same over one box: fixed inputs and linear neurons are folded into matrices."""
+"""A smaller circuit that behaves the same over one box: fixed inputs and stable neurons are folded into matrices."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
-from vere_spec.bounds.batched.crown import Relaxed, sweep
+from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
 
 MOST_ENTRIES = 2**24
@@ -55,7 +55,7 @@ class Condensed:
 def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Condensed:
     """The circuit over its box, with the inputs that are `free`. It stays as it is unless that is `gain` times cheaper.
 
-    Only neurons that bend need stay. Keeping the active ones too is cheaper where it spares the later layers a
+    Only unstable neurons need stay. Keeping the active ones too is cheaper where it spares the later layers a
     matrix for each earlier one.
     """
     unstable = {i: _unstable(relaxed, i) for i in relaxed.relaxations}
@@ -99,7 +99,7 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     everything = torch.arange(circuit.steps[-1].size, device=relaxed.lower.device)
     steps.append(_run(folded, circuit.last, everything, kept, places, meter))
     spans = {places[i]: (a[..., kept[i]], b[..., kept[i]]) for i, (a, b) in relaxed.spans.items() if i in places}
-    small = sweep(Circuit(tuple(steps), circuit.rounding), spans, None).relaxed
+    small = propagate(Circuit(tuple(steps), circuit.rounding), spans, None).relaxed
     return Condensed(small, relaxed, {new: (old, kept[old].nonzero()[:, 0]) for old, new in places.items()})
 
 

@@ -1,4 +1,4 @@
-"""CROWN: linear lower bounds, taken backwards through a circuit whose activations are relaxed.
+"""CROWN (Zhang et al., NeurIPS 2018): linear lower bounds, taken backwards through a circuit with relaxed activations.
 
 Coefficient rows are [boxes, rows, size] and per-neuron tensors [boxes, 1, size]; one box stands for all.
 """
@@ -138,16 +138,16 @@ def crown(relaxed: Relaxed, objective: Objective) -> Tensor:
     return relaxed.backward(objective).bound
 
 
-class Sweep(NamedTuple):
+class Propagated(NamedTuple):
     relaxed: Relaxed
     outputs: Span
     """Interval bounds on the last step."""
     in_range: Tensor
-    """[boxes]: nothing can overflow. No bound of another box means anything."""
+    """[boxes]: nothing can overflow. The bounds of the other boxes mean nothing."""
 
 
-def sweep(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) -> Sweep:
-    """Bound every neuron in turn: by intervals, and then by `bounder` where the activation may bend.
+def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) -> Propagated:
+    """Bound every neuron in turn: by interval bound propagation (IBP), and then by `bounder` if it is unstable.
 
     `known` has the boxes under 0, and may have earlier bounds on activations' inputs.
     """
@@ -177,7 +177,7 @@ def sweep(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) 
                 magnitude = _magnitude(span, rounding.floor)
         spans.append(span)
         magnitudes.append(magnitude)
-    return Sweep(relaxed, spans[-1], in_range)
+    return Propagated(relaxed, spans[-1], in_range)
 
 
 def _magnitude(span: Span, floor: float) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Assembly, Overrides
-from vere_spec.bounds.batched.crown import Bounder, Objective, crown, sweep, tighten
+from vere_spec.bounds.batched.crown import Bounder, Objective, crown, propagate, tighten
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic, Rounding
 
@@ -35,7 +35,7 @@ def lower_bounds(
     """
     assembly = Assembly(network, Rounding.of(network, arithmetic), lower.device, overrides)
     circuit, box = assembly.circuit(), _box(assembly, lower.numpy(force=True), upper.numpy(force=True))
-    relaxed, _, in_range = sweep(circuit, {0: box}, crown)
+    relaxed, _, in_range = propagate(circuit, {0: box}, crown)
     objective = Objective({circuit.last: assembly.tensor(rows).reshape(-1, *rows.shape[-2:])})
     return torch.where(in_range[:, None], crown(relaxed, objective), -torch.inf)
 
@@ -46,7 +46,7 @@ def output_bounds(
     """Bounds on each output over one box: the better of CROWN's and the interval's. Infinite if it may overflow."""
     assembly = Assembly(network, Rounding.of(network, arithmetic), "cpu")
     circuit = assembly.circuit()
-    relaxed, span, in_range = sweep(circuit, {0: _box(assembly, lower[None], upper[None])}, bounder)
+    relaxed, span, in_range = propagate(circuit, {0: _box(assembly, lower[None], upper[None])}, bounder)
     if not in_range.all():
         return np.full(network.outputs, -np.inf), np.full(network.outputs, np.inf)
     low, high = tighten(relaxed, circuit.last, span, torch.ones_like(span[0], dtype=torch.bool), bounder)

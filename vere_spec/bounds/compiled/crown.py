@@ -1,4 +1,4 @@
-"""CROWN on a relaxed network, for LANES rows at a time: back to the inputs, and forward from their minimisers.
+"""CROWN (Zhang et al., NeurIPS 2018) for LANES rows at a time: back to the inputs, and forward from their minimisers.
 
 Bounds are on the values that the model computes in floating point: each neuron's rounding error is charged wherever a
 row passes through it.
@@ -27,7 +27,7 @@ NEURON_WORK = 12
 """What passing a neuron costs beside its products."""
 
 Side = tuple[Floats, int, int]
-"""One side of a product: lanes for each neuron, and the first and last layer whose living neurons count."""
+"""One side of a product: lanes for each neuron, and the first and last layer whose alive neurons count."""
 
 
 @kernel
@@ -88,7 +88,7 @@ def pick_rows(s: State, layer: int, neurons: Integers, count: int, both_signs: b
 
 @kernel
 def substitute(s: State, net: Net, top: int, slopes: Floats) -> tuple[Lanes, Lanes, Lanes]:
-    """Carry the rows in `s.coefficient`, on the living neurons of layer `top`, back to the inputs.
+    """Carry the rows in `s.coefficient`, on the alive neurons of layer `top`, back to the inputs.
 
     Returns their constants less the rounding error, that error, and the best plain interval bound met on the way.
     """
@@ -112,7 +112,7 @@ def substitute(s: State, net: Net, top: int, slopes: Floats) -> tuple[Lanes, Lan
 
 
 @kernel
-def walk(s: State, net: Net, top: int, slopes: Floats, relaxed: bool) -> None:
+def forward(s: State, net: Net, top: int, slopes: Floats, relaxed: bool) -> None:
     """Run the points in layer 0 of `s.activated` up to layer `top`, through the network or the rows' relaxation."""
     for layer in range(1, top + 1):
         multiply(s, net, (s.value, layer, layer), (s.activated, 0 if net.folded else layer - 1, layer - 1))
@@ -129,16 +129,16 @@ def walk(s: State, net: Net, top: int, slopes: Floats, relaxed: bool) -> None:
 
 
 @kernel
-def blame_inputs(s: State, top: int, direct_share: float) -> None:
-    """Spread the slack that unstable neurons below `top` cost the rows over the inputs that widen those neurons.
+def score_inputs(s: State, top: int, direct_share: float) -> None:
+    """Branching scores: share what each unstable neuron below `top` costs the rows among the inputs that widen it.
 
     Each input also gets `direct_share` of the width that it adds to the rows itself.
     """
     for i in range(s.inputs):
-        store(s.lane_blame, i, absolute(load(s.coefficient, i)) * splat(direct_share * (s.high[i] - s.low[i])))
+        store(s.lane_score, i, absolute(load(s.coefficient, i)) * splat(direct_share * (s.high[i] - s.low[i])))
     for k in range(s.unstable_start[top]):
         n = s.unstable[k]
         slack = most(load(s.outer, n) * splat(-s.intercept[n]), splat(0.0))
         for i in range(s.inputs):
-            store(s.lane_blame, i, multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_blame, i)))
+            store(s.lane_score, i, multiply_add(slack, splat(s.influence[n * s.inputs + i]), load(s.lane_score, i)))
     s.counts[2] += s.unstable_start[top] * s.inputs

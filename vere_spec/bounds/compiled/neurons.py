@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vere_spec.bounds.compiled.crown import blame_inputs, pick_rows, substitute, walk
+from vere_spec.bounds.compiled.crown import forward, pick_rows, score_inputs, substitute
 from vere_spec.bounds.compiled.lanes import (
     absolute,
     if_less,
@@ -66,7 +66,7 @@ def follow_minimisers(s: State, net: Net, top: int) -> None:
     """Set each row's lower slopes to the ones that are exact where its last bound was attained."""
     for i in range(s.inputs):
         store(s.activated, i, if_less(load(s.outer, i), splat(0.0), splat(s.high[i]), splat(s.low[i])))
-    walk(s, net, top - 1, s.plain_slope, True)
+    forward(s, net, top - 1, s.plain_slope, True)
     for layer in range(top):
         for k in range(s.alive_start[layer], s.alive_start[layer + 1]):
             n = s.alive[k]
@@ -84,14 +84,14 @@ def tighten(s: State, net: Net, layer: int, neurons: Integers, count: int, bound
     if still_unstable and layer > 1 and s.unstable_start[layer] < MANY_UNSTABLE:
         follow_minimisers(s, net, layer)
         best = most(substitute(s, net, layer, s.tuned_slope)[2], best)
-    blame_inputs(s, layer, 0.5)
+    score_inputs(s, layer, 0.5)
     for k in range(count):
         n, total = neurons[k], 1e-300
         bounds[n] = max(bounds[n], lane(best, 2 * k))
         bounds[s.neurons + n] = min(bounds[s.neurons + n], -lane(best, 2 * k + 1))
         influence = skip(s.influence, n * s.inputs)
         for i in range(s.inputs):
-            influence[i] = s.lane_blame[LANES * i + 2 * k] + s.lane_blame[LANES * i + 2 * k + 1]
+            influence[i] = s.lane_score[LANES * i + 2 * k] + s.lane_score[LANES * i + 2 * k + 1]
             total += influence[i]
         for i in range(s.inputs):
             influence[i] /= total

@@ -1,15 +1,15 @@
 """Refuting clauses on one relaxed box.
 
 A clause needs all its atoms to be at most zero, so any mixture of them with a positive lower bound refutes it. Each
-lane starts from one atom, and tunes its mixture and the lower slopes together by subgradient steps. A bound that falls
-short still cuts off the part of the box where it is positive.
+lane starts from one atom, and optimises its mixture and the lower slopes together by subgradient steps, as alpha-CROWN
+does. A bound that falls short still cuts off the part of the box where it is positive.
 """
 
 from __future__ import annotations
 
 import math
 
-from vere_spec.bounds.compiled.crown import blame_inputs, if_finite, substitute, walk
+from vere_spec.bounds.compiled.crown import forward, if_finite, score_inputs, substitute
 from vere_spec.bounds.compiled.lanes import (
     Lanes,
     if_less,
@@ -92,8 +92,8 @@ def cut(s: State, k: int, constant: float, box: Floats) -> float:
 
 
 @kernel
-def walk_to_atoms(s: State, net: Net, relaxed: bool) -> None:
-    walk(s, net, s.layers, s.tuned_slope, relaxed)
+def forward_to_atoms(s: State, net: Net, relaxed: bool) -> None:
+    forward(s, net, s.layers, s.tuned_slope, relaxed)
     for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
         value = load(s.value, s.alive[k])
         for i in range(s.inputs):
@@ -111,7 +111,7 @@ def slope_gradient(s: State, n: int, leak: float) -> Lanes:
 
 @kernel
 def tune(s: State, bound: Lanes) -> None:
-    """One Polyak step towards a bound of zero, once `walk_to_atoms` has run the relaxation from the minimisers."""
+    """One Polyak step towards a bound of zero, once `forward_to_atoms` has run the relaxation from the minimisers."""
     zero = splat(0.0)
     top, mixed = splat(-math.inf), zero
     for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
@@ -140,7 +140,7 @@ def tune(s: State, bound: Lanes) -> None:
 @kernel
 def try_minimisers(s: State, net: Net, count: int, error: Lanes, is_open: Integers) -> None:
     """Run the network on the open lanes' minimisers, and keep in `s.point` the one with the lowest margin."""
-    walk_to_atoms(s, net, False)
+    forward_to_atoms(s, net, False)
     margin = splat(-math.inf)
     for k in range(s.alive_start[s.layers], s.alive_start[s.layers + 1]):
         value = load(s.value, s.alive[k])
@@ -159,7 +159,7 @@ def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
     start_rows(s, count)
     for step in range(STEPS):
         constant, error, interval = bound_rows(s, net)
-        blame_inputs(s, s.layers, 1e-3)
+        score_inputs(s, s.layers, 1e-3)
         store(s.scratch, 0, splat(0.0))
         for k in range(count):
             clause = s.lane_clause[k]
@@ -169,28 +169,28 @@ def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
                 if s.scratch[k] > s.clause_bound[clause]:
                     s.clause_bound[clause] = s.scratch[k]
                     for i in range(s.inputs):
-                        s.clause_blame[clause * s.inputs + i] = s.lane_blame[LANES * i + k]
+                        s.clause_score[clause * s.inputs + i] = s.lane_score[LANES * i + k]
         still_open = 0
         for k in range(count):
             still_open += is_open[s.lane_clause[k]]
         if not still_open:
             return
         if step < STEPS - 1:
-            walk_to_atoms(s, net, True)
+            forward_to_atoms(s, net, True)
             tune(s, load(s.scratch, 0))
     try_minimisers(s, net, count, error, is_open)
 
 
 @kernel
 def refute(s: State, net: Net, is_open: Integers) -> None:
-    """Close the clauses that the relaxation refutes, and find each other one's box, bound and blame."""
+    """Close the clauses that the relaxation refutes, and find each other one's box, bound and branching scores."""
     s.point[0], count = math.inf, 0
     for clause in range(s.clauses):
         s.clause_bound[clause] = -math.inf
         for i in range(s.inputs):
             s.clause_box[2 * s.inputs * clause + i] = s.low[i]
             s.clause_box[2 * s.inputs * clause + s.inputs + i] = s.high[i]
-            s.clause_blame[s.inputs * clause + i] = 0.0
+            s.clause_score[s.inputs * clause + i] = 0.0
         for at in range(s.clause_start[clause], s.clause_start[clause + 1]):
             if is_open[clause] and not s.stop[0]:
                 s.lane_clause[count], s.lane_atom[count] = clause, s.clause_atoms[at]

@@ -23,9 +23,9 @@ from vere_spec.bounds.compiled.state import (
 
 
 @kernel
-def hand_back(s: State, bounds: Floats, reason: int, score: float) -> None:
+def hand_back(s: State, bounds: Floats, reason: int, margin: float) -> None:
     row = skip(s.returned, s.counts[1] * (2 + 3 * s.inputs))
-    row[0], row[1] = reason, score
+    row[0], row[1] = reason, margin
     for i in range(s.inputs):
         row[2 + i], row[2 + s.inputs + i], row[2 + 2 * s.inputs + i] = s.point[2 + i], bounds[i], bounds[s.neurons + i]
     for n in range(2 * s.neurons):
@@ -50,22 +50,22 @@ def shrink(s: State, bounds: Floats, is_open: Integers) -> float:
 
 @kernel
 def choose_input(s: State, bounds: Floats, is_open: Integers) -> int:
-    """The input that is most to blame, in the box as shrunk; -1 if none can be halved."""
+    """The input with the highest branching score, in the box as shrunk; -1 if none can be halved."""
     best, chosen = -1.0, -1
     for i in range(s.inputs):
         lower, upper = bounds[i], bounds[s.neurons + i]
         if lower < 0.5 * (lower + upper) < upper:
-            blame = 1e-200 * (upper - lower)
+            score = 1e-200 * (upper - lower)
             for clause in range(s.clauses):
                 if is_open[clause]:
-                    blame += s.clause_blame[clause * s.inputs + i] * (upper - lower) / (s.high[i] - s.low[i])
-            if blame > best or chosen < 0:
-                best, chosen = blame, i
+                    score += s.clause_score[clause * s.inputs + i] * (upper - lower) / (s.high[i] - s.low[i])
+            if score > best or chosen < 0:
+                best, chosen = score, i
     return chosen
 
 
 @kernel
-def split(s: State, depth: int, chosen: int, score: float) -> None:
+def split(s: State, depth: int, chosen: int, margin: float) -> None:
     """Replace the box at `depth` by its halves. The half with the lowest margin goes on top."""
     below, above = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_bounds, 2 * s.neurons * (depth + 1))
     for n in range(2 * s.neurons):
@@ -77,7 +77,7 @@ def split(s: State, depth: int, chosen: int, score: float) -> None:
         below[chosen] = above[s.neurons + chosen] = middle
     else:
         above[chosen] = below[s.neurons + chosen] = middle
-    s.stack_score[depth] = s.stack_score[depth + 1] = score
+    s.stack_margin[depth] = s.stack_margin[depth + 1] = margin
     s.stack_slot[depth + 1] = s.stack_slot[depth]
 
 
@@ -134,7 +134,7 @@ def search(s: State, quota: int, work: int, weak: float) -> None:
     for i in range(s.inputs):
         s.point[2 + i] = s.stack_bounds[i]
     s.counts[0], s.counts[1], s.counts[2], s.worst[0] = 0, 0, 0, math.inf
-    depth, s.stack_slot[0], s.stack_score[0] = 0, CHAIN, 0.0
+    depth, s.stack_slot[0], s.stack_margin[0] = 0, CHAIN, 0.0
     fold_if_it_pays(s, 0, 2.0)
     work += 4 * s.counts[2]
     while 0 <= depth < MAX_DEPTH - 1 and not s.stop[0]:
@@ -144,4 +144,4 @@ def search(s: State, quota: int, work: int, weak: float) -> None:
         if growth and (s.counts[0] >= quota or s.counts[2] >= work):
             break
     for left in range(depth + 1):
-        hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_score[left])
+        hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_margin[left])

@@ -57,7 +57,7 @@ def _sizes(problem: Problem) -> dict[str, int]:
     inputs, neurons, clauses = problem.sizes[0], int(problem.start[-1]), len(problem.chain.clauses)
     return {
         **dict.fromkeys(("rows", "columns", "biases", "errors", "members"), MAX_DEPTH * neurons),
-        **dict.fromkeys(("fold_end", "stack_score", "stack_slot"), MAX_DEPTH),
+        **dict.fromkeys(("fold_end", "stack_margin", "stack_slot"), MAX_DEPTH),
         **dict.fromkeys(("centre", "radius", "low", "high", "chord", "intercept"), neurons),
         **dict.fromkeys(("alive", "unstable", "listed"), neurons),
         **dict.fromkeys(("alive_start", "unstable_start"), len(problem.start)),
@@ -69,10 +69,10 @@ def _sizes(problem: Problem) -> dict[str, int]:
         "stack_bounds": MAX_DEPTH * 2 * neurons,
         "stack_open": MAX_DEPTH * clauses,
         "influence": neurons * inputs,
-        "lane_blame": inputs * LANES,
+        "lane_score": inputs * LANES,
         "clause_box": clauses * 2 * inputs,
         "clause_bound": clauses,
-        "clause_blame": clauses * inputs,
+        "clause_score": clauses * inputs,
         "returned": (MAX_QUOTA + MAX_DEPTH) * (2 + 3 * inputs),
         "returned_bounds": (MAX_QUOTA + MAX_DEPTH) * 2 * neurons,
         "counts": 3,

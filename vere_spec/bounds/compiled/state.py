@@ -69,7 +69,7 @@ class State(NamedTuple):
     # The depth-first stack.
     stack_bounds: Floats  # [MAX_DEPTH, 2, neurons] lower and upper bounds before activation; layer 0's are the box
     stack_open: Integers  # [MAX_DEPTH, clauses] 1 for a clause that is not yet refuted
-    stack_score: Floats  # [MAX_DEPTH] the lowest margin seen in the parent
+    stack_margin: Floats  # [MAX_DEPTH] the lowest margin seen in the parent
     stack_slot: Integers  # [MAX_DEPTH] the net to bound it on
 
     # The relaxation of the current box.
@@ -95,16 +95,16 @@ class State(NamedTuple):
     listed: Integers  # [neurons] 1 for an atom that is in `alive`
     lane_clause: Integers  # [LANES]
     lane_atom: Integers  # [LANES]
-    lane_blame: Floats  # [inputs] of lanes
+    lane_score: Floats  # [inputs] of lanes
     clause_box: Floats  # [clauses, 2, inputs] what is left of the box for each clause
     clause_bound: Floats  # [clauses] the best bound found
-    clause_blame: Floats  # [clauses, inputs] how much splitting each input should help
+    clause_score: Floats  # [clauses, inputs] how much splitting each input should help
     scratch: Floats  # [LANES]
 
     # Results.
     point: Floats  # [2 + inputs] the lowest margin seen in the current box, its rounding error, and where it is
     worst: Floats  # [2 + inputs] the same over all boxes
-    returned: Floats  # [boxes, 2 + 3 * inputs] the reason, a score, a point, and the box's lower and upper corner
+    returned: Floats  # [boxes, 2 + 3 * inputs] the reason, a margin, a point, and the box's lower and upper corner
     returned_bounds: Floats  # [boxes, 2, neurons] as in `stack_bounds`
     counts: Integers  # [3] boxes visited, boxes returned, and work: about how many vector instructions
 

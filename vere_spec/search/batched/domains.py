@@ -11,8 +11,8 @@ from torch import Tensor
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.linear import Span
 
-ROOMY = 2**29
-"""Bytes that a stack may hold without thrift."""
+STACK_BYTES = 2**29
+"""How many bytes a stack may hold before its batches shrink."""
 
 
 class Domains(NamedTuple):
@@ -25,7 +25,7 @@ class Domains(NamedTuple):
     bound: Tensor
     """[domains]: the parent's estimate of how far the clause is from holding."""
     pace: Tensor
-    """[domains]: the length of the ascent's steps, as a share of the usual one."""
+    """[domains]: the length of Adam's steps, as a share of the usual one."""
     lower: Tensor
     """[domains, 1, size]: bounds on the input of every activation, laid end to end after the box if that is split."""
     upper: Tensor
@@ -105,14 +105,14 @@ class Stack:
         self._parts = [self._packed(part) for part in parts if part.size][::-1]
 
     def sort(self) -> None:
-        """Bring the worst domains to the top, if memory allows. Depth first alone creeps along the bad set's edge."""
-        if len(self) * self._each < ROOMY / 4:
+        """Bring the worst domains to the top, if memory allows. Plain depth-first search finds violations late."""
+        if len(self) * self._each < STACK_BYTES / 4:
             domains = Domains.joined(self._parts)
             self._parts = [domains.take(domains.bound.argsort(descending=True, stable=True))]
 
     def pop(self, count: int) -> Domains:
         """At most `count` domains: fewer once the stack is large, since it grows by as many as are taken."""
-        count = max(1, count >> (2 * len(self) * self._each // ROOMY))
+        count = max(1, count >> (2 * len(self) * self._each // STACK_BYTES))
         taken: list[Domains] = []
         while self._parts and count:
             top = self._parts.pop()

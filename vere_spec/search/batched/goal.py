@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Assembly, Circuit, Step
-from vere_spec.bounds.batched.crown import Bounder, Sweep, finite_or_lowest, tighten
+from vere_spec.bounds.batched.crown import Bounder, Propagated, finite_or_lowest, tighten
 from vere_spec.bounds.batched.linear import Matrix, Span
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
@@ -32,13 +32,13 @@ class Clauses:
     open: Tensor
     """The numbers of the clauses that are still to be refuted."""
 
-    def screened(self, swept: Sweep, bounder: Bounder) -> Clauses:
+    def screened(self, bounds: Propagated, bounder: Bounder) -> Clauses:
         """Without those that one constraint refutes, by its interval or else by `bounder`. The worst come last."""
-        relaxed, span, _ = swept
+        relaxed, span, _ = bounds
         wanted, members = torch.zeros_like(span[0], dtype=torch.bool), self.members[self.open]
         wanted[0, 0, members[~(span[0].ravel()[members] > 0).any(-1)]] = True
-        bounds = tighten(relaxed, relaxed.circuit.last, span, wanted, bounder)[0].ravel()
-        highest, place = finite_or_lowest(bounds)[self.members].max(-1, keepdim=True)
+        lower = tighten(relaxed, relaxed.circuit.last, span, wanted, bounder)[0].ravel()
+        highest, place = finite_or_lowest(lower)[self.members].max(-1, keepdim=True)
         order = self.open[highest[self.open, 0].argsort(descending=True, stable=True)]
         return Clauses(self.members, self.members.gather(1, place)[:, 0], order[highest[order, 0] <= 0])
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.ascent import Duals, certify, joined
+from vere_spec.bounds.batched.alpha_beta import Duals, certify, joined
 from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
 

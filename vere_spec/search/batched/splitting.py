@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import dot
-from vere_spec.bounds.batched.ascent import Ascent, Duals, ascend, certify, coefficients, joined
-from vere_spec.bounds.batched.choice import choose_input, choose_neuron
+from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, joined, optimise
+from vere_spec.bounds.batched.branching import choose_input, choose_neuron
 from vere_spec.bounds.batched.condense import Condensed
-from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, sweep, tighten
+from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, propagate, tighten
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.search.batched.domains import Domains, Stack, end_to_end
 from vere_spec.search.batched.goal import Clauses, Goal
@@ -32,7 +32,7 @@ ATTACKED = 16
 """How many of a round's minimisers are handed to the attack."""
 
 
-def _next_pace(domains: Domains, found: Ascent) -> Tensor:
+def _next_pace(domains: Domains, found: Optimised) -> Tensor:
     """Shorten the steps where the bound oscillates by as much as it falls short. From very short ones, start again."""
     best = found.bound[:, 0]
     jitter = torch.maximum(best, domains.bound) - found.trace.bound[:, 0]
@@ -121,7 +121,7 @@ class NeuronSplitting(BranchAndBound):
         domains, exact = self._relax(self._stack.pop(self._batch()))
         rough, allowed = exact.searching(self.goal.dtype), self._allowed(domains)
         start = Duals(domains.neurons, self._on_constraints(domains, domains.weights))
-        found = ascend(rough, Objective({}), start, STEPS, self.meter, allowed, domains.pace[:, None, None])
+        found = optimise(rough, Objective({}), start, STEPS, self.meter, allowed, domains.pace[:, None, None])
         bound = found.bound[:, 0]
         assert found.best.weights is not None and found.last.weights is not None
 
@@ -199,7 +199,7 @@ class NeuronSplitting(BranchAndBound):
 
     def _at_point(self, root: Relaxed, box: Span, allowed: Tensor) -> tuple[float, float]:
         """Bounds on the largest of the allowed constraints."""
-        relaxed, span, _ = sweep(root.circuit, {0: box}, self.meter.crown)
+        relaxed, span, _ = propagate(root.circuit, {0: box}, self.meter.crown)
         wanted = allowed.view(1, 1, -1) > 0
         lower, upper = tighten(relaxed, root.circuit.last, span, wanted, self.meter.crown)
         return float(lower[wanted].max()), float(upper[wanted].max())
@@ -208,7 +208,7 @@ class NeuronSplitting(BranchAndBound):
         """Whether a linear program leaves no need to split a neuron. Unless it proves, `points` gets its minimiser."""
         self.meter(100 * self.circuit.effort(self.circuit.last, 1))
         spans, allowed = self.root.spans | leaf.spans(self.circuit, self._steps), self._allowed(leaf)
-        relaxed = sweep(self.circuit, spans, None).relaxed
+        relaxed = propagate(self.circuit, spans, None).relaxed
         proved, point = solve_leaf(relaxed, allowed, self.meter, self.obligation.budget.seconds_left)
         if proved:
             return True
@@ -240,7 +240,7 @@ class InputSplitting(NeuronSplitting):
         return min(128, max(2, self.circuit.capacity(self.circuit.last) // max(16, len(self._free))))
 
     def _relax(self, domains: Domains) -> tuple[Domains, Relaxed]:
-        exact = sweep(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown).relaxed
+        exact = propagate(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown).relaxed
         lower, upper = end_to_end(exact.spans, self._steps)
         start = joined(exact, lambda part: part.start).to(self.goal.dtype)
         return domains._replace(lower=lower, upper=upper, neurons=start), exact

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from vere_spec.bounds.batched.condense import condense
-from vere_spec.bounds.batched.crown import Relaxed, sweep
-from vere_spec.bounds.batched.refine import Refiner
+from vere_spec.bounds.batched.crown import Relaxed, propagate
+from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
 from vere_spec.search.batched.meter import Meter
@@ -55,18 +55,18 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
     clauses = goal.clauses
     obligation.branches += 1
     for bounder in (None, meter.crown):
-        swept = sweep(goal.circuit, {0: goal.box}, bounder)
-        if swept.in_range.all():
-            clauses = clauses.screened(swept, meter.crown)
+        bounds = propagate(goal.circuit, {0: goal.box}, bounder)
+        if bounds.in_range.all():
+            clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
                 return Proof("proved")
-    if not swept.in_range.all():
+    if not bounds.in_range.all():
         return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
-    neurons = partial(_split_neurons, goal, swept.relaxed, clauses, obligation, meter)
+    neurons = partial(_split_neurons, goal, bounds.relaxed, clauses, obligation, meter)
     free = len(obligation.region.free)
     if not splits_inputs or not 0 < free <= MAX_SPLIT_INPUTS:
         return neurons()
-    inputs = partial(_split_inputs, goal, swept.relaxed, clauses, obligation)
+    inputs = partial(_split_inputs, goal, bounds.relaxed, clauses, obligation)
     tasks = Task(inputs, weight=MAX_SPLIT_INPUTS / free), Task(neurons, work=HEAD_START)
     return take_turns(tasks, lambda proof: proof.is_final)
 
@@ -91,14 +91,14 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
             break
         obligation.budget.report("Tightening the neurons' bounds", obligation.share)
         before, small = meter.work, search.condensed
-        refined = sweep(small.relaxed.circuit, small.relaxed.spans, Refiner(splits, goal.dtype, meter)).relaxed
-        swept = sweep(root.circuit, small.source_spans(refined.spans), None)
+        refined = propagate(small.relaxed.circuit, small.relaxed.spans, Tightener(splits, goal.dtype, meter)).relaxed
+        bounds = propagate(root.circuit, small.source_spans(refined.spans), None)
         # A search that has met an obstacle drops subproblems without refuting them.
-        clauses = (clauses if search.obstacle else search.open_clauses).screened(swept, meter.crown)
+        clauses = (clauses if search.obstacle else search.open_clauses).screened(bounds, meter.crown)
         if not len(clauses.open):
             return Proof("proved")
         work, earlier = max(2 * work, meter.work - before), search
-        search = NeuronSplitting(goal, condense(swept.relaxed, goal.free, GAIN, meter), clauses, obligation)
+        search = NeuronSplitting(goal, condense(bounds.relaxed, goal.free, GAIN, meter), clauses, obligation)
         if not earlier.obstacle:
             search.take_over(earlier)
     return search.run()

@@ -1,4 +1,4 @@
-"""Tighter bounds on hidden neurons: slopes tuned for each, and then a small best-first branch and bound for each.
+"""Tighter intermediate bounds: alpha-CROWN for each hidden neuron, then a few beta-CROWN splits for each.
 
 In a deep network every gain here is multiplied by the layers that follow.
 """
@@ -10,19 +10,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.ascent import Duals, ascend, by_step, certify, joined
-from vere_spec.bounds.batched.choice import choose_neuron
+from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined, optimise
+from vere_spec.bounds.batched.branching import choose_neuron
 from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
 
 ROOT_STEPS, BRANCH_STEPS = 8, 3
+"""Of Adam. A child starts from its parent's duals, and so needs fewer."""
 CLOSE_ENOUGH = 0.02
 """A bound is left alone once a real value is this near to it, as a share of the neuron's range."""
 MOST_ENTRIES = 2**26
+"""How many duals the trees that grow together may hold."""
 
 
 @dataclass(frozen=True)
-class Refiner:
+class Tightener:
     """A `Bounder` for one box, which splits up to `splits` times for each bound."""
 
     splits: int
@@ -45,15 +47,15 @@ def _rows(objective: Objective, rows: Tensor) -> Objective:
 class _Trees:
     """One search tree for each row, as tables of its leaves: [rows, leaves, ...]. Each row counts as a box."""
 
-    def __init__(self, refiner: Refiner, root: Relaxed, objective: Objective, count: int) -> None:
-        self.refiner, self.root, self.objective = refiner, root, objective
+    def __init__(self, tightener: Tightener, root: Relaxed, objective: Objective, count: int) -> None:
+        self.tightener, self.root, self.objective = tightener, root, objective
         self.lower, self.upper = joined(root, lambda part: part.lower), joined(root, lambda part: part.upper)
         self.cuts = joined(root, lambda part: part.cut)
-        shape, neurons = (count, refiner.splits + 1), self.cuts.shape[-1]
+        shape, neurons = (count, tightener.splits + 1), self.cuts.shape[-1]
         self.bounds = self.cuts.new_full(shape, torch.inf)
         self.sides = self.cuts.new_empty((*shape, neurons), dtype=torch.int8)
         """1 where a neuron's input is held above its cut, and -1 where below."""
-        self.duals = self.cuts.new_empty((*shape, neurons), dtype=refiner.dtype)
+        self.duals = self.cuts.new_empty((*shape, neurons), dtype=tightener.dtype)
         self.choices = self.cuts.new_zeros(shape, dtype=torch.int64)
         """The neuron to split next; -1 if none is left."""
         self.seen = self.cuts.new_full((count,), torch.inf)
@@ -64,7 +66,7 @@ class _Trees:
         self.sides[:, 0], self.duals[:, 0] = 0, joined(self.root, lambda part: part.start)[0]
         self.bounds[:, 0] = -torch.inf
         self._bound(self.root, every, torch.zeros_like(every), ROOT_STEPS)
-        for fresh in range(1, self.refiner.splits + 1):
+        for fresh in range(1, self.tightener.splits + 1):
             worst, leaves = self.bounds.min(1)
             opposite, choices = worst.roll(len(worst) // 2), self.choices[every, leaves]
             rough = self.seen - worst > CLOSE_ENOUGH * -(worst + opposite)
@@ -86,13 +88,13 @@ class _Trees:
         self._bound(self.root.within({i: (lower[i], upper[i]) for i in lower}), rows, leaves, BRANCH_STEPS)
 
     def _bound(self, exact: Relaxed, rows: Tensor, leaves: Tensor, steps: int) -> None:
-        dtype, meter, objective = self.refiner.dtype, self.refiner.meter, _rows(self.objective, rows)
+        dtype, meter, objective = self.tightener.dtype, self.tightener.meter, _rows(self.objective, rows)
         rough, rounded = exact.searching(dtype), objective.mapped(lambda tensor: tensor.to(dtype))
-        found = ascend(rough, rounded, Duals(self.duals[rows, leaves][:, None]), steps, meter)
+        found = optimise(rough, rounded, Duals(self.duals[rows, leaves][:, None]), steps, meter)
         meter(exact.circuit.effort(max(objective.terms), 8 * len(rows)))
         bound = certify(exact, objective, found.best).bound[:, 0]
         self.bounds[rows, leaves] = torch.maximum(self.bounds[rows, leaves], bound)
-        if self.refiner.splits:
+        if self.tightener.splits:
             self.duals[rows, leaves] = found.last.neurons[:, 0]
             unstable = (joined(rough, lambda part: part.gap) > 0) & (self.sides[rows, leaves][:, None] == 0)
             self.choices[rows, leaves] = torch.where(

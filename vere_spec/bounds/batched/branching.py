@@ -1,4 +1,4 @@
-"""Where to split. Traces have one row for each box."""
+"""Branching heuristics. Traces have one row for each box."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import dot
-from vere_spec.bounds.batched.ascent import coefficients
+from vere_spec.bounds.batched.alpha_beta import coefficients
 from vere_spec.bounds.batched.crown import Relaxed, Trace
 
 
 def choose_input(relaxed: Relaxed, trace: Trace, free: Tensor) -> Tensor:
-    """[boxes]: the input most to blame, when each neuron's loss is spread over those that widen it."""
+    """[boxes]: the input with the highest score, where each neuron's loss is shared among the inputs that widen it."""
     rows, radii = coefficients(relaxed, trace), relaxed.radius[..., free]
     spreads = [torch.nn.functional.one_hot(free, relaxed.radius.shape[-1]) * relaxed.radius]
     scores = 1e-9 * radii[:, 0]
     for i, step in enumerate(relaxed.circuit.steps[1:-1], 1):
         if relaxation := relaxed.relaxations.get(i):
             spread = spreads[step.inputs[0]]
-            blame = relaxation.loss(rows[i]) / (spread.abs().sum(1, keepdim=True) + 1e-30)
-            scores = scores + dot(spread.abs(), blame)
+            loss = relaxation.loss(rows[i]) / (spread.abs().sum(1, keepdim=True) + 1e-30)
+            scores = scores + dot(spread.abs(), loss)
             spreads.append(spread * relaxation.slope)
         else:
             spreads.append(relaxed.circuit.linears[i].apply(*(spreads[j] for j in step.inputs)))
@@ -27,6 +27,9 @@ def choose_input(relaxed: Relaxed, trace: Trace, free: Tensor) -> Tensor:
 
 
 def choose_neuron(relaxed: Relaxed, trace: Trace, unstable: Tensor) -> Tensor:
-    """[boxes]: of the `unstable` neurons, laid end to end, the one whose relaxation costs the bound most."""
+    """[boxes]: of the `unstable` neurons, laid end to end, the one whose relaxation costs the bound most.
+
+    For a ReLU this is the intercept term of BaBSR (Bunel et al., JMLR 2020).
+    """
     losses = [relaxed.relaxations[i].loss(rows) for i, rows in coefficients(relaxed, trace).items()]
     return torch.where(unstable, torch.cat(losses, -1).nan_to_num(0), -1).argmax(-1)[:, 0]

@@ -1,6 +1,7 @@
-"""Raising a CROWN bound by Adam on its slopes and multipliers.
+"""alpha-CROWN (Xu et al., ICLR 2021) and beta-CROWN (Wang et al., NeurIPS 2021): a CROWN bound, optimised by Adam.
 
-The gradient needs no autograd: it is read off a forward walk of the relaxed circuit from the bound's minimiser.
+The variables are the relaxations' slopes (alpha) and the multipliers of split constraints (beta), together called
+duals. The gradient needs no autograd: it is read off a forward pass of the relaxed circuit from the bound's minimiser.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace
 from vere_spec.bounds.batched.linear import Span
 
 NEURON_RATE, WEIGHT_RATE = 0.25, 0.1
+"""Adam's learning rates, for the duals of neurons and for the multipliers of a clause's constraints."""
 MOMENTUM = 0.7
+"""Lower than usual, because a run has only about ten steps."""
 FINAL_PACE = 0.6
 """The last step's length, as a share of the first's."""
 
@@ -61,7 +64,7 @@ def _limits(relaxed: Relaxed) -> Span:
     return joined(relaxed, lambda part: part.limits[0]), joined(relaxed, lambda part: part.limits[1])
 
 
-def walk(relaxed: Relaxed, trace: Trace, duals: Duals, until: int) -> tuple[dict[int, Tensor], Tensor]:
+def relaxed_forward(relaxed: Relaxed, trace: Trace, duals: Duals, until: int) -> tuple[dict[int, Tensor], Tensor]:
     """The relaxed circuit's values at the bound's minimiser, and the bound's gradient in the neurons' duals."""
     values, gradient = {0: relaxed.minimiser(trace)}, torch.zeros_like(duals.neurons)
     own, gradients = by_step(relaxed, duals.neurons), by_step(relaxed, gradient)
@@ -84,11 +87,13 @@ def coefficients(relaxed: Relaxed, trace: Trace) -> dict[int, Tensor]:
 
 
 class _Adam:
+    """In place and with a rate for each entry. torch.optim's overhead would exceed a step on a small network."""
+
     def __init__(self, value: Tensor, rate: Tensor | float) -> None:
         self.value, self.rate = value.clone(), rate
         self.mean, self.square, self.count = torch.zeros_like(value), torch.full_like(value, 1e-30), 0
 
-    def climb(self, gradient: Tensor, pace: float) -> Tensor:
+    def ascend(self, gradient: Tensor, pace: float) -> Tensor:
         self.count += 1
         self.mean.lerp_(gradient, 1 - MOMENTUM)
         self.square.addcmul_(gradient, gradient)
@@ -107,17 +112,17 @@ def _short_of_zero(limits: Span, duals: Tensor, gradient: Tensor) -> Span:
     return limits[0].masked_fill(signed & (side >= 0), 0), limits[1].masked_fill(signed & (side <= 0), 0)
 
 
-class Ascent(NamedTuple):
+class Optimised(NamedTuple):
     bound: Tensor
     """[boxes, rows]: an estimate, until `certify` confirms it."""
     best: Duals
     last: Duals
-    """Where a later ascent should go on. From the best duals it would repeat the steps that failed to improve them."""
+    """Where a later run should go on. From the best duals it would repeat the steps that failed to improve them."""
     trace: Trace
     """Of the last duals."""
 
 
-def ascend(
+def optimise(
     relaxed: Relaxed,
     objective: Objective,
     start: Duals,
@@ -125,11 +130,11 @@ def ascend(
     meter: Meter,
     allowed: Tensor | None = None,
     pace: Tensor | float = 1.0,
-) -> Ascent:
+) -> Optimised:
     """Take `steps` steps from `start`, of a length that `pace` scales for each box.
 
     With weights, `allowed` is one for each that may be used. They sum to one, so that a positive bound on an empty
-    objective shows that those constraints cannot all hold. The ascent ends as soon as that is shown in every box.
+    objective shows that those constraints cannot all hold. It ends as soon as that is shown in every box.
     """
     trace = evaluate(relaxed, objective, start)
     bound, limits = trace.bound, _limits(relaxed)
@@ -143,13 +148,13 @@ def ascend(
         meter(relaxed.circuit.effort(until, 3 * bound.numel()))
         if weights and (bound > 0).all():
             break
-        values, gradient = walk(relaxed, trace, duals, until)
+        values, gradient = relaxed_forward(relaxed, trace, duals, until)
         decay = FINAL_PACE ** (step / steps)
         reach = _short_of_zero(limits, neurons.value, gradient) if signed else limits
-        neurons.climb(gradient, decay).clamp_(*reach)
+        neurons.ascend(gradient, decay).clamp_(*reach)
         if weights and allowed is not None:
             excess = values[until] - (values[until] * weights.value).sum(-1, keepdim=True)
-            weights.climb(excess * allowed, decay).clamp_(min=0).add_(allowed, alpha=1e-12)
+            weights.ascend(excess * allowed, decay).clamp_(min=0).add_(allowed, alpha=1e-12)
             weights.value.div_(weights.value.sum(-1, keepdim=True))
         trace = evaluate(relaxed, objective, duals)
         better = (trace.bound > bound).nonzero(as_tuple=True)
@@ -157,4 +162,4 @@ def ascend(
             if kept is not None and new is not None:
                 kept[better] = new[better]
         bound = torch.maximum(bound, trace.bound)
-    return Ascent(bound, best, duals, trace)
+    return Optimised(bound, best, duals, trace)
