@@ -35,7 +35,7 @@ from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.loop import Loop
 from vere_spec.repairer.minimal import Norm, size
-from vere_spec.repairer.patch.method import MinimalModification, PatchOptions
+from vere_spec.repairer.patch.method import MinimalModification
 from vere_spec.repairer.patch.result import LayerChange, PatchResult
 from vere_spec.repairer.patch.split import EXPECTED_STEPS
 from vere_spec.repairer.patch.strategies import STRATEGIES
@@ -86,7 +86,7 @@ def patch(
         raise InputError("--layer changes one layer and --split several. Give only one of them.")
     original, output = Model.load(Path(model)), Path(output)
     check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points, data)])
-    options = PatchOptions(_nodes(original, layer, split), biases, margin is not None, strategy, step, reach, seed)
+    nodes = _nodes(original, layer, split)
     columns, rules = as_columns(label_column, skip_column), rules_at_points(original, decision, labelled=prop is None)
     given, kept = read_points(Path(points), original, columns), []
     if prop is None:
@@ -106,7 +106,10 @@ def patch(
     loop, goal = Loop(original, behaviour, Settings(seed=seed), budget), Goal(points=Demands.join([demands, *kept]))
     result = PatchResult("unknown", norm, len(given.x), len(kept[0].x) if kept else 0, len(demands.missed_by(original)))
     if result.failed_before:
-        method = MinimalModification(original.network, options, result, budget)
+        exact = margin is not None
+        method = MinimalModification(
+            original.network, result, budget, nodes, biases, exact, strategy, step, reach, seed
+        )
         outcome = loop.run(goal, method, original.network)
         result = replace(method.result, status="patched") if outcome.model else method.result
     else:
@@ -115,7 +118,7 @@ def patch(
     if outcome.model:
         watchdog.on_timeout(None)
         outcome.model.save(output)
-        layers = tuple(_layer_changes(original, outcome.model, options.nodes, norm)) if result.failed_before else ()
+        layers = tuple(_layer_changes(original, outcome.model, nodes, norm)) if result.failed_before else ()
         written = size(np.array([change.cost for change in layers]), norm)
         result = replace(result, output=output, drift=outcome.drift, layers=layers, written_cost=written)
         result = replace(result, cost=written) if margin is None else result

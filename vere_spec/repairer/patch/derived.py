@@ -22,20 +22,23 @@ MAX_NEURONS = 3_000
 """Beyond these sizes the verifier's bounds take the MILP's place."""
 
 
-class Answer(NamedTuple):
-    lower: float
-    """No smaller change meets the demands at these points."""
+class Bracket(NamedTuple):
+    """The best change that a search found, and a lower bound."""
+
     change: np.ndarray | None
-    finished: bool
+    lower: float
+    """No smaller change meets the demands. Infinite if none does."""
+    finished: bool = True
+    """Whether more time would not have found a change, or a better one."""
 
 
-def solve(problem: Problem, points: np.ndarray, cap: float, budget: Budget) -> Answer:
+def solve(problem: Problem, points: np.ndarray, cap: float, budget: Budget) -> Bracket:
     """The smallest change of at most `cap` that meets the demands at `points`.
 
     A curved activation is only enclosed between two lines, so that only the lower bound can be relied on.
     """
     if not _fits(problem, len(points)):
-        return Answer(cap if any(_is_refuted(problem, point, cap) for point in points) else 0.0, None, True)
+        return Bracket(None, cap if any(_is_refuted(problem, point, cap) for point in points) else 0.0)
     seen, norm = problem.features[points], problem.norm
     basis = _basis(seen, norm)
     features = (seen.reshape(-1, seen.shape[2]) @ basis).reshape(*seen.shape[:2], -1)
@@ -51,11 +54,11 @@ def solve(problem: Problem, points: np.ndarray, cap: float, budget: Budget) -> A
     weights, goal = _bounded_change(program, every.matrix(np.arange(len(reach))), columns, norm)
     result = program.minimise(goal, budget)
     if result.status == 2:
-        return Answer(cap, None, True)
+        return Bracket(None, cap)
     proved = result.fun if result.status == 0 and result.mip_dual_bound is None else result.mip_dual_bound
     change = None if result.x is None else cap * (result.x[weights[0]] - result.x[weights[1]]).reshape(neurons, -1)
     lower = cap * float(np.clip(proved or 0, 0, 1))
-    return Answer(lower, None if change is None else change @ basis.T, result.status == 0)
+    return Bracket(None if change is None else change @ basis.T, lower, result.status == 0)
 
 
 def _fits(problem: Problem, points: int) -> bool:

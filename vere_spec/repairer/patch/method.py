@@ -34,8 +34,12 @@ CLEAR_MARGIN = 1e-4
 """As a share of the outputs: small beside them, but too large for a solver to take for zero."""
 
 
-@dataclass(frozen=True)
-class PatchOptions:
+@dataclass
+class MinimalModification:
+    network: Network
+    blank: PatchResult
+    """The result with only the norm and the counts of points."""
+    budget: Budget
     nodes: list[int]
     """The layers to change. `strategy`, `step`, `reach` and `seed` matter only if there are several."""
     biases: bool
@@ -46,17 +50,14 @@ class PatchOptions:
     reach: int
     seed: int
 
-
-class MinimalModification:
-    def __init__(self, network: Network, options: PatchOptions, blank: PatchResult, budget: Budget) -> None:
-        self._network, self._options, self._blank, self._budget = network, options, blank, budget
+    def __post_init__(self) -> None:
         self._proposals: Iterator[Proposal] | None = None
-        self.result = blank
+        self.result = self.blank
         """The cost and bounds of the search behind the latest proposal, or why there are no more proposals."""
 
     def propose(self, goal: Goal) -> Proposal | None:
         assert goal.points
-        self._proposals = self._proposals or self._search(*goal.points.before_activation(self._network))
+        self._proposals = self._proposals or self._search(*goal.points.before_activation(self.network))
         return next((proposal for proposal in self._proposals if proposal.is_finite), None)
 
     def _search(self, body: Network, demands: Demands) -> Iterator[Proposal]:
@@ -71,21 +72,21 @@ class MinimalModification:
         changes, clear = self._smallest(body, replace(demands, margin=demands.margin + margin))
         if changes is not None:
             larger = replace(self.result, message=f"{ONLY_TIES} The written change is a larger one.")
-            self.result = larger if self._options.exact else clear
+            self.result = larger if self.exact else clear
             yield from self._roundings(body, demands, changes)
-        self.result = replace(self._blank, status=clear.status, message=f"{ONLY_TIES} {clear.message}".strip())
+        self.result = replace(self.blank, status=clear.status, message=f"{ONLY_TIES} {clear.message}".strip())
 
     def _smallest(self, body: Network, demands: Demands) -> tuple[Changes | None, PatchResult]:
-        options, blank, budget = self._options, self._blank, self._budget.reserving(ROUNDING_SECONDS)
-        if len(options.nodes) > 1:
+        blank, budget = self.blank, self.budget.reserving(ROUNDING_SECONDS)
+        if len(self.nodes) > 1:
             return self._on_grid(body, demands, budget)
-        problem = Problem.of(body, options.nodes[0], demands, blank.norm, options.biases)
-        change, lower, exhausted = solve_layer(problem, budget)
+        problem = Problem.of(body, self.nodes[0], demands, blank.norm, self.biases)
+        change, lower, finished = solve_layer(problem, budget)
         if change is not None:
             cost = problem.cost(change)
             result = replace(blank, cost=cost, lower_bound=lower, minimal=lower >= (1 - GAP) * cost)
-            return {options.nodes[0]: change}, result
-        if not exhausted:
+            return {self.nodes[0]: change}, result
+        if not finished:
             message = "No change was found in time. Try a longer --timeout or another --layer."
             return None, replace(blank, lower_bound=lower, message=message)
         limit = "" if lower == math.inf else f" up to a size of {lower:.3g}"
@@ -94,11 +95,10 @@ class MinimalModification:
         return None, replace(blank, status="impossible", message=message)
 
     def _on_grid(self, body: Network, demands: Demands, budget: Budget) -> tuple[Changes | None, PatchResult]:
-        options, blank = self._options, self._blank
-        grid = Grid(body, demands, options.nodes[:-1], blank.norm, budget, options.biases, options.step, options.reach)
-        STRATEGIES[options.strategy](grid, np.random.default_rng(options.seed))
+        grid = Grid(body, demands, self.nodes[:-1], self.blank.norm, budget, self.biases, self.step, self.reach)
+        STRATEGIES[self.strategy](grid, np.random.default_rng(self.seed))
         alone = grid.alone if grid.alone < math.inf else None
-        result = replace(blank, last_layer_cost=alone, grid_points=len(grid.costs))
+        result = replace(self.blank, last_layer_cost=alone, grid_points=len(grid.costs))
         if grid.changes is None:
             message = "No grid point gave a change. Try a longer --timeout, a larger --step or another --split."
             return None, replace(result, status="unknown" if grid.budget.spent else "impossible", message=message)
@@ -106,19 +106,19 @@ class MinimalModification:
 
     def _roundings(self, body: Network, demands: Demands, changes: Changes) -> Iterator[Proposal]:
         """The last changed layer moves to leave room for rounding. If a tie will do, the change is then stretched."""
-        self._budget.report("Replaying the rounded model")
+        self.budget.report("Replaying the rounded model")
         node = max(changes)
         earlier = {other: change for other, change in changes.items() if other != node}
-        problem = Problem.of(rounded(body, earlier), node, demands, self._blank.norm, self._options.biases)
+        problem = Problem.of(rounded(body, earlier), node, demands, self.blank.norm, self.biases)
         noise = abs(demands.rows) @ _noise(changed(body, changes), demands.x).ravel()
         with suppress(Infeasible, Unsolved):
             for attempt in range(ROUNDINGS):
                 wider = replace(problem.demands, margin=demands.margin + noise * 4**attempt)
-                change = cutting_planes(replace(problem, demands=wider), changes[node], changes[node], self._budget)
-                yield Proposal(rounded(self._network, {**earlier, node: change}))
+                change = cutting_planes(replace(problem, demands=wider), changes[node], changes[node], self.budget)
+                yield Proposal(rounded(self.network, {**earlier, node: change}))
         if demands.ties.any():
             for stretch in 1 + np.finfo(body.precision).eps * 4.0 ** np.arange(5):
-                yield Proposal(rounded(self._network, {node: stretch * change for node, change in changes.items()}))
+                yield Proposal(rounded(self.network, {node: stretch * change for node, change in changes.items()}))
 
 
 def _noise(network: Network, x: np.ndarray) -> np.ndarray:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.repairer.minimal import Infeasible, Unsolved
 from vere_spec.repairer.patch import derived
+from vere_spec.repairer.patch.derived import Bracket
 from vere_spec.repairer.patch.descent import local_minimum, newton, projected_gradient
 from vere_spec.repairer.problem import Problem
 
@@ -22,14 +21,6 @@ FARTHEST = 100
 """Changes beyond this multiple of the layer's own size are not looked for."""
 
 
-class Bracket(NamedTuple):
-    change: np.ndarray | None
-    lower: float
-    """No smaller change meets the demands. Infinite if none does."""
-    exhausted: bool = False
-    """Whether no change of any reasonable size exists."""
-
-
 def search_budget(budget: Budget) -> Budget:
     return budget.capped(SEARCH_SECONDS) if budget.deadline == np.inf else budget
 
@@ -39,15 +30,15 @@ def solve_layer(problem: Problem, budget: Budget) -> Bracket:
     if not problem.unmet(unchanged).any():
         return Bracket(unchanged, 0.0)
     if np.isneginf(demands.by_clause(demands.slack(problem.outputs(unchanged)))).any():
-        return Bracket(None, np.inf, True)  # a threshold lies beyond the range of the last activation
+        return Bracket(None, np.inf)  # a threshold lies beyond the range of the last activation
     if not problem.is_linear or demands.has_choices:
         return _Bisection(problem, budget).run()
     try:
         change = problem.solve(problem.tangent(unchanged), budget)
     except Infeasible:
-        return Bracket(None, np.inf, True)
+        return Bracket(None, np.inf)
     except Unsolved:
-        return Bracket(None, float(problem.first_order_costs().max()))
+        return Bracket(None, float(problem.first_order_costs().max()), finished=False)
     return Bracket(change, problem.cost(change))
 
 
@@ -83,7 +74,8 @@ class _Bisection:
             cap = self._cap(top)
             if not self._probe(cap, is_last=cap >= top):
                 self.ceiling = min(cap, 0.99 * top)
-        return Bracket(self.best, min(self.lower, self.upper), self.lower >= FARTHEST * self.scale)
+        finished = self.lower >= min((1 - GAP) * self.upper, FARTHEST * self.scale)
+        return Bracket(self.best, min(self.lower, self.upper), finished)
 
     def _search_locally(self) -> None:
         """From several starts. Once one succeeds, the others share half of the time."""

@@ -14,7 +14,7 @@ from vere_spec.repairer.demands import Demands
 from vere_spec.repairer.task import Neuron, Proposal
 from vere_spec.repairer.vere.bounds import bound
 from vere_spec.repairer.vere.hidden import HiddenLayer, MiniNetwork
-from vere_spec.repairer.vere.intervals import IntervalRule, Intervals
+from vere_spec.repairer.vere.intervals import IntervalRule
 from vere_spec.repairer.vere.localise import cut_ranges, localise
 from vere_spec.repairer.vere.mini import Whitening, train
 
@@ -209,10 +209,10 @@ class Engine:
             for values, own in self._by_demand(moved)
         ]
         stay, rows = self._restoring_values(right, neurons), np.append(moved, right)
-        intervals = Intervals(*np.concatenate([*wanted, (stay, stay)], axis=2))
+        intervals = np.concatenate([*wanted, (stay, stay)], axis=2)
         self._basis = self._basis or Whitening.of(self._inputs, self._layer.operator.bias_slot is not None, self._rng)
         starts = [self.state.minis.get(neuron) or self._layer.original(neuron) for neuron in neurons.tolist()]
-        at_edge = bool((np.abs(intervals.lower[:, : len(moved)]) >= edges[:, -1:]).mean() > 0.5)
+        at_edge = bool((np.abs(intervals[0, :, : len(moved)]) >= edges[:, -1:]).mean() > 0.5)
         return train(self._layer, starts, sizes, self._inputs[rows], intervals, shares[rows], self._basis), at_edge
 
     def _restoring_values(self, rows: np.ndarray, neurons: np.ndarray) -> np.ndarray:

@@ -9,7 +9,6 @@ import numpy as np
 
 from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.vere.hidden import HiddenLayer, MiniNetwork
-from vere_spec.repairer.vere.intervals import Intervals
 
 WIDTH = 768
 """How many of a neuron's in-weights may change: those whose inputs vary most."""
@@ -56,19 +55,19 @@ def train(
     minis: Sequence[MiniNetwork],
     sizes: np.ndarray,
     inputs: np.ndarray,
-    wanted: Intervals,
+    wanted: np.ndarray,
     weights: np.ndarray,
     basis: Whitening,
 ) -> list[MiniNetwork]:
     """Improve each mini-network on its own, all in one batch. `sizes` [minis] are the scales of the neurons' values.
 
-    The loss is the squared distance from the `wanted` intervals at `inputs` [points, inputs of the layer], times
+    The loss is the squared distance from the `wanted` intervals [2, minis, points] at the layer's `inputs`, times
     `weights` [points]. A bias that the file lacks stays zero, and so does a beta that it has no place for.
     """
     kind, response = inputs.dtype, layer.response(minis, inputs)
     activation, sizes, weights = response.activation, sizes[:, None].astype(kind), weights.astype(kind)
     out_gain, out_shift = response.out_gain / sizes, response.out_shift / sizes
-    lower, upper = (end.astype(kind) / sizes for end in wanted)
+    lower, upper = wanted.astype(kind) / sizes
     reach = np.full_like(sizes, SATURATION) if activation.saturates else 1 / np.maximum(np.abs(out_gain), 1e-12)
     reach *= response.gain != 0
     ones = np.full(len(inputs), layer.operator.bias_slot is not None, kind)
