@@ -361,6 +361,7 @@ STEPS = CHAIN_STEPS | {
     "Conv": conv,
     "ConvTranspose": conv_transpose,
     "DepthToSpace": blocks,
+    "Elu": lambda g, x: g.node("Elu", x, **g.pick({}, {"alpha": 0.3}, {"alpha": 1.7}, {"alpha": -0.5})),
     "Expand": lambda g, x: g.node("Expand", x, g.index([2, *x.shape])),
     "Gemm": gemm,
     "GlobalAveragePool": lambda g, x: g.node("GlobalAveragePool", image(g, x)),
