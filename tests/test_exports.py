@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from campaign.graphs import STEPS, Graph, opsets
+from campaign.graphs import Graph, opsets
 from onnx import helper, numpy_helper
 from test_operators import assert_same, examples
 from torch import nn
@@ -143,15 +143,11 @@ def test_weights_are_changed_where_they_are_stored(stored):
 
 
 @pytest.mark.parametrize("opset", [8, 17])
-@pytest.mark.parametrize("view", [None, "Identity", "Transpose", "Neg"])
-def test_a_shared_weight_changes_in_one_layer_only(view, opset):
+def test_a_computed_weight_gives_way_to_a_stored_one(opset):
     g = Graph(np.random.default_rng(0), (1, 3), opset=opset)
-    weight = g.weights(3, 3)
-    hidden = STEPS["Relu"](g, g.node("MatMul", g.input, weight))
-    model = g.model(g.node("MatMul", hidden, g.node(view, weight) if view else weight))
-    first, last = model.network.layers
-    changed = model.with_network(model.network.with_parameters({last: (np.eye(3), np.zeros(3))}))
-    onnx.checker.check_model(changed.stored.proto)
-    assert changed.stored.proto.ir_version == (3 if opset == 8 else 8)
-    assert np.array_equal(changed.network.weighted(first).weight, model.network.weighted(first).weight)
-    assert np.array_equal(changed.network.weighted(last).weight, np.eye(3))
+    weight = g.node("Neg", g.weights(3, 3))
+    model = g.model(g.node("MatMul", g.input, g.node("Transpose", weight)))
+    proto = written_back(model, g.rng).stored.proto
+    assert proto.ir_version == (3 if opset == 8 else 8)
+    assert [tensor.name for tensor in proto.graph.initializer] == ["c0", f"{weight.name}_repaired"]
+    assert proto.graph.initializer[0] == model.stored.proto.graph.initializer[0]

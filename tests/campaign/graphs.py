@@ -236,6 +236,35 @@ def branches(kind, g, x):
     return g.node(kind, *parts, **({"axis": axis(g, x)} if kind == "Concat" else {}))
 
 
+def twin(g, x, weight, layer):
+    """Two branches that read one weight of two neurons, and one bias or each its own."""
+    bias, parts = g.weights(2), []
+    for part in (x, g.node("Neg", x)):
+        bias = g.pick(bias, bias, g.weights(2))
+        y = layer(part, g.pick(weight, g.node("Identity", weight)), bias)
+        parts.append(g.node("Relu", g.reshape(y, 1, y.size)))
+    return g.node("Concat", *parts, axis=1)
+
+
+def dense_twin(g, x):
+    def layer(part, weight, bias):
+        if g.pick(True, False):
+            return g.node("Gemm", part, weight, bias, transB=1)
+        rows = g.pick(part, g.node("Concat", part, x, axis=0))
+        return g.node("Add", g.node("MatMul", rows, g.node("Transpose", weight)), bias)
+
+    x = g.reshape(x, 1, x.size)
+    return twin(g, x, g.weights(2, x.size), layer)
+
+
+def conv_twin(g, x):
+    x = image(g, x)
+    kernel, padded = window(g, x, True)
+    unpadded = {key: value for key, value in padded.items() if "pad" not in key}
+    weight = g.weights(2, x.shape[1], *kernel)
+    return twin(g, x, weight, lambda *inputs: g.node("Conv", *inputs, **g.pick(padded, unpadded)))
+
+
 def axis(g, x):
     return int(g.rng.integers(-len(x.shape) * (g.opset >= 11), len(x.shape)))
 
@@ -336,6 +365,7 @@ def _each(form, *kinds, suffix=""):
 
 CHAIN_STEPS = {
     "dense": dense,
+    "dense twin": dense_twin,
     "BatchNormalization": batch_norm,
     "Cast": cast,
     "Clip": clip,
@@ -359,6 +389,7 @@ CHAIN_STEPS = {
 
 STEPS = CHAIN_STEPS | {
     "Conv": conv,
+    "Conv twin": conv_twin,
     "ConvTranspose": conv_transpose,
     "DepthToSpace": blocks,
     "Elu": lambda g, x: g.node("Elu", x, **g.pick({}, {"alpha": 0.3}, {"alpha": 1.7}, {"alpha": -0.5})),
@@ -413,7 +444,7 @@ def attempt(step, g, x):
 def random_model(rng, chain):
     """A small model, whether its constants are badly scaled, and the value that its regions should lie round.
 
-    A `chain` has only dense layers, one after another.
+    A `chain` has only dense layers, one after another or side by side.
     """
     gated = rng.random() < GATED_SHARE
     dtype = TYPES[rng.choice(3, p=[0.45, 0.1, 0.45] if gated else [0.15, 0.7, 0.15])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,17 +15,36 @@ Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
 
 
+@dataclass(frozen=True)
+class Port:
+    """A named tensor in a network's flat input or output, in row-major order from `start` on."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self.start + np.arange(self.size)
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """Nodes in evaluation order: the first is the input, the last the output, and each feeds the output.
 
-    Parameters are float64 and equal the file's.
+    Parameters are float64 and equal the file's. Tied ones are held once, or cannot be changed: see `ties.py`.
     """
 
     nodes: tuple[Node, ...]
     input_type: np.dtype
     precision: np.dtype
     """The coarsest floating-point type that the graph computes in."""
+    input_ports: tuple[Port, ...]
+    output_ports: tuple[Port, ...]
 
     @property
     def inputs(self) -> int:
@@ -130,7 +150,7 @@ class Network:
         return [found[i] if i in found else np.broadcast_to(zero, value.shape) for i, value in enumerate(values)]
 
     def with_parameters(self, parameters: Parameters) -> Network:
-        """A copy with new parameters, rounded to what the file can hold. A bias that the file lacks stays."""
+        """A copy with new parameters, rounded to what the file can hold. One without a slot stays."""
         nodes = list(self.nodes)
         for i, (weight, bias) in parameters.items():
             old = self.weighted(i)
@@ -172,7 +192,14 @@ class Network:
         return self.head(end), rest
 
     def _subgraph(self, kept: list[int]) -> Network:
-        position = {old: new for new, old in enumerate(kept)}
-        first = replace(self.nodes[kept[0]], operator=Operator(), inputs=())
-        rest = (replace(self.nodes[i], inputs=tuple(position[j] for j in self.nodes[i].inputs)) for i in kept[1:])
-        return replace(self, nodes=(first, *rest))
+        first, last = self.nodes[kept[0]], self.nodes[kept[-1]]
+        nodes = {i: self.nodes[i] for i in kept} | {kept[0]: replace(first, operator=Operator(), inputs=())}
+        inputs = self.input_ports if first is self.nodes[0] else (Port(first.name, (first.size,)),)
+        outputs = self.output_ports if last is self.nodes[-1] else (Port(last.name, (last.size,)),)
+        return replace(self, nodes=renumbered(nodes), input_ports=inputs, output_ports=outputs)
+
+
+def renumbered(nodes: Mapping[int, Node]) -> tuple[Node, ...]:
+    """From nodes in evaluation order that name their inputs by their keys."""
+    position = {key: i for i, key in enumerate(nodes)}
+    return tuple(replace(node, inputs=tuple(position[key] for key in node.inputs)) for node in nodes.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from vere_spec.errors import InputError
-from vere_spec.network.graph import Network
+from vere_spec.network.graph import Network, Port
 from vere_spec.network.runtime import open_session
 from vere_spec.network.sizes import check_node_sizes
+from vere_spec.network.ties import tied
 from vere_spec.operators import RULES, Softmax, Unsupported, layout
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.table import Call, Value, Variable
@@ -69,10 +70,12 @@ def read_graph(
     if not isinstance(output, Variable):
         raise Unsupported("an output that does not depend on the input")
     precision = min(builder.types, key=lambda kind: kind.itemsize)
-    network = Network(tuple(builder.nodes), dtype, precision).head(output.node)
+    network = Network(tuple(builder.nodes), dtype, precision, (Port(source, shape),), ()).head(output.node)
+    network = replace(network, output_ports=(Port(model.graph.output[0].name, output.shape),))
     if any(isinstance(node.operator, Softmax) for node in network.nodes[:-1]):
         raise Unsupported("Softmax before the last layer")
-    return Reading(network, calls)
+    constants = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    return Reading(tied(network, [node for _, node in _nodes_between(model.graph, "")], constants), calls)
 
 
 def _rewritten(call: Call, rewrite: Rewrite) -> Call:

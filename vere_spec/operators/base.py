@@ -17,18 +17,22 @@ DOUBLE_UNIT = 2.0**-53
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a weight or bias is stored in the ONNX graph: `parameter = scale * tensor`, up to layout."""
+    """The ONNX tensor that holds a weight or bias: `parameter = scale * tensor`, up to layout."""
 
-    node: int
-    position: int
+    tensor: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    transposed: bool = False
     scale: float = 1.0
+    transposes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    """On the way to the parameter, the tensor is given each of these shapes and then that order of axes."""
+    uses: int = 1
+    """How many of the graph's nodes the layer stands for: more than one where their parameters are tied."""
 
-    def tensor(self, parameter: np.ndarray) -> np.ndarray:
-        rows = parameter.reshape(len(parameter), -1) / self.scale
-        return (rows.T if self.transposed else rows).astype(self.dtype).reshape(self.shape)
+    def laid_out(self, parameter: np.ndarray) -> np.ndarray:
+        """The parameter's entries in the tensor's order and shape."""
+        for shape, order in reversed(self.transposes):
+            parameter = parameter.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+        return parameter.reshape(self.shape)
 
     def rounded(self, parameter: np.ndarray) -> np.ndarray:
         """The nearest value that the file can hold."""
@@ -103,6 +107,11 @@ class Affine(Operator):
     """How many roundings one term can meet on its way to the result."""
     is_piecewise_linear = True
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether little is lost by writing the map as a matrix, as the compiled engine does."""
+        return True
+
     def absolute(self, floor: float) -> Self:
         """The same map with `|p| + floor` for each parameter `p`: it bounds every partial result."""
         return self
@@ -113,7 +122,7 @@ class Weighted(Affine):
     weight: np.ndarray
     bias: np.ndarray
     weight_slot: Slot | None = field(default=None, kw_only=True)
-    """None where the file holds no such tensor, so that a repair cannot change it."""
+    """None where a repair cannot change it: the file holds no such tensor, or something else reads it too."""
     bias_slot: Slot | None = field(default=None, kw_only=True)
     factor: np.ndarray | float = field(default=1.0, kw_only=True)
     """A constant that is multiplied into `weight` here, but that a runtime may apply apart."""

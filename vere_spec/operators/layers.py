@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,6 +15,9 @@ from vere_spec.operators.builder import Builder
 from vere_spec.operators.layout import with_zero
 from vere_spec.operators.table import Call, Variable, imports
 from vere_spec.operators.windows import Window, declared_window, padded_window, pair, result_shape, window_indices
+
+FEW_ROWS = 4
+"""A product with more rows than this is so sparse as a matrix that it is left to the batched engine."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +43,11 @@ class Dense(Weighted):
     def cost(self, size: int) -> int:
         return self.weight.size
 
+    def as_conv(self, rows: int = 1) -> Conv:
+        """The layer applied to each of `rows` rows. Its result is [outputs, rows]."""
+        conv = Conv(self.weight[:, None, None], self.bias, (1, rows, self.weight.shape[1]), roundings=self.roundings)
+        return replace(conv, weight_slot=self.weight_slot, bias_slot=self.bias_slot, factor=self.factor)
+
 
 @dataclass(frozen=True, eq=False)
 class Conv(Weighted):
@@ -58,9 +67,39 @@ class Conv(Weighted):
         weight = weight.reshape(*weight.shape[:2], *window.kernel)
         return cls(weight, bias, shape, strides, pads, dilations, groups, roundings=weight[0].size + 2)
 
+    @staticmethod
+    def stacked(layers: Sequence[Conv]) -> tuple[Conv, np.ndarray, list[np.ndarray]]:
+        """One convolution for several that differ only in their inputs, which are padded and set one below the other.
+
+        Also the indices of its input in their inputs laid end to end, and those of each one's output in its output.
+        """
+        stride, width = layers[0].strides[0], max(layer.input_shape[2] + sum(layer.pads[1::2]) for layer in layers)
+        images, start = [], 0
+        for layer in layers:
+            image = start + np.arange(math.prod(layer.input_shape)).reshape(layer.input_shape)
+            (top, left, bottom, _), start = layer.pads, start + image.size
+            bottom += -(top + image.shape[1] + bottom) % stride  # so that a window starts where the next image does
+            right = width - left - image.shape[2]
+            images.append(np.pad(image, [(0, 0), (top, bottom), (left, right)], constant_values=-1))
+        inputs, roundings = np.concatenate(images, axis=1), max(layer.roundings for layer in layers)
+        conv = replace(layers[0], input_shape=inputs.shape, pads=(0, 0, 0, 0), roundings=roundings)
+        rest, outputs = np.arange(math.prod(conv.output_shape)).reshape(conv.output_shape), []
+        for layer, image in zip(layers, images, strict=True):
+            outputs.append(rest[:, : layer.output_shape[1], : layer.output_shape[2]].ravel())
+            rest = rest[:, image.shape[1] // stride :]
+        return conv, inputs.ravel(), outputs
+
+    def as_conv(self) -> Conv:
+        return self
+
     @property
     def has_patches(self) -> bool:
         return self.groups == 1
+
+    @property
+    def is_dense(self) -> bool:
+        channels, rows, width = self.input_shape
+        return channels == 1 and rows <= FEW_ROWS and self.weight.shape[2:] == (1, width)
 
     @cached_property
     def windows(self) -> np.ndarray:
@@ -144,14 +183,11 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
 def _rows_times(builder: Builder, x: Variable, weight: np.ndarray, slot: Slot | None, factor: float) -> Variable:
     """Apply `weight` [outputs, inputs] along the last axis of `x`."""
     (outputs, inputs), rows = weight.shape, math.prod(x.shape[:-1])
-    bias, roundings = np.zeros(outputs), inputs + (factor != 1)
+    layer = Dense(weight, np.zeros(outputs), weight_slot=slot, factor=factor, roundings=inputs + (factor != 1))
     if rows == 1:
-        y = builder.add(Dense(weight, bias, weight_slot=slot, factor=factor, roundings=roundings), x, shape=(outputs,))
+        y = builder.add(layer, x, shape=(outputs,))
     else:
-        conv = Conv(
-            weight[:, None, None], bias, (1, rows, inputs), weight_slot=slot, factor=factor, roundings=roundings
-        )
-        y = builder.swap_last_axes(builder.add(conv, x, shape=(outputs, rows)))
+        y = builder.swap_last_axes(builder.add(layer.as_conv(rows), x, shape=(outputs, rows)))
     return y.reshaped(*x.shape[:-1], outputs)
 
 

@@ -90,7 +90,8 @@ class Call:
         tensor = self.optional(position)
         if tensor is None or scale == 0:
             return None
-        return Slot(self.index, position, tensor.shape, tensor.dtype, transposed, scale)
+        transposes = (((tensor.size // tensor.shape[-1], tensor.shape[-1]), (1, 0)),) if transposed else ()
+        return Slot(self.proto.input[position], tensor.shape, tensor.dtype, scale, transposes)
 
     def unsupported(self, detail: str = "") -> Unsupported:
         return Unsupported(f"{self.proto.op_type} {detail}".strip())

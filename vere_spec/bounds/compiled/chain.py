@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
-from vere_spec.operators import Affine, Dense, Node, Relu, Scale, Select, Weighted
+from vere_spec.operators import Affine, Dense, Relu, Weighted
 from vere_spec.spec.region import Region
 
 
@@ -36,8 +38,28 @@ class Chain:
 
 
 def is_chain(network: Network) -> bool:
-    kinds = Dense | Scale | Select | Relu
-    return network.is_sequential and all(isinstance(node.operator, kinds) for node in network.nodes[1:])
+    return _levels(network) is not None
+
+
+def _levels(network: Network) -> list[list[int]] | None:
+    """The nodes that make up the input and each hidden layer; None if the network is no chain.
+
+    Branches may run side by side, as long as each Relu reads only the level before its own, and those of a level have
+    one leak. A branch that ends early is carried through the later levels, which leave a plain Relu's value as it is.
+    """
+    depths, leaks, sources = {0: 0}, {0: 1.0}, [{0}]  # `sources`: what each node is an affine function of
+    for i, node in enumerate(network.nodes[1:], 1):
+        read = set[int]().union(*(sources[j] for j in node.inputs))
+        if isinstance(node.operator, Relu) and len({depths[j] for j in read}) == 1:
+            depths[i], leaks[i], read = depths[min(read)] + 1, node.operator.leak, {i}
+        elif not (isinstance(node.operator, Affine) and node.operator.is_dense):
+            return None
+        sources.append(read)
+    levels = [[i for i in depths if depths[i] == depth] for depth in range(max(depths.values()) + 1)]
+    early = sorted(sources[-1].difference(levels[-1]))
+    if any(leaks[i] for i in early) or any(leaks[i] != leaks[level[0]] for level in levels for i in level):
+        return None
+    return [level + [i for i in early if depths[i] < depth] for depth, level in enumerate(levels)]
 
 
 def free_and_fixed(lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,51 +83,81 @@ def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:
-    """Merge each affine run, and the Relu after it, into one layer.
+    """Merge the affine nodes in front of each level, and its Relus, into one layer. The input is `h @ basis + origin`.
 
     A leaky Relu is never the last, because it is the layer after it that covers the underflow of its product.
     """
-    nodes = network.nodes
-    ends = [i for i, node in enumerate(nodes) if isinstance(node.operator, Relu)]
-    ends += [] if isinstance(network.last, Relu) and not network.last.leak else [len(nodes)]
-    layers, start = [], 0
-    for end in ends:
-        run = nodes[start + 1 : end]
-        if start:
-            basis, origin = None, np.zeros(nodes[start].size)  # type: ignore[assignment]
-        layer = _merge(run, basis, origin, rounding, network.roundings[end - 1])
-        activation = nodes[end].operator if end < len(nodes) else None
-        layers.append(replace(layer, leak=activation.leak) if isinstance(activation, Relu) else layer)
-        start = end
+    nodes, levels, layers = network.nodes, _levels(network), []
+    assert levels is not None
+
+    def merged(level: list[int], ends: list[int]) -> Layer:
+        forms = {0: _Form.of(basis, origin, rounding)} if level == [0] else _parts(network, level, rounding)
+        return _merge(network, forms, ends, rounding)
+
+    for before, level in pairwise(levels):
+        relu = nodes[level[0]].operator
+        assert isinstance(relu, Relu)
+        layer = merged(before, [i if i in before else nodes[i].inputs[0] for i in level])
+        layers.append(replace(layer, leak=relu.leak))
+    if not isinstance(network.last, Relu) or network.last.leak:
+        layers.append(merged(levels[-1], [len(nodes) - 1]))
     return layers
 
 
-def _merge(
-    run: tuple[Node, ...], basis: np.ndarray | None, origin: np.ndarray, rounding: Rounding, roundings: int
-) -> Layer:
-    """The run's map from `h`, where its input is `h @ basis + origin`. A basis of None is the identity."""
-    linear, constant = basis, origin[None]
-    linear_size, constant_size = basis, np.abs(constant) + rounding.floor
-    growth, unit_size = 1.0, np.ones_like(constant)
-    for node in run:
-        assert isinstance(node.operator, Affine)
-        absolute = node.operator.absolute(rounding.floor)
-        linear, constant = _compose(linear, node.operator, len(origin)), node.operator.forward(constant)
-        linear_size, constant_size = _compose(linear_size, absolute, len(origin)), absolute.forward(constant_size)
-        unit_size = absolute.forward(unit_size)
-        growth = np.maximum(growth, unit_size.max())
-    if linear is None or linear_size is None:
-        linear = linear_size = np.eye(len(origin))
-    ceiling = rounding.ceiling / growth
-    share = rounding.relative(roundings)
-    safe = ceiling > max(1.0, np.abs(origin).max())
-    return Layer(linear.T, constant[0], share * linear_size.T, share * constant_size[0], ceiling if safe else 0.0)
+class _Form(NamedTuple):
+    """A node's value `h @ linear + constant`, and its magnitude. None stands for the identity."""
+
+    linear: np.ndarray | None
+    constant: np.ndarray  # [1, size]
+    linear_size: np.ndarray | None
+    constant_size: np.ndarray
+    unit_size: np.ndarray
+    """The magnitude where every entry of the level before is one."""
+
+    @classmethod
+    def of(cls, basis: np.ndarray | None, origin: np.ndarray, rounding: Rounding) -> _Form:
+        return cls(basis, origin[None], basis, np.abs(origin[None]) + rounding.floor, np.ones((1, len(origin))))
 
 
-def _compose(rows: np.ndarray | None, operator: Affine, size: int) -> np.ndarray:
-    """`rows`, or the identity, through the operator without its bias."""
-    if rows is None and isinstance(operator, Dense):
+def _parts(network: Network, level: list[int], rounding: Rounding) -> dict[int, _Form]:
+    """Each node of a level as its part of `h`."""
+    sizes = [network.nodes[i].size for i in level]
+    bases = np.split(np.eye(sum(sizes)), np.cumsum(sizes[:-1]), axis=1) if len(level) > 1 else [None]
+    return {i: _Form.of(basis, np.zeros(size), rounding) for i, basis, size in zip(level, bases, sizes, strict=True)}
+
+
+def _merge(network: Network, forms: dict[int, _Form], ends: list[int], rounding: Rounding) -> Layer:
+    """The map to the nodes `ends`, laid end to end, from the level whose `forms` are given. It adds to `forms`."""
+    largest = max(1.0, *(np.abs(form.constant).max() for form in forms.values()))
+    for i, node in enumerate(network.nodes[: max(ends) + 1]):
+        if isinstance(operator := node.operator, Affine) and all(j in forms for j in node.inputs):
+            linear, constant, linear_size, constant_size, unit_size = zip(*(forms[j] for j in node.inputs), strict=True)
+            absolute, size = operator.absolute(rounding.floor), constant[0].size
+            forms[i] = _Form(
+                _compose(linear, operator, size),
+                operator.forward(*constant),
+                _compose(linear_size, absolute, size),
+                absolute.forward(*constant_size),
+                absolute.forward(*unit_size),
+            )
+    ceiling = rounding.ceiling / np.max([form.unit_size.max() for form in forms.values()])
+    blocks = []
+    for end in ends:
+        form, share = forms[end], rounding.relative(network.roundings[end])
+        linear, linear_size = (_matrix(rows, form.constant.size).T for rows in (form.linear, form.linear_size))
+        blocks.append((linear, form.constant[0], share * linear_size, share * form.constant_size[0]))
+    weight, bias, weight_error, bias_error = map(np.concatenate, zip(*blocks, strict=True))
+    return Layer(weight, bias, weight_error, bias_error, ceiling if ceiling > largest else 0.0)
+
+
+def _matrix(rows: np.ndarray | None, size: int) -> np.ndarray:
+    return np.eye(size) if rows is None else rows
+
+
+def _compose(inputs: tuple[np.ndarray | None, ...], operator: Affine, size: int) -> np.ndarray:
+    """Each input's rows through the operator without its bias."""
+    if inputs[0] is None and isinstance(operator, Dense):
         return operator.weight.T
     if isinstance(operator, Weighted):
         operator = replace(operator, bias=np.zeros_like(operator.bias))
-    return operator.forward(np.eye(size) if rows is None else rows)
+    return operator.forward(*(_matrix(rows, size) for rows in inputs))
