@@ -157,6 +157,8 @@ def least_distance(gram: np.ndarray, needed: np.ndarray, softness: float) -> np.
     from scipy.linalg import solve_triangular
     from scipy.optimize import nnls
 
+    if not (np.isfinite(gram).all() and np.isfinite(needed).all()):  # earlier steps have diverged
+        return np.zeros(len(gram))
     lengths = np.sqrt(np.diag(gram)) + 1e-300
     lengths = np.maximum(lengths, 1e-6 * lengths.max())
     factor = np.linalg.cholesky(gram / lengths / lengths[:, None] + softness * np.eye(len(gram)))
