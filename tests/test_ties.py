@@ -16,12 +16,14 @@ from torch import nn
 
 import vere_spec
 from vere_spec.bounds.batched.outputs import output_bounds
-from vere_spec.bounds.compiled.chain import is_chain
+from vere_spec.bounds.compiled.chain import build_chain, is_chain
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Port
 from vere_spec.network.joining import join
 from vere_spec.network.model import Model
+from vere_spec.network.rounding import Rounding
+from vere_spec.repairer.vere.head import cut
 from vere_spec.search.falsifier import Falsifier
 from vere_spec.search.proof import Witness
 
@@ -151,6 +153,16 @@ def test_any_other_shared_weight_is_left_alone(build, tmp_path):
     assert weight not in differences(model.path, output) and run(output, X[:, :3]).max() < limit
 
 
+def test_backdoor_removal_sees_that_a_weight_is_also_read_in_front_of_its_cut(tmp_path):
+    g = Graph([1, 3])
+    hidden = g("Relu", in_sequence(g, g.constant(g.random(3, 3))))
+    g.dense(g("Relu", g.dense(hidden, 3, 3)), 3, 2)
+    model = g.load(tmp_path)
+    assert cut(model, 3)
+    with pytest.raises(InputError, match="--layer 2 is not a dense hidden layer with unshared weights"):
+        cut(model, 2)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_equal_biases_that_an_exporter_stores_once_stay_as_they_are(tmp_path):
     torch.manual_seed(0)
@@ -196,6 +208,24 @@ def test_runs_of_one_network_are_tied_and_bounded_as_each_alone(name, tmp_path):
     doubled = network.with_parameters({i: tuple(2 * part for part in network.parameters(i)) for i in network.layers})
     assert changed(x.reshape(1, -1)).ravel() == pytest.approx(doubled(x).ravel())
     assert len(join({"old": network, "new": network.with_parameters({})}).layers) == 2 * len(network.layers)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_chain_of_a_joined_network_computes_its_outputs(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    depths, kinds = rng.integers(3, size=3), rng.choice(["Relu", "LeakyRelu"], 3, p=[0.8, 0.2])
+    models = [dense_model(tmp_path, i, 2, *[3] * depths[i], 2, hidden=kinds[i], last=kinds[i]) for i in range(3)]
+    joined = join(
+        {name: models[i].network for name, i in zip("abcd", [0, 1, 2, 0], strict=True)}, {"b.x": "a.x", "c.x": "d.x"}
+    )
+    leaky_ends_early = any(kind != "Relu" and depth < depths.max() for kind, depth in zip(kinds, depths, strict=True))
+    assert is_chain(joined) == (len(set(kinds)) == 1 and not leaky_ends_early)
+    if is_chain(joined):
+        row, h = rng.normal(size=joined.outputs), X
+        for layer in build_chain(joined, at_most(row, 0, [-1] * 4, [1] * 4), Rounding.of(joined, "float")).layers:
+            sums = h @ layer.weight.T + layer.bias
+            h = np.maximum(sums, layer.leak * sums)
+        assert h[:, 0] == pytest.approx(joined(X) @ row)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

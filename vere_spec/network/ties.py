@@ -103,6 +103,7 @@ def _merged(nodes: tuple[Node, ...], group: list[int]) -> tuple[Node, ...]:
         weight_slot=_for_all([layer.weight_slot for layer in layers]),
         bias_slot=_for_all([layer.bias_slot for layer in layers]) if share_bias else None,
     )
+    # New nodes have negative keys. Each of the group becomes a selection from the one layer's outputs.
     name, sources = nodes[group[0]].name, tuple(nodes[i].inputs[0] for i in group)
     result = {i: node for i, node in enumerate(nodes) if i not in later and i not in group}
     result[-1] = Node(Select(inputs), sources, inputs.size, name)

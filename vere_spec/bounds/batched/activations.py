@@ -1,5 +1,6 @@
 """An activation's enclosing lines, with the slopes and multipliers that alpha- and beta-CROWN optimise.
 
+Those are due to Xu et al. (ICLR 2021) and Wang et al. (NeurIPS 2021).
 A relaxation has one free number for each neuron and row, its *dual*. Every dual within `limits` gives a valid bound.
 The lines' own rounding is small beside `own` times the magnitudes that the next affine run is charged for.
 """
@@ -17,6 +18,11 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.operators import Activation, Relu
+
+MULTIPLIER_STEP = 2.4
+"""The step in a split's multiplier, in units of the row's typical coefficient. A slope's step is one."""
+LOWER_LINE_LOSS = 100
+"""A ReLU's lower line, whose slope is optimised, is taken to cost this many times less than its upper line."""
 
 
 def dot(rows: Tensor, vectors: Tensor) -> Tensor:
@@ -50,7 +56,7 @@ class Relaxation:
         raise NotImplementedError
 
     def units(self, rows: Tensor) -> Tensor:
-        """The size of a fair step in each dual."""
+        """The natural size of a step in each dual."""
         raise NotImplementedError
 
     def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
@@ -94,7 +100,7 @@ class Triangle(Relaxation):
         return (self.leak - self.slope) * self.unstable, torch.where(self.unstable > 0, 1 - self.slope, math.inf)
 
     def units(self, rows: Tensor) -> Tensor:
-        typical = 2.4 * rows.square().mean(-1, keepdim=True).sqrt()
+        typical = MULTIPLIER_STEP * rows.square().mean(-1, keepdim=True).sqrt()
         return torch.addcmul(typical, 1 - typical, self.unstable)
 
     def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
@@ -119,8 +125,8 @@ class Triangle(Relaxation):
         return output, positive.add_(self.side).mul_(x)
 
     def loss(self, rows: Tensor) -> Tensor:
-        """The upper line's intercept is lost outright. With a tuned slope, the lower line costs little."""
-        return torch.maximum(-rows, rows / 100) * self.gap
+        """A negative coefficient takes the upper line, and loses its whole intercept."""
+        return torch.maximum(-rows, rows / LOWER_LINE_LOSS) * self.gap
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,7 +39,7 @@ class Step:
     roundings: int = 0
     """As in `Network.roundings`. Zero for a step that the model does not compute."""
     settles: bool = False
-    """An affine run ends here and is charged its error. Every activation reads such a step."""
+    """A run of affine steps ends here, and its rounding error is added. Every activation reads such a step."""
     error: Tensor | None = None
     """A further error of a step that settles."""
 

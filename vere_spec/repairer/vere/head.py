@@ -12,7 +12,7 @@ from vere_spec.errors import InputError
 from vere_spec.network.importer import import_graph
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
-from vere_spec.operators import Unsupported
+from vere_spec.operators import Dense, Unsupported
 from vere_spec.repairer.vere.hidden import NEEDED, HiddenLayer
 
 _DENSE = ("Gemm", "MatMul")
@@ -71,5 +71,6 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer
     network = import_graph(proto, tensor, front.output_shape, kind)
     if network.last.keeps_order:
         network, _ = network.split_activation()
-    layer = HiddenLayer.at(network, network.layers[0]) if network.layers else None
+    first = next((i for i, node in enumerate(network.nodes) if isinstance(node.operator, Dense)), 0)
+    layer = HiddenLayer.at(network, first) if first in network.layers else None
     return (front, layer) if layer else None

@@ -13,7 +13,7 @@ from vere_spec.network.graph import Network
 from vere_spec.operators import Activation, Dense, Operator, Scale, Weighted
 from vere_spec.repairer.layer import Layer
 
-NEEDED = "a dense hidden layer behind which there are only dense layers, constant scaling and activations"
+NEEDED = "a dense hidden layer with unshared weights and only dense layers, constant scaling and activations behind it"
 
 
 class MiniNetwork(NamedTuple):
