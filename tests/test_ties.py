@@ -25,7 +25,7 @@ from vere_spec.network.model import Model
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.vere.head import cut
 from vere_spec.search.falsifier import Falsifier
-from vere_spec.search.proof import Witness
+from vere_spec.search.proof import Obligation, Settings, Witness
 
 
 class Twin(nn.Module):
@@ -245,7 +245,9 @@ def test_both_engines_and_the_falsifier_take_a_joined_network(engine, other, tmp
             bad = np.flatnonzero(replay(x) @ [1, -1] <= limit)
             return Witness(x[bad[0]], replay(x)[bad[0]]) if len(bad) else None
 
-        return ENGINES[engine](joined, at_most([1, -1], limit, *box), referee, "float", Budget.of(60, 1)).status
+        return ENGINES[engine](
+            joined, Obligation(at_most([1, -1], limit, *box), Settings(), Budget.of(60, 1), referee)
+        ).status
 
     box = -np.ones(joined.inputs), np.ones(joined.inputs)
     x, margins = Falsifier(joined, at_most([1, -1], 0, *box), np.random.default_rng(0), Budget(), -np.inf).attack(1)
