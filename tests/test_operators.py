@@ -129,7 +129,8 @@ def activations_of(name):
     """Those of the row's circuits, which include the steps that Max and Softmax are bounded with."""
     networks = [model.network for model in one_of_each_type(name).values()]
     circuits = [Assembly(network, Rounding.of(network, "real"), "cpu").circuit() for network in networks]
-    found = [activation.as_computed(0, 1e-14) for circuit in circuits for activation in circuit.activations.values()]
+    layers = (layer for circuit in circuits for layer in circuit.activations.values())
+    found = [layer.as_computed(0, 1e-14) for layer in layers if not layer.may_fail]  # test_products.py has the rest
     return list({repr(activation): activation for activation in found}.values())
 
 
@@ -202,7 +203,7 @@ def test_a_missing_fact_fails_by_name():
 @every_form
 def test_onnxruntime_stays_within_half_of_each_allowance(name):
     for dtype, example in one_of_each_type(name).items():
-        if not isinstance(example.network.last, Curve | Softmax):
+        if not isinstance(example.network.last, Curve | Softmax) or example.network.last.may_fail:
             continue
         for seed in range(4):
             g = Graph(np.random.default_rng(seed), (1, 500), dtype)
@@ -238,8 +239,8 @@ def dilated_pool(g, x):
     ("build", "named"),
     [
         (lambda g, x: g.node("Sin", x), "Sin"),
-        (lambda g, x: g.node("Mul", x, x), "Mul whose input 1 depends on the network's input"),
-        (lambda g, x: g.node("Div", g.weights(2), x), "Div whose input 1 depends"),
+        (lambda g, x: g.node("Pow", x, x), "Pow whose input 1 depends on the network's input"),
+        (lambda g, x: g.node("Pow", x, g.constant([2, 3])), "Pow whose exponent is not one number"),
         (lambda g, x: g.node("Relu", softmax(g, x)), "Softmax before the last layer"),
         (lambda g, x: g.node("Softmax", x, axis=0), "Softmax over part of a tensor"),
         (lambda g, x: g.node("Add", x, g.node("RandomNormal", shape=[2])), "RandomNormal"),

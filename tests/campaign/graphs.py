@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from campaign import products
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import open_session
 from vere_spec.network.storage import Stored
@@ -406,6 +407,7 @@ STEPS = CHAIN_STEPS | {
     **_each(plain, "Abs", "Sigmoid", "Tanh"),
     **_each(pool, "AveragePool", "MaxPool"),
     **_each(reduce, "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
+    **products.STEPS,
 }
 
 FUSED = (

@@ -70,6 +70,7 @@ class Rounding:
                 error = np.where(magnitude < self.ceiling, self.relative(node.operator.roundings) * magnitude, np.nan)
             else:
                 magnitude, error = np.abs(value), np.array(NONLINEAR_ERROR * (self.unit + DOUBLE_UNIT))
+                error = error * magnitude if node.operator.may_fail else error
             errors.append(error)
             magnitudes.append(magnitude)
         return errors

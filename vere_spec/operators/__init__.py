@@ -12,6 +12,7 @@ from vere_spec.operators.base import Affine, Node, Operator, Slot, Weighted
 from vere_spec.operators.layers import Conv, Dense
 from vere_spec.operators.layout import Select
 from vere_spec.operators.pooling import Max
+from vere_spec.operators.product import Product
 from vere_spec.operators.relu import Relu
 from vere_spec.operators.sigmoid import Sigmoid, Tanh
 from vere_spec.operators.softmax import Softmax

@@ -10,6 +10,8 @@ import numpy as np
 from onnx import helper
 
 from vere_spec.operators.base import Affine, Assembler, Weighted
+from vere_spec.operators.power import Power
+from vere_spec.operators.product import contract
 from vere_spec.operators.table import FLOAT_TYPES, Call, Variable, imports
 
 if TYPE_CHECKING:
@@ -95,13 +97,26 @@ def add_constant(builder: Builder, x: Variable, call: Call, position: int, scale
 @imports("Mul")
 def multiply(builder: Builder, call: Call) -> Variable:
     """A runtime may turn `x * (1 / c)` into `x / c`, which lacks the rounding that is in our constant."""
+    if all(isinstance(value, Variable) for value in call.arguments):
+        return times(builder, call.variable(0), call.variable(1))
     side = 1 if isinstance(call.arguments[0], Variable) else 0
     roundings = 1 + (call.proto.input[side] in builder.quotients)
     return builder.scale(call.variable(1 - side), call.constant(side), roundings=roundings)
 
 
+def times(builder: Builder, left: Variable, right: Variable) -> Variable:
+    if left == right:
+        return builder.add(Power(2), left)
+    return contract(builder, left, right, left.entries[..., None], right.entries[..., None])
+
+
 @imports("Div")
 def divide(builder: Builder, call: Call) -> Variable:
+    if isinstance(call.arguments[1], Variable):
+        reciprocal = builder.add(Power(-1), call.variable(1))
+        if isinstance(call.arguments[0], Variable):
+            return times(builder, call.variable(), reciprocal)
+        return builder.scale(reciprocal, call.constant(0))
     divisor = call.constant(1)
     if not divisor.all():
         raise call.unsupported("by zero")

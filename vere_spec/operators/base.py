@@ -11,6 +11,7 @@ import numpy as np
 if TYPE_CHECKING:
     from vere_spec.operators.activation import Activation, Array
     from vere_spec.operators.layers import Conv
+    from vere_spec.operators.product import Product
 
 DOUBLE_UNIT = 2.0**-53
 
@@ -50,6 +51,7 @@ class Assembler(Protocol):
     def total(self, *sources: int) -> int: ...
     def difference(self, first: int, second: int) -> int: ...
     def activate(self, activation: Activation, source: int) -> int: ...
+    def multiply(self, product: Product, source: int) -> int: ...
     def tournament(self, source: int, index: np.ndarray, activation: Activation) -> int: ...
     def settle(self, source: int, roundings: int) -> int: ...
 
@@ -61,6 +63,8 @@ class Operator:
     is_piecewise_linear = False
     is_increasing = False
     """It works entry by entry and never falls, so `inverse` turns a limit on an output into one on its input."""
+    may_fail = False
+    """It may overflow, or be undefined, at an input that is in range."""
 
     @property
     def keeps_order(self) -> bool:

@@ -9,10 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from vere_spec.operators.arithmetic import add_constant, plus
+from vere_spec.operators.arithmetic import Scale, add_constant, plus
 from vere_spec.operators.base import Assembler, Slot, Weighted
 from vere_spec.operators.builder import Builder
-from vere_spec.operators.layout import with_zero
+from vere_spec.operators.layout import Select, with_zero
+from vere_spec.operators.product import contract
 from vere_spec.operators.table import Call, Variable, imports
 from vere_spec.operators.windows import Window, declared_window, padded_window, pair, result_shape, window_indices
 
@@ -162,7 +163,10 @@ def matmul(builder: Builder, call: Call) -> Variable:
 
 
 def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: float) -> Variable:
-    """`scale * A @ B` for one constant and one activation, each transposed first if flipped."""
+    """`scale * A @ B` with each side transposed first if flipped."""
+    if all(isinstance(value, Variable) for value in call.arguments[:2]):
+        left, right = (builder.swap_last_axes(call.variable(i)) if flips[i] else call.variable(i) for i in (0, 1))
+        return matrix_product(builder, left, right, scale)
     side = 1 if isinstance(call.arguments[0], Variable) else 0
     x, weight = call.variable(1 - side), call.constant(side)
     if math.prod(weight.shape[:-2]) != 1:
@@ -178,6 +182,25 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
         return y.reshaped(*y.shape[:-1])
     y = builder.swap_last_axes(y) if by_columns else y
     return y.reshaped(*(1,) * (rank - max(2, len(y.shape))), *y.shape)
+
+
+def matrix_product(builder: Builder, x: Variable, y: Variable, scale: float = 1.0) -> Variable:
+    """`scale * x @ y` for two activations. The spare roundings are for scalar factors that a runtime moves."""
+    left, right = x.entries, y.entries
+    if right.ndim > 1:
+        left, right = (left[..., None, :], right.mT[..., None, :, :]) if left.ndim > 1 else (left, right.mT)
+    gain = _scalar_gain(builder, x.node) * _scalar_gain(builder, y.node) * max(abs(scale), 1 / abs(scale))
+    sums = contract(builder, x, y, left, right, gain)
+    return builder.add(Scale(np.full(sums.size, scale), np.zeros(sums.size), roundings=x.shape[-1] + 8), sums)
+
+
+def _scalar_gain(builder: Builder, node: int) -> float:
+    """The most that the scalar factors which a node ends with can enlarge or shrink a value."""
+    operator, inputs = builder.nodes[node].operator, builder.nodes[node].inputs
+    if isinstance(operator, Scale) and not operator.bias.any() and not np.ptp(operator.weight):
+        factor = abs(operator.weight.item(0)) or 1.0
+        return max(factor, 1 / factor) * _scalar_gain(builder, inputs[0])
+    return max(_scalar_gain(builder, i) for i in inputs) if isinstance(operator, Select) else 1.0
 
 
 def _rows_times(builder: Builder, x: Variable, weight: np.ndarray, slot: Slot | None, factor: float) -> Variable:

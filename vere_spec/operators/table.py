@@ -45,6 +45,11 @@ class Variable:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def entries(self) -> np.ndarray:
+        """The flat index of each entry."""
+        return np.arange(self.size).reshape(self.shape)
+
     def reshaped(self, *shape: int) -> Variable:
         return replace(self, shape=shape)
 

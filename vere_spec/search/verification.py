@@ -39,7 +39,7 @@ _REWRITTEN = (
 _REASONS = {
     "timeout": "time ran out with {share:.1%} of a region proved; try a longer --timeout",
     "rounding": "somewhere the margin is within rounding error of zero, and no violation was found",
-    "overflow": "a value inside the network may overflow",
+    "overflow": "a value inside the network may overflow, or be undefined like the Log of a negative number",
     "undecided": "the prover's bounds cannot decide this property, and no violation was found",
 }
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.linear import Span
-from vere_spec.operators import Activation, Relu
+from vere_spec.operators import Activation, Product, Relu
 
 MULTIPLIER_STEP = 2.4
 """The step in a split's multiplier, in units of the row's typical coefficient. A slope's step is one."""
@@ -44,7 +44,17 @@ class Relaxation:
     """How far apart the enclosing lines are, beyond rounding. Zero where the layer is linear."""
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{part.name: change(getattr(self, part.name)) for part in fields(self)})
+        parts = ((part.name, getattr(self, part.name)) for part in fields(self))
+        return replace(self, **{name: change(value) for name, value in parts if isinstance(value, Tensor)})
+
+    @property
+    def output_gap(self) -> Tensor:
+        """As `gap`, for each output."""
+        return self.gap
+
+    def tangent(self, moves: Tensor) -> Tensor:
+        """About how far the outputs move, if the inputs move by `moves`."""
+        return moves * self.slope
 
     @property
     def start(self) -> Tensor:
@@ -130,18 +140,12 @@ class Triangle(Relaxation):
 
 
 @dataclass(frozen=True, eq=False)
-class Band(Relaxation):
-    """Two fixed lines. A positive dual multiplies `x <= upper`, a negative one `lower <= x`."""
-
-    lower_slope: Tensor
-    lower_intercept: Tensor
+class Bisected(Relaxation):
+    """Its neurons are split at their middle. A positive dual multiplies `x <= upper`, a negative one `lower <= x`."""
 
     @property
     def limits(self) -> Span:
         return torch.full_like(self.slope, -math.inf), torch.full_like(self.slope, math.inf)
-
-    def units(self, rows: Tensor) -> Tensor:
-        return (rows * (self.slope + self.lower_slope)).square().mean(-1, keepdim=True).sqrt().expand_as(rows)
 
     def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
         return torch.full_like(self.slope, sign), self.upper if sign > 0 else self.lower
@@ -150,23 +154,82 @@ class Band(Relaxation):
     def cut(self) -> Tensor:
         return (self.lower + self.upper) / 2
 
-    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
-        positive, negative = rows.clamp(min=0), rows.clamp(max=0)
-        moved = torch.addcmul(positive * self.lower_slope, negative, self.slope)
-        constant = dot(positive, self.lower_intercept) + dot(negative, self.intercept)
+    def _with_duals(self, moved: Tensor, constant: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
         if duals is None:
             return moved, constant
         return moved + duals, constant - dot(duals.clamp(min=0), self.upper) - dot(duals.clamp(max=0), self.lower)
 
+    def _dual_gradient(self, x: Tensor, duals: Tensor) -> Tensor:
+        return x - torch.addcmul(x, duals.sign(), 1e6 * (self.upper - self.lower)).clamp_(self.lower, self.upper)
+
+
+@dataclass(frozen=True, eq=False)
+class Band(Bisected):
+    """Two fixed lines."""
+
+    lower_slope: Tensor
+    lower_intercept: Tensor
+
+    def units(self, rows: Tensor) -> Tensor:
+        return (rows * (self.slope + self.lower_slope)).square().mean(-1, keepdim=True).sqrt().expand_as(rows)
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        positive, negative = rows.clamp(min=0), rows.clamp(max=0)
+        moved = torch.addcmul(positive * self.lower_slope, negative, self.slope)
+        constant = dot(positive, self.lower_intercept) + dot(negative, self.intercept)
+        return self._with_duals(moved, constant, duals)
+
     def forward(self, x: Tensor, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
         below = torch.addcmul(self.lower_intercept, self.lower_slope, x)
         above = torch.addcmul(self.intercept, self.slope, x)
-        edge = torch.addcmul(x, duals.sign(), 1e6 * (self.upper - self.lower)).clamp_(self.lower, self.upper)
-        return torch.lerp(above, below, rows.sign().clamp_(min=0)), x - edge
+        return torch.lerp(above, below, rows.sign().clamp_(min=0)), self._dual_gradient(x, duals)
 
 
-def relax(activation: Activation, lower: Tensor, upper: Tensor) -> Relaxation:
+@dataclass(frozen=True, eq=False)
+class Planes(Bisected):
+    """A product lies within `remainder` of its tangent plane at the centre, `slope`.
+
+    The planes below and above are the means of McCormick's pairs (Math. Programming, 1976), and have half their
+    largest gap. `intercept` and `remainder` are [boxes, 1, outputs].
+    """
+
+    product: Product
+    remainder: Tensor
+
+    @classmethod
+    def over(cls, product: Product, lower: Tensor, upper: Tensor) -> Planes:
+        centre, radius = (lower + upper) / 2, (upper - lower) / 2
+        remainder, wide = product(radius), radius * product.is_unstable(lower, upper)
+        gap = 2 * wide * product.gradient(torch.ones_like(remainder), wide)
+        return cls(lower, upper, centre, -product(centre), gap, product, remainder)
+
+    @property
+    def output_gap(self) -> Tensor:
+        return 2 * self.remainder
+
+    def tangent(self, moves: Tensor) -> Tensor:
+        return self.product.between(moves, self.slope) + self.product.between(self.slope, moves)
+
+    def units(self, rows: Tensor) -> Tensor:
+        moved = self.product.gradient(rows, self.slope)
+        return 2 * moved.square().mean(-1, keepdim=True).sqrt().expand_as(moved)
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        constant = dot(rows, self.intercept) - dot(rows.abs(), self.remainder)
+        return self._with_duals(self.product.gradient(rows, self.slope), constant, duals)
+
+    def forward(self, x: Tensor, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tangent(x) + self.intercept - rows.sign() * self.remainder, self._dual_gradient(x, duals)
+
+    def loss(self, rows: Tensor) -> Tensor:
+        radius = (self.upper - self.lower) / 2
+        return radius * self.product.gradient(rows.abs(), radius)
+
+
+def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Relaxation:
     """Only a ReLU's lower slope is optimised. Any other activation keeps the lines that it gives."""
+    if isinstance(activation, Product):
+        return Planes.over(activation, lower, upper)
     below, bottom, above, top = activation.lines(lower, upper)
     if isinstance(activation, Relu):
         unstable = activation.is_unstable(lower, upper).to(lower.dtype)
@@ -174,5 +237,6 @@ def relax(activation: Activation, lower: Tensor, upper: Tensor) -> Relaxation:
         leak = lower.new_full((1, 1, 1), activation.leak)
         return Triangle(lower, upper, above, top, top, unstable, side, leak, below)
     middle = (lower + upper) / 2
-    gap = (above - below) * middle + top - bottom - 4 * activation.error(1 + middle.abs())
+    size = (above * middle).abs() + top.abs() if activation.may_fail else 1 + middle.abs()
+    gap = (above - below) * middle + top - bottom - 4 * activation.error(size)
     return Band(lower, upper, above, top, gap.clamp(min=0), below, bottom)

@@ -43,7 +43,7 @@ def joined(relaxed: Relaxed, part: Callable[[Relaxation], Tensor]) -> Tensor:
 
 
 def by_step(relaxed: Relaxed, neurons: Tensor) -> dict[int, Tensor]:
-    sizes = [relaxed.circuit.steps[i].size for i in relaxed.relaxations]
+    sizes = [part.lower.shape[-1] for part in relaxed.relaxations.values()]
     return dict(zip(relaxed.relaxations, neurons.split(sizes, -1) if sizes else (), strict=True))
 
 

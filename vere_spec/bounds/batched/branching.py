@@ -20,7 +20,7 @@ def choose_input(relaxed: Relaxed, trace: Trace, free: Tensor) -> Tensor:
             spread = spreads[step.inputs[0]]
             loss = relaxation.loss(rows[i]) / (spread.abs().sum(1, keepdim=True) + 1e-30)
             scores = scores + dot(spread.abs(), loss)
-            spreads.append(spread * relaxation.slope)
+            spreads.append(relaxation.tangent(spread))
         else:
             spreads.append(relaxed.circuit.linears[i].apply(*(spreads[j] for j in step.inputs)))
     return free[scores.nan_to_num(0).argmax(-1)]

@@ -1,4 +1,4 @@
-"""A network in the form that is bounded: affine layers and entrywise activations, with its rounding marked."""
+"""A network in the form that is bounded: affine layers, activations and products, with its rounding marked."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
-from vere_spec.operators import Activation, Affine, Conv, Relu
+from vere_spec.operators import Activation, Affine, Conv, Product, Relu
 
 Overrides = Mapping[int, tuple[Tensor, Tensor]]
 """A weight and a bias, shaped like the operator's own, for some of a network's nodes."""
@@ -33,7 +33,7 @@ Meter = Callable[[int], None]
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    layer: Linear | Activation
+    layer: Linear | Activation | Product
     inputs: tuple[int, ...]
     size: int
     roundings: int = 0
@@ -42,6 +42,8 @@ class Step:
     """A run of affine steps ends here, and its rounding error is added. Every activation reads such a step."""
     error: Tensor | None = None
     """A further error of a step that settles."""
+    least: float = -math.inf
+    """No entry of a step that settles is below this, whatever the rounding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +54,9 @@ class Circuit:
     rounding: Rounding
 
     @cached_property
-    def activations(self) -> dict[int, Activation]:
-        return {i: step.layer for i, step in enumerate(self.steps) if isinstance(step.layer, Activation)}
+    def activations(self) -> dict[int, Activation | Product]:
+        """The steps that are relaxed. The entries of their inputs are the neurons."""
+        return {i: step.layer for i, step in enumerate(self.steps) if not isinstance(step.layer, Linear)}
 
     @cached_property
     def linears(self) -> dict[int, Linear]:
@@ -62,6 +65,22 @@ class Circuit:
     @cached_property
     def absolutes(self) -> dict[int, Linear]:
         return {i: layer.mapped(lambda p: p.abs() + self.rounding.floor) for i, layer in self.linears.items()}
+
+    @cached_property
+    def monotone_runs(self) -> dict[int, list[int]]:
+        """The affine runs that have no negative weight, by the step at which each settles."""
+        runs: dict[int, set[int]] = {0: set()}
+        found = {}
+        for i, step in enumerate(self.steps[1:], 1):
+            goes_on = i in self.linears and step.error is None and all(j in runs for j in step.inputs)
+            if goes_on and all(weight.min() >= 0 for weight in self.linears[i].weights):
+                runs[i] = {i}.union(*(runs[j] for j in step.inputs))
+            if step.settles and i in runs:
+                found[i] = sorted(runs[i])
+            sums_terms = isinstance(step.layer, Product) and step.layer.terms > 1  # which the next run is charged for
+            if step.settles or (i in self.activations and not sums_terms):
+                runs[i] = set()
+        return found
 
     @cached_property
     def single(self) -> Circuit:
@@ -75,6 +94,10 @@ class Circuit:
 
     def input_sizes(self, step: int) -> list[int]:
         return [self.steps[i].size for i in self.steps[step].inputs]
+
+    def neurons(self, step: int) -> int:
+        """How many bounds are kept for the input, or for an activation."""
+        return sum(self.input_sizes(step)) or self.steps[step].size
 
     @cached_property
     def costs(self) -> list[int]:
@@ -112,7 +135,11 @@ class Assembly:
         places = [0]
 
         def settled(node: int) -> int:
-            return self.settle(places[node], network.roundings[node], shared=uses[node] > 1)
+            step = self.settle(places[node], network.roundings[node], shared=uses[node] > 1)
+            if (least := network.nodes[node].limits[0]) >= 0:  # a runtime may round the limit
+                least -= rounding.relative(2) * (least + rounding.floor)
+                self.steps[step] = replace(self.steps[step], least=max(0.0, least))
+            return step
 
         for i, node in enumerate(network.nodes[1:], 1):
             operator = node.operator
@@ -141,7 +168,7 @@ class Assembly:
     def settle(self, source: int, roundings: int, shared: bool = True) -> int:
         """The value of `source` as computed. Other readers of a shared step may see it rounded differently."""
         step = self.steps[source]
-        if shared or not source or isinstance(step.layer, Activation):
+        if shared or not source or step.settles or not isinstance(step.layer, Linear):
             return self.add(Step(Linear(), (source,), step.size, roundings, settles=True))
         self.steps[source] = replace(step, roundings=roundings, settles=True)
         return source
@@ -152,6 +179,9 @@ class Assembly:
     def activate(self, activation: Activation, source: int) -> int:
         computed = activation.as_computed(self.rounding.unit, self.rounding.own)
         return self.add(Step(computed, (source,), self.size(source)))
+
+    def multiply(self, product: Product, source: int) -> int:
+        return self.add(Step(product, (source,), product.outputs))
 
     def matrix(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int:
         return self.add(Step(Matrix(weights=(self.tensor(weight),), bias=self.tensor(bias)), (source,), len(bias)))

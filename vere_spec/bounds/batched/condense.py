@@ -13,12 +13,13 @@ from vere_spec.bounds.batched.activations import Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
+from vere_spec.operators import Product
 
 MOST_ENTRIES = 2**24
 """A condensed circuit is dense, so a larger one is not built."""
 
 Kept = dict[int, Tensor]
-"""For the input and each activation, which entries stay: [size] flags."""
+"""For the input and each activation, which entries stay: [neurons] flags. A product stays whole."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,13 @@ class _Folded(Relaxation):
 
     def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
         return rows * self.slope, dot(rows, self.intercept)
+
+
+class _Kept(Relaxation):
+    """A step that stays whole, so that nothing passes it."""
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        return rows.new_zeros(*rows.shape[:2], self.lower.shape[-1]), rows.new_zeros(())
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +47,7 @@ class Condensed:
     @property
     def source_neurons(self) -> Tensor:
         """For each neuron that was kept, its place among those of `source` laid end to end."""
-        sizes = [self.source.circuit.steps[i].size for i in self.source.relaxations]
+        sizes = [self.source.circuit.neurons(i) for i in self.source.relaxations]
         starts = dict(zip(self.source.relaxations, accumulate(sizes, initial=0), strict=False))
         return torch.cat([starts[step] + index if i else index[:0] for i, (step, index) in self.origins.items()])
 
@@ -70,7 +78,7 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
 
 def _unstable(relaxed: Relaxed, step: int) -> Tensor:
     error = relaxed.errors[relaxed.circuit.steps[step].inputs[0]]
-    return (relaxed.relaxations[step].gap > error).ravel()
+    return (relaxed.relaxations[step].gap > error).ravel() | isinstance(relaxed.circuit.activations[step], Product)
 
 
 def _cost(relaxed: Relaxed, kept: Kept) -> int:
@@ -94,7 +102,8 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     for i, activation in circuit.activations.items():
         if len(index := kept[i].nonzero()[:, 0]):
             steps.append(_run(folded, circuit.steps[i].inputs[0], index, kept, places, meter))
-            steps.append(Step(activation, (len(steps) - 1,), len(index)))
+            size = activation.outputs if isinstance(activation, Product) else len(index)
+            steps.append(Step(activation, (len(steps) - 1,), size))
             places[i] = len(steps) - 1
     everything = torch.arange(circuit.steps[-1].size, device=relaxed.lower.device)
     steps.append(_run(folded, circuit.last, everything, kept, places, meter))
@@ -106,7 +115,10 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
 def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
     relaxations: dict[int, Relaxation] = {}
     for i, part in relaxed.relaxations.items():
-        low, high = relaxed.circuit.activations[i].offsets(part.slope, part.lower, part.upper)
+        if isinstance(activation := relaxed.circuit.activations[i], Product):
+            relaxations[i] = _Kept(part.lower, part.upper, *[torch.zeros_like(part.intercept)] * 3)
+            continue
+        low, high = activation.offsets(part.slope, part.lower, part.upper)
         lines = (line * ~kept[i] for line in (part.slope, (low + high) / 2, (high - low) / 2))
         relaxations[i] = _Folded(part.lower, part.upper, *lines)
     return replace(relaxed, lower=relaxed.lower * ~kept[0], upper=relaxed.upper * ~kept[0], relaxations=relaxations)
@@ -123,7 +135,7 @@ def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int
         error = trace.slack + dot(trace.coefficients[0].abs(), folded.radius)
         for i, rows in trace.coefficients.items():
             error = error + dot(rows.abs(), folded.relaxations[i].gap) if i else error
-            blocks.setdefault(i, []).append(rows[0][:, kept[i]])
+            blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, kept[i]])
         biases.append(bias[0])
         errors.append(error[0] * (1 + folded.circuit.rounding.own))
     matrices = {i: torch.cat(parts) for i, parts in blocks.items()}

@@ -17,6 +17,8 @@ from torch import Tensor
 from vere_spec.bounds.batched.activations import Relaxation, dot, relax
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.linear import Span
+from vere_spec.bounds.batched.signs import least_value
+from vere_spec.operators import Product
 
 
 class Objective(NamedTuple):
@@ -143,7 +145,7 @@ class Propagated(NamedTuple):
     outputs: Span
     """Interval bounds on the last step."""
     in_range: Tensor
-    """[boxes]: nothing can overflow. The bounds of the other boxes mean nothing."""
+    """[boxes]: nothing can overflow or be undefined. The bounds of the other boxes mean nothing."""
 
 
 def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) -> Propagated:
@@ -156,14 +158,21 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
     for i, step in enumerate(circuit.steps[1:], 1):
         if activation := circuit.activations.get(i):
-            span = spans[step.inputs[0]]
+            source = step.inputs[0]
+            span = least_value(circuit, source, spans) if activation.may_fail else spans[source][0], spans[source][1]
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
-            if bounder and relaxed.relaxations:
-                span = tighten(relaxed, step.inputs[0], span, activation.is_unstable(*span), bounder)
+            if bounder and (relaxed.relaxations or activation.may_fail):
+                wanted = activation.is_unstable(*span)
+                span = tighten(relaxed, source, span, wanted, bounder if relaxed.relaxations else crown)
             relaxed.relaxations[i] = relax(activation, *span)
-            span = activation.interval(*span)
-            magnitude = _magnitude(span, rounding.floor)
+            before, span = span, activation.interval(*span)
+            if isinstance(activation, Product):
+                magnitude = activation.magnitude(_magnitude(before, rounding.floor)) + rounding.floor
+            else:
+                magnitude = _magnitude(span, rounding.floor)
+            if activation.may_fail:
+                in_range &= (magnitude < rounding.ceiling).all(-1)[:, 0]
         else:
             absolute = circuit.absolutes[i]
             span = circuit.linears[i].interval(absolute, *(spans[j] for j in step.inputs))

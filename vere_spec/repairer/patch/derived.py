@@ -67,6 +67,7 @@ def _fits(problem: Problem, points: int) -> bool:
     neurons = sum(node.size for node in nodes if not isinstance(node.operator, Affine))
     weights = 0 if points * problem.features.shape[1] == 1 else problem.unchanged.size
     is_known = all(isinstance(operator, Affine | Activation | Max | Softmax) for operator in problem.later)
+    is_known &= not any(operator.may_fail for operator in problem.later)
     return is_known and weights <= MAX_WEIGHTS and max(neurons, nodes[0].size) <= MAX_NEURONS
 
 

@@ -57,7 +57,7 @@ class HiddenLayer(Layer):
         layer, tail = Layer(network, node), network.tail(node)
         if not isinstance(layer.operator, Dense) or tail is None or not tail.is_sequential:
             return None
-        if not all(isinstance(operator, Dense | Scale | Activation) for operator in layer.later):
+        if not all(isinstance(step, Dense | Scale | Activation) and not step.may_fail for step in layer.later):
             return None
         steps = [i for i, operator in enumerate(layer.later, node + 1) if not isinstance(operator, Scale)]
         if len(steps) < 2 or steps[1] not in network.layers:

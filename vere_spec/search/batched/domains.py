@@ -46,7 +46,7 @@ class Domains(NamedTuple):
         return Domains(*(part[index] for part in self))
 
     def spans(self, circuit: Circuit, steps: Sequence[int]) -> dict[int, Span]:
-        sizes = [circuit.steps[i].size for i in steps]
+        sizes = [circuit.neurons(i) for i in steps]
         parts = zip(self.lower.split(sizes, -1), self.upper.split(sizes, -1), strict=True)
         return dict(zip(steps, parts, strict=True)) if steps else {}
 

@@ -52,6 +52,13 @@ class Goal:
     """[inputs]: flags those that are not fixed."""
     dtype: torch.dtype
     """The type that the duals are optimised in."""
+    faces: Tensor
+    """[constraints, inputs + 1]: `faces @ (x, 1) <= 0` in the region, even after the input's cast."""
+
+    def excludes(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """[boxes]: whether one of the region's constraints fails in all of a box."""
+        normals, offsets = self.faces[:, :-1], self.faces[:, -1]
+        return (torch.minimum(normals * lower, normals * upper).sum(-1) + offsets > 0).any(-1)
 
     @classmethod
     def of(cls, network: Network, region: Region, settings: Settings, bounder: Bounder) -> Goal:
@@ -84,7 +91,9 @@ class Goal:
         table = assembly.tensor(np.array(members)).long()
         clauses = Clauses(table, table[:, 0], torch.arange(len(table), device=table.device))
         dtype = torch.float64 if network.working_type == np.float64 else torch.float32
-        return cls(assembly.circuit(), (lower, upper), clauses, assembly.tensor(region.lower < region.upper) > 0, dtype)
+        free = assembly.tensor(region.lower < region.upper) > 0
+        faces = assembly.tensor(np.column_stack([region.normals, -region.limits - error[atoms:]]))
+        return cls(assembly.circuit(), (lower, upper), clauses, free, dtype, faces)
 
 
 def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:

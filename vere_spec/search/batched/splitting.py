@@ -13,7 +13,7 @@ from vere_spec.bounds.batched.activations import dot
 from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, joined, optimise
 from vere_spec.bounds.batched.branching import choose_input, choose_neuron
 from vere_spec.bounds.batched.condense import Condensed
-from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace, propagate, tighten
+from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, Trace, propagate, tighten
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.search.batched.domains import Domains, Stack, end_to_end
 from vere_spec.search.batched.goal import Clauses, Goal
@@ -30,6 +30,8 @@ FEW_NEURONS = 4
 """With no more unstable ReLUs than this, splitting them beats splitting inputs."""
 ATTACKED = 16
 """How many of a round's minimisers are handed to the attack."""
+NARROWEST = 1e-9
+"""A box that may be out of range is given up at this share of the region's width."""
 
 
 def _next_pace(domains: Domains, found: Optimised) -> Tensor:
@@ -50,7 +52,7 @@ class NeuronSplitting(BranchAndBound):
         self.obstacle_is_final = False  # until it is shown to be the network's own, and not the condensed circuit's
         self._depth, self._rounds = 0.0, 0
         """After an obstacle, only domains whose bound is `_depth` below zero are searched for a plain violation."""
-        roots, unstable = self._roots(), joined(self.root, lambda part: part.gap).ravel() > 0
+        roots, unstable = self._roots(), self._changing()
         self._stack = Stack(roots, torch.cat([unstable.new_ones(roots.lower.shape[-1] - len(unstable)), unstable]))
 
     def __len__(self) -> int:
@@ -88,6 +90,10 @@ class NeuronSplitting(BranchAndBound):
         """Those whose bounds a domain holds."""
         return list(self.circuit.activations)
 
+    def _changing(self) -> Tensor:
+        """[neurons]: flags those whose bounds may differ from the root's."""
+        return joined(self.root, lambda part: part.gap).ravel() > 0
+
     def _batch(self) -> int:
         return min(256, max(2, self.circuit.capacity(self.circuit.last) // 4))
 
@@ -119,6 +125,8 @@ class NeuronSplitting(BranchAndBound):
         if math.isqrt(self._rounds) ** 2 == self._rounds:
             self._stack.sort()
         domains, exact = self._relax(self._stack.pop(self._batch()))
+        if not domains.size:
+            return Round(1, np.zeros((0, len(self.goal.free))), False)
         rough, allowed = exact.searching(self.goal.dtype), self._allowed(domains)
         start = Duals(domains.neurons, self._on_constraints(domains, domains.weights))
         found = optimise(rough, Objective({}), start, STEPS, self.meter, allowed, domains.pace[:, None, None])
@@ -159,7 +167,8 @@ class NeuronSplitting(BranchAndBound):
         A domain that is nearly linear gets a linear program first. Returns the minimisers of those that did not prove.
         """
         unstable = (joined(exact, lambda part: part.gap) > 0).expand(domains.size, 1, -1)
-        slack = sum(dot(rows.abs(), rough.relaxations[i].gap) for i, rows in coefficients(rough, trace).items())
+        parts = rough.relaxations
+        slack = sum(dot(rows.abs(), parts[i].output_gap) for i, rows in coefficients(rough, trace).items())
         nearly_linear = (slack < -NEARLY_LINEAR * domains.bound[:, None])[:, 0] | ~unstable[:, 0].any(-1)
         done, points = torch.zeros_like(nearly_linear), list[Tensor]()
         for leaf in order[nearly_linear[order], None].flip(0):
@@ -240,7 +249,12 @@ class InputSplitting(NeuronSplitting):
         return min(128, max(2, self.circuit.capacity(self.circuit.last) // max(16, len(self._free))))
 
     def _relax(self, domains: Domains) -> tuple[Domains, Relaxed]:
-        exact = propagate(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown).relaxed
+        return self._bounded(domains, self._propagate(domains).relaxed)
+
+    def _propagate(self, domains: Domains) -> Propagated:
+        return propagate(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown)
+
+    def _bounded(self, domains: Domains, exact: Relaxed) -> tuple[Domains, Relaxed]:
         lower, upper = end_to_end(exact.spans, self._steps)
         start = joined(exact, lambda part: part.start).to(self.goal.dtype)
         return domains._replace(lower=lower, upper=upper, neurons=start), exact
@@ -259,3 +273,44 @@ class InputSplitting(NeuronSplitting):
             return
         index = self._free[(leaf.upper - leaf.lower)[:, 0, self._free].argmax(-1)]
         self._stack.push(leaf.halves(index, (leaf.lower + leaf.upper)[0, 0, index] / 2))
+
+
+class RangeSplitting(InputSplitting):
+    """For a region whose bounds allow an overflow, or a function outside its domain. Smaller boxes may rule that out.
+
+    The circuit must not be condensed, since the bounds of the whole region mean nothing.
+    """
+
+    def _changing(self) -> Tensor:
+        return torch.ones_like(super()._changing())
+
+    def _roots(self) -> Domains:
+        return self._unbounded(super()._roots())
+
+    def _unbounded(self, domains: Domains) -> Domains:
+        """With their boxes, and no bounds on neurons."""
+        is_neuron = torch.arange(domains.lower.shape[-1], device=domains.lower.device) >= len(self.columns)
+        lower, upper = domains.lower.masked_fill(is_neuron, -math.inf), domains.upper.masked_fill(is_neuron, math.inf)
+        return domains._replace(lower=lower, upper=upper)
+
+    def _relax(self, domains: Domains) -> tuple[Domains, Relaxed]:
+        exact, _, in_range = self._propagate(domains)
+        if not in_range.all():
+            self._halve(self._unbounded(domains.take(~in_range)))
+        return self._bounded(domains.take(in_range), exact.boxes(in_range))
+
+    def _halve(self, domains: Domains) -> None:
+        """Split each box's widest input, unless it lies outside the region or its centre is out of range too."""
+        domains = domains.take(~self.goal.excludes(*domains.spans(self.circuit, self._steps)[0]))
+        if not domains.size:
+            return
+        lower, upper = domains.spans(self.circuit, self._steps)[0]
+        centre = (lower + upper) / 2
+        fails = ~propagate(self.circuit, {0: (centre, centre)}, None).in_range & ~self.goal.excludes(centre, centre)
+        widths, index = ((upper - lower) / self.root.radius).nan_to_num(0)[:, 0, self._free].max(-1)
+        if fails.any() or widths.min() < NARROWEST:
+            self.obstacle_is_final = True
+            self._give_up("overflow", at_once=True)
+            return
+        index = self._free[index]
+        self._stack.push(domains.halves(index, centre[:, 0].gather(1, index[:, None])[:, 0]))

@@ -15,7 +15,7 @@ from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
 from vere_spec.search.batched.meter import Meter
-from vere_spec.search.batched.splitting import InputSplitting, NeuronSplitting
+from vere_spec.search.batched.splitting import InputSplitting, NeuronSplitting, RangeSplitting
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import Task, take_turns
 
@@ -61,7 +61,9 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
             if not len(clauses.open):
                 return Proof("proved")
     if not bounds.in_range.all():
-        return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
+        if not splits_inputs or not goal.free.any():
+            return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
+        return RangeSplitting(goal, condense(bounds.relaxed, goal.free, math.inf, meter), clauses, obligation).run()
     neurons = partial(_split_neurons, goal, bounds.relaxed, clauses, obligation, meter)
     free = len(obligation.region.free)
     if not splits_inputs or not 0 < free <= MAX_SPLIT_INPUTS:

@@ -1,0 +1,161 @@
+"""Products, powers, and the layers that are built from them, beyond what the table in test_operators.py checks."""
+
+import numpy as np
+import pytest
+import torch
+from campaign.graphs import TYPES, Graph
+from engines import batched, obligation
+from properties import region
+
+from vere_spec.bounds.batched.activations import relax
+from vere_spec.bounds.batched.outputs import output_bounds
+from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Product
+from vere_spec.operators.power import Exp, Log, Power
+
+CURVES = [Exp(), Log(), *map(Power, (2, 3, 4, -1, -2, 0.5, 1.5, -0.5))]
+
+
+def model_of(build, shape=(1, 2), dtype=np.float32, opset=17):
+    g = Graph(np.random.default_rng(0), shape, dtype, opset)
+    return g.model(build(g, g.input))
+
+
+def status(model, lower, upper, limit, **more):
+    """Of the claim that the first output stays below `limit`."""
+    bad = region(lower, upper, -np.eye(1, model.network.outputs), [limit], **more)
+    return batched(model.network, obligation(bad, model)).status
+
+
+def entry(g, x, index):
+    return g.node("Gather", x, g.index([index]), axis=1)
+
+
+@pytest.mark.parametrize("curve", CURVES, ids=repr)
+def test_a_growing_curve_lies_between_its_lines_or_has_no_bounds(curve):
+    ends = torch.tensor([-40, -3, -0.5, -1e-9, 1e-20, 1e-7, 0.2, 0.2001, 0.2001 + 1e-9, 2, 25], dtype=torch.float64)
+    lower, upper = torch.combinations(ends, with_replacement=True).T
+    x = torch.lerp(lower, upper, torch.linspace(0, 1, 2001, dtype=torch.float64)[:, None])
+    x[1] = torch.zeros_like(lower).clamp(lower, upper)
+    curve, is_defined = curve.as_computed(0, 1e-14), curve(x).isfinite().all(0)
+    assert (curve.interval(lower, upper)[1].isfinite() == is_defined).all()
+    for convert in (torch.clone, torch.Tensor.numpy):
+        points, *span = (convert(part[..., is_defined]) for part in (x, lower, upper))
+        y, (low, high) = curve(points), curve.interval(*span)
+        assert ((low <= y) & (y <= high)).all()
+        for lines in (curve.lines(*span), curve.parallel_lines(*span)):
+            assert (lines.lower_slope * points + lines.lower_offset <= y).all()
+            assert (lines.upper_slope * points + lines.upper_offset >= y).all()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("kind", ["Exp", "Log", "Reciprocal", "Sqrt", 2, 3, -2, 0.5, 1.7, -0.5])
+def test_onnxruntime_stays_within_half_of_the_relative_allowance(kind, dtype):
+    def build(g, x):
+        return g.node(kind, x) if isinstance(kind, str) else g.node("Pow", x, g.constant(kind))
+
+    model, rng, limits = model_of(build, (1, 1001), dtype), np.random.default_rng(0), np.finfo(dtype)
+    logs = rng.uniform(np.log(float(limits.tiny)), np.log(float(limits.max) / 2), (20, 1001))
+    x = np.concatenate([logs, np.exp(logs), 1 + logs * float(limits.eps), rng.normal(size=logs.shape)]).astype(dtype)
+    rounding = Rounding.of(model.network, "float")
+    curve = model.network.last.as_computed(rounding.unit, 0)
+    with np.errstate(all="ignore"):
+        exact = curve(x.astype(np.longdouble))
+        errors, in_range = np.abs(model.runtime.replay(x) - exact), np.abs(exact) < rounding.ceiling
+    assert (errors <= curve.error(exact) / 2 + rounding.unit * rounding.floor)[in_range].all()
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 1, 1), (2, 3, 1, 1), (2, 3, 2, 4)])
+def test_a_product_lies_between_its_planes(shape):
+    product, generator = Product(*shape), torch.Generator().manual_seed(0)
+    size = product.batch * (product.rows + product.columns) * product.terms
+    lower, upper = torch.randn(2, 1, 1, size, generator=generator, dtype=torch.float64).sort(0).values
+    shares = (3 * torch.rand(500, size, generator=generator, dtype=torch.float64) - 1).clamp(0, 1)
+    x, (low, high) = torch.lerp(lower, upper, shares)[0], product.interval(lower, upper)
+    assert ((low - 1e-12 <= product(x)) & (product(x) <= high + 1e-12)).all()
+    rows = torch.randn(1, 30, product.outputs, generator=generator, dtype=torch.float64)
+    for duals in (None, torch.randn(1, 30, size, generator=generator, dtype=torch.float64)):
+        slopes, constants = relax(product, lower, upper).backward(rows, duals)
+        assert (x @ slopes[0].T + constants <= product(x) @ rows[0].T + 1e-12).all()
+
+
+def test_bounds_converge_quadratically():
+    def build(g, x):
+        return g.node("Div", g.node("Mul", g.node("Exp", entry(g, x, 0)), entry(g, x, 1)), g.node("Sqrt", x))
+
+    network, centre, excess = model_of(build).network, np.array([0.7, 1.3]), []
+    for radius in (1e-2, 1e-3):
+        corners = centre + radius * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
+        excess.append(output_bounds(network, centre - radius, centre + radius, "real")[1] - network(corners).max(0))
+    assert (excess[1] > 0).all() and (excess[1] < excess[0] / 80).all()
+
+
+@pytest.mark.parametrize("inputs", [2, 30])
+def test_the_search_branches_on_a_product(inputs):
+    """With 30 inputs only neurons are split."""
+
+    def build(g, x):
+        mean = g.node("ReduceMean", x, axes=[1])
+        return g.node("Mul", mean, g.node("Sub", g.constant(1), mean))
+
+    model, box = model_of(build, (1, inputs)), (np.zeros(inputs), np.full(inputs, 0.9))
+    assert status(model, *box, 0.251) == "proved"
+    assert status(model, *box, 0.249) != "proved"
+
+
+@pytest.mark.parametrize(
+    ("kind", "lower", "upper", "expected"),
+    [
+        ("Sqrt", 1e-30, 1e6, "proved"),
+        ("Sqrt", -1e-6, 1, "overflow"),
+        ("Log", 1e-20, 1e6, "proved"),
+        ("Log", 0, 1, "overflow"),
+        ("Reciprocal", -3, -1e-3, "proved"),
+        ("Reciprocal", -1, 2, "overflow"),
+        ("Exp", -200, 20, "proved"),
+        ("Exp", 0, 89, "overflow"),
+    ],
+)
+def test_a_function_outside_its_domain_is_never_proved(kind, lower, upper, expected):
+    """Not even where the property ignores it."""
+    model = model_of(lambda g, x: entry(g, g.node(kind, x), 0))
+    assert status(model, [1, lower], [1, upper], 10) == expected
+
+
+def test_splitting_shows_that_a_function_stays_inside_its_domain():
+    def build(g, x):
+        return g.node("Log", g.node("Sub", g.node("Exp", x), g.node("Add", x, g.constant(0.9))))
+
+    model = model_of(build, (1, 1))
+    assert np.isinf(output_bounds(model.network, np.array([-1.0]), np.array([3.0]))).all()
+    assert [status(model, [-1], [3], limit) for limit in (2.8, 2.7)] == ["proved", "violated"]
+
+
+def test_only_the_region_need_lie_inside_the_domain():
+    model = model_of(lambda g, x: g.node("Log", g.node("Sub", entry(g, x, 0), entry(g, x, 1))))
+    found = [status(model, [0, 0], [1, 1], 0.1, normals=[[-1, 1]], limits=[-gap]) for gap in (0.2, -0.01)]
+    assert found == ["proved", "overflow"]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda g, x: g.node("Sqrt", g.node("ReduceMean", g.node("Mul", x, x))),
+        lambda g, x: g.node("Log", g.node("Add", g.node("Exp", x), g.constant(1))),
+        lambda g, x: g.node("Log", g.node("Clip", x, g.constant(1e-7), g.constant(1))),
+    ],
+)
+def test_rounding_does_not_make_a_positive_sum_negative(build):
+    assert np.isfinite(output_bounds(model_of(build).network, np.full(2, -40.0), np.full(2, 40.0))).all()
+
+
+def test_a_product_may_overflow_before_its_operands_are_scaled():
+    """onnxruntime moves the factors behind the MatMul."""
+
+    def build(g, x):
+        sides = x, g.node("Transpose", g.node("Abs", x))
+        return g.node("MatMul", *(g.node("Mul", side, g.constant(1e-15)) for side in sides))
+
+    model, x = model_of(build), np.full(2, 1e25)
+    assert np.isinf(model.runtime.replay(x[None])).all()
+    assert np.isinf(output_bounds(model.network, x, x)).all()
