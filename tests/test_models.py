@@ -171,7 +171,7 @@ BAD_FILES = {
     "empty.onnx": (b"", "empty or cut short"),
     "cut.onnx.gz": (gzip.compress(proto().SerializeToString())[:90], "not a complete gzip file"),
     "nan.onnx": (with_weight(np.nan), "'weight_1' holds NaN or infinity"),
-    "infinite.onnx": (with_weight(-np.inf), "'weight_1' holds NaN or infinity"),
+    "infinite.onnx": (with_weight(np.inf), "'weight_1' holds NaN or infinity"),
     "short.onnx": (edited(lambda graph: graph.initializer[0].dims.append(2)), "'weight_1' is damaged"),
     "inputs.onnx": (edited(lambda graph: graph.input.append(port("mask"))), r"2 inputs \('input', 'mask'\)"),
     "outputs.onnx": (edited(lambda graph: graph.output.append(port("relu_1"))), "2 outputs"),

@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from campaign import products
 from campaign.graphs import STEPS, TYPES, Graph, Refused, opsets, random_model, softmax
 
 from vere_spec.bounds.batched.activations import relax
@@ -63,7 +64,7 @@ def test_each_form_equals_onnxruntime(name):
     assert len(found) >= 6
     assert {g.dtype.type for g, _ in found} >= {np.float16, np.float32}
     for g, model in found:
-        assert_same(model, g.rng, TOLERANCE[g.dtype.type])
+        assert_same(model, g.rng, TOLERANCE[model.network.precision.type])
 
 
 def test_every_operator_has_a_row():
@@ -203,7 +204,7 @@ def test_a_missing_fact_fails_by_name():
 @every_form
 def test_onnxruntime_stays_within_half_of_each_allowance(name):
     for dtype, example in one_of_each_type(name).items():
-        if not isinstance(example.network.last, Curve | Softmax) or example.network.last.may_fail:
+        if not isinstance(example.network.last, Curve | Softmax) or name in products.STEPS:  # see test_products.py
             continue
         for seed in range(4):
             g = Graph(np.random.default_rng(seed), (1, 500), dtype)
@@ -241,8 +242,6 @@ def dilated_pool(g, x):
         (lambda g, x: g.node("Sin", x), "Sin"),
         (lambda g, x: g.node("Pow", x, x), "Pow whose input 1 depends on the network's input"),
         (lambda g, x: g.node("Pow", x, g.constant([2, 3])), "Pow whose exponent is not one number"),
-        (lambda g, x: g.node("Relu", softmax(g, x)), "Softmax before the last layer"),
-        (lambda g, x: g.node("Softmax", x, axis=0), "Softmax over part of a tensor"),
         (lambda g, x: g.node("Add", x, g.node("RandomNormal", shape=[2])), "RandomNormal"),
         (lambda g, x: g.node("Dropout", x, g.constant(0.5), g.constant(True, bool)), "Dropout in training mode"),
         (lambda g, x: g.node("Cast", g.node("Cast", x, to=7), to=1), "Cast to int64"),

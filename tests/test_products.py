@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from campaign import products
 from campaign.graphs import TYPES, Graph
 from engines import batched, obligation
 from properties import region
@@ -10,8 +11,9 @@ from properties import region
 from vere_spec.bounds.batched.activations import relax
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.rounding import Rounding
-from vere_spec.operators import Product
+from vere_spec.operators import Product, Softmax, Unsupported
 from vere_spec.operators.power import Exp, Log, Power
+from vere_spec.operators.recurrent import KERNEL_ALLOWANCE
 
 CURVES = [Exp(), Log(), *map(Power, (2, 3, 4, -1, -2, 0.5, 1.5, -0.5))]
 
@@ -159,3 +161,90 @@ def test_a_product_may_overflow_before_its_operands_are_scaled():
     model, x = model_of(build), np.full(2, 1e25)
     assert np.isinf(model.runtime.replay(x[None])).all()
     assert np.isinf(output_bounds(model.network, x, x)).all()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("kind", ["Softmax", "LogSoftmax", "ReduceLogSumExp"])
+@pytest.mark.parametrize("classes", [2, 300])
+def test_onnxruntime_stays_within_half_of_the_allowance_for_rows(kind, dtype, classes):
+    attributes, rng = {"axes": [0]} if kind.startswith("Reduce") else {"axis": 0}, np.random.default_rng(0)
+    model = model_of(lambda g, x: g.node(kind, x, **attributes), (classes, 20), dtype)
+    sizes = np.geomspace(1e-3, 100, 10)[:, None]
+    x = (rng.normal(size=(10, classes * 20)) * sizes + rng.permutation(sizes)).astype(dtype)
+    logits = x.astype(np.longdouble).reshape(10, classes, 20)
+    total, unit = np.logaddexp.reduce(logits, axis=1, keepdims=True), Rounding.of(model.network, "float").unit
+    exact = {"Softmax": np.exp(logits - total), "LogSoftmax": logits - total}.get(kind, total).reshape(10, -1)
+    allowed = Softmax.error(classes, unit) + 8 * unit * np.abs(exact) * (kind != "Softmax")
+    assert (np.abs(model.runtime.replay(x) - exact) <= allowed / 2).all()
+
+
+@pytest.mark.parametrize(("kind", "gate"), [("GRU", 0), ("GRU", 2), ("RNN", 0), ("LSTM", 0), ("LSTM", 3)])
+def test_the_recurrent_kernels_activations_stay_within_half_of_the_allowance(kind, gate):
+    """One gate reads the input. The others are so far open or shut that the last state is that gate's activation."""
+    bias = {"GRU": [-99, 0, 0] if gate else [0, 0, 99], "RNN": [0], "LSTM": [99, 0, 0, 0] if gate else [0, 0, 0, 99]}
+
+    def build(g, x):
+        count = products.GATES[kind]
+        arrays = np.eye(count)[None, :, [gate]], np.zeros((1, count, 1)), [bias[kind] + [0] * count]
+        return g.node(kind, x, *map(g.constant, arrays), hidden_size=1, outputs=2 + (kind == "LSTM"))[-1]
+
+    model, x = model_of(build, (1, 20001, 1)), np.linspace(-12, 12, 20001, dtype=np.float32)[None]
+    assert np.abs(model.runtime.replay(x) - model.network(x.astype(float))).max() <= KERNEL_ALLOWANCE / 2 * 2.0**-24
+
+
+def test_a_comparison_of_log_probabilities_is_one_of_their_logits():
+    """One pass of CROWN proves it, although the log-sum-exp is far from linear in this box."""
+    model = model_of(lambda g, x: g.node("LogSoftmax", x), (1, 30))
+    bad = region([10.001] + [-10] * 29, [20] + [10] * 29, [np.eye(30)[0] - np.eye(30)[1]], [0])
+    task = obligation(bad, model)
+    assert (batched(model.network, task).status, task.branches) == ("proved", 1)
+
+
+@pytest.mark.parametrize("low", [-np.inf, np.finfo(np.float32).min, -1e9])
+def test_a_mask_costs_no_precision(low):
+    model = model_of(lambda g, x: g.node("Softmax", g.node("Add", x, g.constant([[0, low, 0], [0, 0, 0]]))), (2, 3))
+    lower, upper = output_bounds(model.network, np.zeros(6), np.zeros(6))
+    assert np.array([lower, upper]) == pytest.approx(np.array([[0.5, 0, 0.5, *[1 / 3] * 3]] * 2), abs=1e-5)
+
+
+def test_a_large_logit_gets_past_a_finite_mask():
+    model = model_of(lambda g, x: g.node("Softmax", g.node("Add", x, g.constant([-1e4, 0]))))
+    assert [status(model, [0, 0], [top, 0], 0.5) for top in (9e3, 11e3)] == ["proved", "violated"]
+
+
+@pytest.mark.parametrize("is_written_out", [False, True])
+def test_a_variance_allows_for_the_mean_of_squares_less_the_squared_mean(is_written_out):
+    def build(g, x):
+        return products.written_out(g, x) if is_written_out else g.node("LayerNormalization", x, g.weights(8))
+
+    model, rng = model_of(build, (1, 8)), np.random.default_rng(0)
+    x = (rng.normal(size=(30, 8)) + np.geomspace(1, 3000, 30)[:, None]).astype(np.float32)
+    centred = x - x.mean(axis=1, keepdims=True)
+    variance = (x * x).mean(axis=1, keepdims=True) - x.mean(axis=1, keepdims=True) ** 2
+    weight, bias = model.network.nodes[-1 - is_written_out].operator.weight, model.network.last.bias
+    with np.errstate(invalid="ignore"):
+        naive = centred / np.sqrt(variance + (1e-3 if is_written_out else 1e-5)) * weight + bias
+    for point, *runs in zip(x.astype(float), naive, model.runtime.replay(x), strict=True):
+        lower, upper = output_bounds(model.network, point, point)
+        assert np.isinf(lower).all() or all(((lower <= y) & (y <= upper)).all() for y in runs)
+        assert point.mean() > 30 or (upper - lower).max() < 0.1
+
+
+def recurrent(g, x, *more, **attributes):
+    return g.node("LSTM", x, g.weights(1, 4, 4), g.weights(1, 4, 1), *more, hidden_size=1, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda g, x: products.written_out(g, x, 4), "a mean of powers other than squares"),
+        (lambda g, x: g.node("Einsum", x, x, equation="abc,abd->ad"), "sums over one operand alone"),
+        (lambda g, x: recurrent(g, x, clip=1.0), "LSTM with clip"),
+        (lambda g, x: recurrent(g, x, None, g.constant([1], np.int32)), "LSTM with padded sequences"),
+        (lambda g, x: recurrent(g, x, activations=["Elu", "Tanh", "Tanh"]), "LSTM with the activation Elu"),
+        (lambda g, x: g.node("Attention", x, x, x, q_num_heads=1, kv_num_heads=1, softcap=2.0), "with softcap"),
+    ],
+)
+def test_a_form_that_is_not_bounded_is_named(build, named):
+    graph = model_of(build, (2, 1, 4), opset=23).graph
+    assert isinstance(graph, Unsupported) and named in str(graph)

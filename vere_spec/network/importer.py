@@ -16,7 +16,7 @@ from vere_spec.network.graph import Network, Port
 from vere_spec.network.runtime import open_session
 from vere_spec.network.sizes import check_node_sizes
 from vere_spec.network.ties import tied
-from vere_spec.operators import RULES, Softmax, Unsupported, layout
+from vere_spec.operators import RULES, Unsupported, layout
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.table import Call, Value, Variable
 
@@ -72,8 +72,6 @@ def read_graph(
     precision = min(builder.types, key=lambda kind: kind.itemsize)
     network = Network(tuple(builder.nodes), dtype, precision, (Port(source, shape),), ()).head(output.node)
     network = replace(network, output_ports=(Port(model.graph.output[0].name, output.shape),))
-    if any(isinstance(node.operator, Softmax) for node in network.nodes[:-1]):
-        raise Unsupported("Softmax before the last layer")
     constants = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     return Reading(tied(network, [node for _, node in _nodes_between(model.graph, "")], constants), calls)
 

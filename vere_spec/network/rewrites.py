@@ -1,10 +1,11 @@
 """The other networks that onnxruntime may run in place of the graph as written.
 
-Most of its rewrites only reorder or fuse arithmetic, which `rounding.py` allows for. Three change the function:
+Most of its rewrites only reorder or fuse arithmetic, which `rounding.py` allows for. Four change the function:
 
 - It drops a float64 Mul or Div by a scalar that is 1 as a float32, and an Add or Sub of one that is 0.
 - It computes constants in its own way: float16 ones in float32 with no rounding between nodes, and fused in any type.
 - It fuses a Transpose into a MatMul with a vector, and that kernel gives a wrong result.
+- It fuses the nodes of a layer normalisation whatever the exponent of their Pow.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ _SINGLE = np.finfo(np.float32)
 def rewritten_networks(model: onnx.ModelProto, runtime: Runtime, written: Reading) -> tuple[Network, ...]:
     """Empty for nearly every model. Raises `Unsupported` where the rewrites cannot be followed."""
     _check_vector_products(model, written.calls)
+    _check_moments(model, written.calls)
 
     def read(rewrite: Rewrite) -> Reading:
         return read_graph(model, runtime.input_name, runtime.input_shape, runtime.input_type, rewrite)
@@ -51,6 +53,15 @@ def _check_vector_products(model: onnx.ModelProto, calls: list[Call]) -> None:
         fused = (node for node in optimised_graph(model.SerializeToString()).node if node.op_type == "FusedMatMul")
         if any(a.name in ("transA", "transBatchA") and a.i for node in fused for a in node.attribute):
             raise Unsupported("a Transpose before a MatMul with a vector, a pair that onnxruntime fuses wrongly")
+
+
+def _check_moments(model: onnx.ModelProto, calls: list[Call]) -> None:
+    averaged = {call.proto.input[0] for call in calls if call.proto.op_type == "ReduceMean"}
+    powers = (call for call in calls if call.proto.op_type == "Pow" and call.proto.output[0] in averaged)
+    if any(call.depends_on_input and (call.constant(1) != 2).any() for call in powers):
+        nodes = optimised_graph(model.SerializeToString()).node
+        if any(node.op_type.endswith("LayerNormalization") for node in nodes):
+            raise Unsupported("a mean of powers other than squares, which onnxruntime may take for a variance")
 
 
 def _droppable_sets(calls: list[Call]) -> Iterator[frozenset[int]]:

@@ -120,8 +120,10 @@ def _check_values(tensor: onnx.TensorProto, path: Path) -> None:
         values = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{path}: the tensor {tensor.name!r} is damaged or cut short: {error}") from error
-    # A lone infinity is how exporters write an open end of Clip.
-    if values.dtype.kind == "f" and (np.isnan(values).any() or (values.ndim and np.isinf(values).any())):
+    # A lone infinity is how exporters write an open end of Clip. Attention's masks hold 0 and minus infinity.
+    if values.dtype.kind != "f" or np.isfinite(values).all():
+        return
+    if not np.isin(values, (0, -np.inf) if values.ndim else (-np.inf, np.inf)).all():
         raise InputError(f"{path}: the tensor {tensor.name!r} holds NaN or infinity")
 
 

@@ -13,7 +13,7 @@ import onnx
 from vere_spec.operators.arithmetic import Scale
 from vere_spec.operators.base import Node, Operator
 from vere_spec.operators.layout import Select
-from vere_spec.operators.table import Call, Variable
+from vere_spec.operators.table import Call, Value, Variable
 
 Run = Callable[[Call, list[np.ndarray | None]], list[np.ndarray]]
 """Runs one ONNX node on other arguments."""
@@ -46,6 +46,12 @@ class Builder:
         if len(inputs) == 1 and np.array_equal(index.ravel(), np.arange(inputs[0].size)):
             return inputs[0].reshaped(*index.shape)
         return self.add(Select(index.ravel()), *inputs, shape=index.shape)
+
+    def variable(self, value: Value) -> Variable:
+        """A constant becomes a node that ignores the input."""
+        if isinstance(value, Variable):
+            return value
+        return self.scale(self.select(np.full(value.shape, -1), Variable(0, (self.nodes[0].size,))), shift=value)
 
     def broadcast(self, x: Variable, shape: tuple[int, ...]) -> Variable:
         return self.select(np.broadcast_to(np.arange(x.size).reshape(x.shape), shape), x)

@@ -164,20 +164,20 @@ def matmul(builder: Builder, call: Call) -> Variable:
 
 def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: float) -> Variable:
     """`scale * A @ B` with each side transposed first if flipped."""
-    if all(isinstance(value, Variable) for value in call.arguments[:2]):
-        left, right = (builder.swap_last_axes(call.variable(i)) if flips[i] else call.variable(i) for i in (0, 1))
+    sides = [value for value in call.arguments[:2] if value is not None]
+    if all(isinstance(value, Variable) or math.prod(value.shape[:-2]) > 1 for value in sides):  # no one weight matrix
+        pairs = zip(map(builder.variable, sides), flips, strict=True)
+        left, right = (builder.swap_last_axes(x) if flip else x for x, flip in pairs)
         return matrix_product(builder, left, right, scale)
     side = 1 if isinstance(call.arguments[0], Variable) else 0
     x, weight = call.variable(1 - side), call.constant(side)
-    if math.prod(weight.shape[:-2]) != 1:
-        raise call.unsupported("with a stack of weight matrices")
     rank, transposed = weight.ndim, weight.ndim > 1 and flips[side] != (side == 1)
     weight = weight.reshape(-1, weight.shape[-1])
     weight = np.ascontiguousarray(scale * (weight.T if transposed else weight))
     by_columns = side == 0 and len(x.shape) > 1
     if flips[1 - side] != by_columns:
         x = builder.swap_last_axes(x)
-    y = _rows_times(builder, x, weight, call.slot(side, transposed, scale), scale)
+    y = rows_times(builder, x, weight, call.slot(side, transposed, scale), scale)
     if rank == 1:
         return y.reshaped(*y.shape[:-1])
     y = builder.swap_last_axes(y) if by_columns else y
@@ -185,13 +185,20 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
 
 
 def matrix_product(builder: Builder, x: Variable, y: Variable, scale: float = 1.0) -> Variable:
-    """`scale * x @ y` for two activations. The spare roundings are for scalar factors that a runtime moves."""
+    """`scale * x @ y` for two activations."""
     left, right = x.entries, y.entries
     if right.ndim > 1:
         left, right = (left[..., None, :], right.mT[..., None, :, :]) if left.ndim > 1 else (left, right.mT)
+    return sum_of_products(builder, x, y, left, right, scale)
+
+
+def sum_of_products(
+    builder: Builder, x: Variable, y: Variable, left: np.ndarray, right: np.ndarray, scale: float = 1.0
+) -> Variable:
+    """`scale` times `contract`. The spare roundings are for scalar factors that a runtime moves."""
     gain = _scalar_gain(builder, x.node) * _scalar_gain(builder, y.node) * max(abs(scale), 1 / abs(scale))
     sums = contract(builder, x, y, left, right, gain)
-    return builder.add(Scale(np.full(sums.size, scale), np.zeros(sums.size), roundings=x.shape[-1] + 8), sums)
+    return builder.add(Scale(np.full(sums.size, scale), np.zeros(sums.size), roundings=left.shape[-1] + 8), sums)
 
 
 def _scalar_gain(builder: Builder, node: int) -> float:
@@ -203,7 +210,7 @@ def _scalar_gain(builder: Builder, node: int) -> float:
     return max(_scalar_gain(builder, i) for i in inputs) if isinstance(operator, Select) else 1.0
 
 
-def _rows_times(builder: Builder, x: Variable, weight: np.ndarray, slot: Slot | None, factor: float) -> Variable:
+def rows_times(builder: Builder, x: Variable, weight: np.ndarray, slot: Slot | None, factor: float = 1.0) -> Variable:
     """Apply `weight` [outputs, inputs] along the last axis of `x`."""
     (outputs, inputs), rows = weight.shape, math.prod(x.shape[:-1])
     layer = Dense(weight, np.zeros(outputs), weight_slot=slot, factor=factor, roundings=inputs + (factor != 1))

@@ -11,6 +11,7 @@ from vere_spec.operators.base import Assembler, Operator
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.layers import Conv
 from vere_spec.operators.layout import scatter
+from vere_spec.operators.power import Power
 from vere_spec.operators.relu import Relu, clamp
 from vere_spec.operators.table import Call, Variable, imports
 from vere_spec.operators.windows import Window, padded_window, result_shape
@@ -91,19 +92,37 @@ def extreme(builder: Builder, call: Call) -> Variable:
     return x
 
 
-@imports("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
-def reduce_axes(builder: Builder, call: Call) -> Variable:
-    """Exporters often write global pooling so."""
+def groups(call: Call) -> np.ndarray:
+    """[*the result's shape, count]: the entries that each output of a Reduce node reads."""
     x, given = call.variable(), call.optional(1)
     axes = call.attribute("axes", []) if given is None else given.ravel().tolist()
     if not axes and call.attribute("noop_with_empty_axes", 0):
-        return x
+        return x.entries[..., None]
     axes = sorted({axis % len(x.shape) for axis in axes}) or list(range(len(x.shape)))
-    count = math.prod(x.shape[axis] for axis in axes)
-    index = np.moveaxis(np.arange(x.size).reshape(x.shape), axes, range(-len(axes), 0))
     shape = np.empty(x.shape, bool).any(axis=tuple(axes), keepdims=bool(call.attribute("keepdims", 1))).shape
-    if sign := {"ReduceMax": 1.0, "ReduceMin": -1.0}.get(call.proto.op_type):
-        return largest(builder, x, np.ascontiguousarray(index.reshape(-1, count).T), sign).reshaped(*shape)
-    layer = Conv(np.ones((1, 1, 1, count)), np.zeros(1), (1, x.size // count, count), roundings=count)
-    total = builder.add(layer, builder.select(index, x), shape=shape)
-    return builder.scale(total, 1 / count if call.proto.op_type == "ReduceMean" else 1.0, roundings=2)
+    return np.moveaxis(x.entries, axes, range(-len(axes), 0)).reshape(*shape, -1)
+
+
+def summed(builder: Builder, x: Variable, index: np.ndarray) -> Variable:
+    """The sum of `x[index]` along the last axis."""
+    count = index.shape[-1]
+    layer = Conv(np.ones((1, 1, 1, count)), np.zeros(1), (1, index.size // count, count), roundings=count)
+    return builder.add(layer, builder.select(index, x), shape=index.shape[:-1])
+
+
+@imports("ReduceMax", "ReduceMin")
+def reduce_extreme(builder: Builder, call: Call) -> Variable:
+    """Exporters often write global pooling so."""
+    index = np.ascontiguousarray(np.moveaxis(groups(call), -1, 0))
+    return largest(builder, call.variable(), index, 1.0 if call.proto.op_type == "ReduceMax" else -1.0)
+
+
+@imports("ReduceSum")
+def reduce_sum(builder: Builder, call: Call) -> Variable:
+    return summed(builder, call.variable(), groups(call))
+
+
+@imports("ReduceL2", "ReduceSumSquare")
+def reduce_squares(builder: Builder, call: Call) -> Variable:
+    total = summed(builder, builder.add(Power(2), call.variable()), groups(call))
+    return builder.add(Power(0.5), total) if call.proto.op_type == "ReduceL2" else total

@@ -165,13 +165,17 @@ class Assembly:
         self.steps.append(step)
         return len(self.steps) - 1
 
-    def settle(self, source: int, roundings: int, shared: bool = True) -> int:
+    def settle(self, source: int, roundings: int, shared: bool = True, *, error: float = 0.0) -> int:
         """The value of `source` as computed. Other readers of a shared step may see it rounded differently."""
-        step = self.steps[source]
+        step, further = self.steps[source], self.tensor(np.full(1, error)) if error else None
         if shared or not source or step.settles or not isinstance(step.layer, Linear):
-            return self.add(Step(Linear(), (source,), step.size, roundings, settles=True))
-        self.steps[source] = replace(step, roundings=roundings, settles=True)
+            return self.add(Step(Linear(), (source,), step.size, roundings, settles=True, error=further))
+        self.steps[source] = replace(step, roundings=roundings, settles=True, error=further)
         return source
+
+    @property
+    def unit(self) -> float:
+        return self.rounding.unit
 
     def size(self, source: int) -> int:
         return self.steps[source].size

@@ -306,9 +306,12 @@ class RangeSplitting(InputSplitting):
             return
         lower, upper = domains.spans(self.circuit, self._steps)[0]
         centre = (lower + upper) / 2
-        fails = ~propagate(self.circuit, {0: (centre, centre)}, None).in_range & ~self.goal.excludes(centre, centre)
+        suspects = centre[~self.goal.excludes(centre, centre)]
+        for bounder in (None, self.meter.crown):
+            if len(suspects):
+                suspects = suspects[~propagate(self.circuit, {0: (suspects, suspects)}, bounder).in_range][:1]
         widths, index = ((upper - lower) / self.root.radius).nan_to_num(0)[:, 0, self._free].max(-1)
-        if fails.any() or widths.min() < NARROWEST:
+        if len(suspects) or widths.min() < NARROWEST:
             self.obstacle_is_final = True
             self._give_up("overflow", at_once=True)
             return
