@@ -44,11 +44,11 @@ def verdict(model, prop, arithmetic="real", attack=True):
 
 def test_without_the_extra_a_violation_is_found_and_the_rest_names_the_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr(foreign, "find_spec", lambda name: None)
-    model = summed(tmp_path, "Sin")
-    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.68)")).verdict == "violated"
+    model = summed(tmp_path, "Atan")
+    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.57)")).verdict == "violated"
     found = verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.7)"))
     assert found.verdict == "unknown" and not found.timed_out
-    assert all(part in found.reason for part in ("Sin", 'pip install ".[lirpa]"', f"--no-deps {foreign.LIRPA}"))
+    assert all(part in found.reason for part in ("Atan", 'pip install ".[lirpa]"', f"--no-deps {foreign.LIRPA}"))
     assert foreign.LIRPA in (Path(__file__).parents[1] / "docs/other-operators.md").read_text()
 
 
@@ -63,8 +63,8 @@ def test_a_supported_graph_imports_nothing_of_the_extra(tmp_path):
 
 
 def test_the_falsifier_follows_a_gradient_that_it_is_given(tmp_path):
-    model, bad = summed(tmp_path, "Sin", (1, 200)), region([-1.5] * 200, [3] * 200, [[-1]], [195])
-    for gradient, found in ((None, False), (lambda x, at_end: at_end * np.cos(x), True)):
+    model, bad = summed(tmp_path, "Atan", (1, 200)), region([-1.5] * 200, [3] * 200, [[-1]], [249])
+    for gradient, found in ((None, False), (lambda x, at_end: at_end / (1 + x * x), True)):
         falsifier = Falsifier(model.function, bad, np.random.default_rng(0), Budget(), gradient=gradient)
         assert (falsifier.attack()[1].min() < 0) == found
 
@@ -124,21 +124,21 @@ def test_a_crash_a_contradicted_bound_or_a_spent_budget_proves_nothing():
 @extra
 @pytest.mark.parametrize("shape", [(1, 2), (2,)])
 def test_a_proof_is_labelled_real_valued_and_silent(shape, tmp_path, capfd):
-    model, before = summed(tmp_path, "Sin", shape), (list(logging.root.handlers), sys.getrecursionlimit())
-    safe = on_cube(tmp_path, 2, "(>= Y_0 1.69)")
+    model, before = summed(tmp_path, "Atan", shape), (list(logging.root.handlers), sys.getrecursionlimit())
+    safe = on_cube(tmp_path, 2, "(>= Y_0 1.58)")
     real, rounded = verdict(model, safe), verdict(model, safe, "float")
     assert real.verdict == "holds" and "auto_LiRPA" in real.reason
     assert rounded.verdict == "unknown" and "--arithmetic real" in rounded.reason
-    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.68)"), attack=False).verdict == "violated"
+    assert verdict(model, on_cube(tmp_path, 2, "(>= Y_0 1.57)"), attack=False).verdict == "violated"
     assert capfd.readouterr() == ("", "") and before == (logging.root.handlers, sys.getrecursionlimit())
 
 
 @extra
 def test_gradients_find_what_sampling_misses_in_an_old_opset(tmp_path):
-    proto = summed(tmp_path, "Sin", (1, 200)).stored.proto
+    proto = summed(tmp_path, "Atan", (1, 200)).stored.proto
     proto.opset_import[0].version = 8
     onnx.save(proto, tmp_path / "old.onnx")
-    found = verdict(Model.load(tmp_path / "old.onnx"), on_cube(tmp_path, 200, "(>= Y_0 195)", lower=-1.5, upper=3))
+    found = verdict(Model.load(tmp_path / "old.onnx"), on_cube(tmp_path, 200, "(>= Y_0 249)", lower=-1.5, upper=3))
     assert found.verdict == "violated" and not found.branches
 
 
@@ -157,9 +157,9 @@ def test_wide_layers_are_bounded_silently(tmp_path, capfd):
 def test_a_conversion_that_differs_is_refused(tmp_path, monkeypatch):
     from vere_spec.search import conversion
 
-    other = summed(tmp_path, "Atan").stored.proto
+    other = summed(tmp_path, "Tanh").stored.proto
     monkeypatch.setattr(conversion, "_readable", lambda proto: other)
-    found = verdict(summed(tmp_path, "Sin"), on_cube(tmp_path, 2, "(>= Y_0 1.7)"))
+    found = verdict(summed(tmp_path, "Atan"), on_cube(tmp_path, 2, "(>= Y_0 1.7)"))
     assert found.verdict == "unknown" and "differs from onnxruntime" in found.reason
 
 
@@ -246,14 +246,16 @@ def test_torch_exports_are_proved(dynamo, approximate, tmp_path):
         assert found.verdict == expected, found.reason
 
 
-def sine(folder):
+def arctangent(folder):
     graph = Graph([1, 2])
-    graph("Sin", "x")
-    return graph.save(folder / "sine.onnx"), write_property(folder / "sine.vnnlib", [0, 0], [1, 1], 2, "(>= Y_0 2)")
+    graph("Atan", "x")
+    return graph.save(folder / "arctangent.onnx"), write_property(
+        folder / "arctangent.vnnlib", [0, 0], [1, 1], 2, "(>= Y_0 2)"
+    )
 
 
 def test_an_attack_stops_between_parts_of_its_sample(tmp_path):
-    model, prop = sine(tmp_path)
+    model, prop = arctangent(tmp_path)
     falsifier = Falsifier(
         Model.load(model).runtime, read_property(prop).regions[0], np.random.default_rng(0), Budget(0)
     )
@@ -266,6 +268,6 @@ def test_a_graph_that_cannot_be_bounded_is_attacked_briefly(tmp_path, monkeypatc
     monkeypatch.setattr(
         Falsifier, "attack", lambda f, effort: seconds.append(f.budget.seconds_left) or attack(f, effort)
     )
-    (found,) = vere_spec.verify(*sine(tmp_path)).properties
-    assert found.verdict == "unknown" and "Sin" in found.reason and not found.timed_out
+    (found,) = vere_spec.verify(*arctangent(tmp_path)).properties
+    assert found.verdict == "unknown" and "Atan" in found.reason and not found.timed_out
     assert max(seconds) <= BRIEF_SECONDS

@@ -20,11 +20,14 @@ from vere_spec.bounds.batched.crown import propagate
 from vere_spec.bounds.batched.outputs import lower_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import RULES, Curve, Softmax, Unsupported
-from vere_spec.operators.activation import library
+from vere_spec.operators.sine import Sin
+from vere_spec.operators.stairs import Staircase
 
 FORMS = STEPS | {"Softmax": softmax}
 every_form = pytest.mark.parametrize("name", FORMS)
 TOLERANCE = {np.float16: 1e-2, np.float32: 1e-5, np.float64: 1e-12}
+RECENT = ("Celu", "Gelu", "Gelu, approximate", "Swish")
+"""onnxruntime runs these in few opsets or types."""
 SHAPES = [(1, 6), (4,), (2, 3), (1, 2, 7), (1, 2, 5, 4)]
 
 
@@ -61,14 +64,14 @@ def one_of_each_type(name):
 def test_each_form_equals_onnxruntime(name):
     has_many_forms = "Conv" in name or "Pool" in name or name in ("Gemm", "MatMul", "Pad")
     found = [example for seed in range(3 if has_many_forms else 1) for example in examples(name, seed)]
-    assert len(found) >= 6
-    assert {g.dtype.type for g, _ in found} >= {np.float16, np.float32}
+    assert len(found) >= (1 if name in RECENT else 6)
+    assert name in RECENT or {g.dtype.type for g, _ in found} >= {np.float16, np.float32}
     for g, model in found:
         assert_same(model, g.rng, TOLERANCE[model.network.precision.type])
 
 
 def test_every_operator_has_a_row():
-    firsts = (next(examples(name))[0] for name in FORMS)
+    firsts = [next(examples(name))[0] for name in FORMS] + [g for g, _ in examples("Resize")]
     assert {node.op_type for g in firsts for node in g.nodes} == set(RULES)
 
 
@@ -139,6 +142,8 @@ def check_activation(activation):
     ends = torch.tensor([-800, -40, -3, -0.5, -1e-9, 0, 1e-7, 0.2, 0.2001, 2, 25, 900], dtype=torch.float64)
     lower, upper = torch.combinations(ends, with_replacement=True).T
     x = torch.lerp(lower, upper, torch.linspace(0, 1, 2001, dtype=torch.float64)[:, None])
+    if isinstance(activation, Staircase):  # its intervals are open at a jump
+        lower, upper = lower - 1e-10, upper + 1e-10
     for convert in (torch.clone, torch.Tensor.numpy):
         span, points = (convert(lower), convert(upper)), convert(x)
         y, (low, high) = activation(points), activation.interval(*span)
@@ -172,33 +177,15 @@ def test_each_activation_lies_between_its_lines_and_is_what_it_says(name):
             assert node.operator(node.operator.inverse(y)) == pytest.approx(y)
 
 
-class Sine(Curve):
-    allowance = 4
-
-    def __call__(self, x):
-        return library(x).sin(x)
-
-    def derivative(self, x):
-        return library(x).cos(x)
-
-    def touching(self, slope, lower, upper):
-        """Of each periodic family, the first and the last point in the interval."""
-        xp, turn = library(slope), 2 * np.pi
-        angle = xp.arccos(slope.clip(-1, 1))
-        firsts = [start + turn * xp.ceil((lower - start) / turn) for start in (angle, -angle)]
-        return firsts + [start + turn * xp.floor((upper - start) / turn) for start in (angle, -angle)]
-
-
 def test_a_curve_need_not_be_monotone():
-    check_activation(Sine().as_computed(0, 1e-14))
     lower, upper = np.array([0.0, 2]), np.array([np.pi, 3])
-    assert np.array(Sine().interval(lower, upper)) == pytest.approx(np.array([[0, np.sin(3)], [1, np.sin(2)]]))
-    assert Sine().as_computed(2**-24, 0).is_unstable(lower, upper).all()
+    assert np.array(Sin().interval(lower, upper)) == pytest.approx(np.array([[0, np.sin(3)], [1, np.sin(2)]]))
+    assert Sin().as_computed(2**-24, 0).is_unstable(lower, upper).all()
 
 
 def test_a_missing_fact_fails_by_name():
-    with pytest.raises(NotImplementedError, match="Sine defines no inverse"):
-        Sine().inverse(np.zeros(1))
+    with pytest.raises(NotImplementedError, match="Sin defines no inverse"):
+        Sin().inverse(np.zeros(1))
 
 
 @every_form
@@ -207,12 +194,17 @@ def test_onnxruntime_stays_within_half_of_each_allowance(name):
         if not isinstance(example.network.last, Curve | Softmax) or name in products.STEPS:  # see test_products.py
             continue
         for seed in range(4):
-            g = Graph(np.random.default_rng(seed), (1, 500), dtype)
+            g = Graph(np.random.default_rng(seed), (1, 500), dtype, example.stored.proto.opset_import[0].version)
             model = g.model(FORMS[name](g, g.input))
+            if len(model.network.nodes) > 2:
+                continue
             x = (g.rng.uniform(-20, 20, (100, 500)) * np.geomspace(1e-3, 10, 100)[:, None]).astype(dtype)
             last, unit = model.network.last, Rounding.of(model.network, "float").unit
             exact = last(x.astype(np.longdouble))
-            allowed = last.as_computed(unit, 0).error(exact) if isinstance(last, Curve) else Softmax.error(500, unit)
+            if isinstance(last, Curve):
+                allowed = last.as_computed(unit, 0).error_within(exact, *[x.astype(float)] * 2)
+            else:
+                allowed = Softmax.error(500, unit)
             assert (np.abs(model.runtime.replay(x) - exact) <= allowed / 2).all()
 
 
@@ -239,7 +231,7 @@ def dilated_pool(g, x):
 @pytest.mark.parametrize(
     ("build", "named"),
     [
-        (lambda g, x: g.node("Sin", x), "Sin"),
+        (lambda g, x: g.node("Atan", x), "Atan"),
         (lambda g, x: g.node("Pow", x, x), "Pow whose input 1 depends on the network's input"),
         (lambda g, x: g.node("Pow", x, g.constant([2, 3])), "Pow whose exponent is not one number"),
         (lambda g, x: g.node("Add", x, g.node("RandomNormal", shape=[2])), "RandomNormal"),

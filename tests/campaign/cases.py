@@ -188,7 +188,7 @@ class Trial:
         with mock.patch.object(Replay, "refutes", self.watched(engine)):
             decision = decide(self.model, prop, settings, self.budget(engine))
         if prop.query:
-            prop = covering(prop, Replay.of(self.model, prop, 0).y, self.model.output_limits)
+            prop = covering(prop, Replay.of(self.model, prop, 0).y, self.model.output_limit)
         verdicts = {engine: (decision.verdict, decision.witness)}
         if compiled and self.chance(SECOND_ENGINE_SHARE):
             verdicts["batched"] = self.batched_verdict(prop, Settings(arithmetic, attack=False))

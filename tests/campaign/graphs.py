@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from campaign import products
+from campaign import curves, products, stairs
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import open_session
 from vere_spec.network.storage import Stored
@@ -356,6 +356,23 @@ def blocks(g, x):
     return g.node("SpaceToDepth", g.node("Transpose", x, perm=[0, 1, 3, 2]), blocksize=2)
 
 
+def resize(g, x):
+    x = image(g, x, 4)
+    scales, mode = [1.0, 1.0, g.pick(1.0, 2.0, 1.5), g.pick(2.0, 3.0)], g.pick("nearest", "linear")
+    if g.opset < 9:
+        return g.node("Upsample", x, scales=scales, mode=mode)
+    if g.opset < 11:
+        return g.node("Upsample" if g.opset == 9 else "Resize", x, g.constant(scales, np.float32), mode=mode)
+    settings = {
+        "coordinate_transformation_mode": g.pick("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"),
+        "nearest_mode": g.pick("floor", "ceil", "round_prefer_floor"),
+    }
+    unused = g.constant([], np.float32) if g.opset < 13 else None
+    sizes = g.index([*x.shape[:2], *g.integers(1, 5, 2)])
+    inputs = g.pick([unused, g.constant(scales, np.float32)], [unused, unused, sizes])
+    return g.node("Resize", x, *inputs, mode=mode, **settings)
+
+
 def plain(kind, g, x):
     return g.node(kind, x)
 
@@ -389,6 +406,8 @@ CHAIN_STEPS = {
 """These keep a network fit for the compiled engine."""
 
 STEPS = CHAIN_STEPS | {
+    **curves.STEPS,
+    **stairs.STEPS,
     "Conv": conv,
     "Conv twin": conv_twin,
     "ConvTranspose": conv_transpose,
@@ -402,6 +421,7 @@ STEPS = CHAIN_STEPS | {
     "MatMul": matmul,
     "Pad": pad,
     "PRelu": functools.partial(with_constant, "PRelu"),
+    "Resize": resize,
     "Tile": lambda g, x: g.node("Tile", x, g.index([1] * (len(x.shape) - 1) + [2])),
     **_each(branches, "Add", "Concat", "Max", "Mean", "Min", "Sub", "Sum"),
     **_each(plain, "Abs", "Sigmoid", "Tanh"),
@@ -411,7 +431,7 @@ STEPS = CHAIN_STEPS | {
 }
 
 FUSED = (
-    *(("Conv", second) for second in ("BatchNormalization", "Mul, constant", "Add, constant", "Clip", "Add")),
+    *(("Conv", second) for second in ("BatchNormalization", "Mul, constant", "Add, constant", "Clip", "Add", "Resize")),
     *(("Pad", second) for second in ("Conv", "MaxPool", "AveragePool")),
     *(("MatMul", second) for second in ("BatchNormalization", "Div, constant")),
     *(("Mul, constant", "MatMul"), ("Transpose", "Gemm"), ("Gemm", "Sum"), ("Relu", "Clip")),

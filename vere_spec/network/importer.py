@@ -104,7 +104,7 @@ def _lower(builder: Builder, call: Call) -> list[Value]:
     is_constant = not call.depends_on_input and kind != "Dropout"  # which may be random
     if not is_constant and kind not in RULES:
         raise call.unsupported()
-    outputs = layout.constant(builder, call) if is_constant else RULES[kind](builder, call)
+    outputs = layout.constant(builder, call) if is_constant else builder.lower(call)
     return outputs if isinstance(outputs, list) else [outputs]
 
 

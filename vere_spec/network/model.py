@@ -14,6 +14,7 @@ from vere_spec.network.agreement import agrees
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import Rewrite, read_graph
+from vere_spec.network.limits import output_limit
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
@@ -55,18 +56,11 @@ class Model:
         """The model with its graph as written, and with each rewritten one."""
         return (self, *(Model(self.stored, self.runtime, network) for network in self.rewritten))
 
-    @property
-    def output_limits(self) -> tuple[float, float]:
-        """What no output can exceed in any version. A runtime may round a limit, so these are rounded outwards."""
+    def output_limit(self, output: int, sign: int) -> float:
+        """What `sign * y[output]` exceeds in no version, whatever the rounding."""
         if not isinstance(self.graph, Network):
-            return -np.inf, np.inf
-        ends = np.array([network.nodes[-1].limits for network in (self.graph, *self.rewritten)])
-        limits, outwards = np.array([ends[:, 0].min(), ends[:, 1].max()]), np.array([-np.inf, np.inf])
-        with np.errstate(over="ignore"):
-            rounded = limits.astype(self.graph.precision)
-            moved = np.nextafter(rounded, outwards.astype(rounded.dtype))
-        lower, upper = np.where([rounded[0] > limits[0], rounded[1] < limits[1]], moved, rounded).tolist()
-        return lower, upper
+            return np.inf
+        return max(output_limit(network, output, sign) for network in (self.graph, *self.rewritten))
 
     @property
     def path(self) -> Path:

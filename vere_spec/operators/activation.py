@@ -67,13 +67,24 @@ class Activation(Operator):
         """The range of `f(x) - slope * x` over the interval."""
         raise self.lacks("offsets")
 
+    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """Of the lines below and above. Any slopes are sound, since `offsets` then places the lines."""
+        raise self.lacks("relaxation")
+
+    def chord_slope(self, lower: Array, upper: Array) -> Array:
+        raise self.lacks("parallel relaxation")
+
     def lines(self, lower: Array, upper: Array) -> Lines:
         """Lines that are close to the function at the interval's middle."""
-        raise self.lacks("relaxation")
+        below, above = self.slopes(detached(lower), detached(upper))
+        low, high = self.offsets(below, lower, upper)[0], self.offsets(above, lower, upper)[1]
+        return Lines(below, low, above, high)
 
     def parallel_lines(self, lower: Array, upper: Array) -> Lines:
         """Lines with the chord's slope. They are looser than `lines`, but a zonotope needs one slope."""
-        raise self.lacks("parallel relaxation")
+        slope = self.chord_slope(detached(lower), detached(upper))
+        low, high = self.offsets(slope, lower, upper)
+        return Lines(slope, low, slope, high)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +96,9 @@ class Curve(Activation):
 
     absolute_error: float = field(default=0.0, kw_only=True)
     relative_error: float = field(default=0.0, kw_only=True)
-    """Of our own float64 arithmetic."""
+    """Of our own float64 arithmetic, and of the runtime's if the curve `grows`."""
+    grows = False
+    """Its allowance is a share of `1 + |x|`, which `|f(x)|` never exceeds. Otherwise the allowance is absolute."""
 
     def derivative(self, x: Array) -> Array:
         raise self.lacks("derivative")
@@ -99,13 +112,21 @@ class Curve(Activation):
 
     @property
     def allowance(self) -> float:
-        """The absolute error allowed to a runtime, in unit roundoffs. docs/guarantees.md has the measurements."""
+        """The error allowed to a runtime, in unit roundoffs. docs/guarantees.md has the measurements."""
         raise self.lacks("rounding allowance")
 
     def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """Of the lines below and above. A curve that knows where it is convex can do better than the chord."""
-        slope = self.chord_slope(lower, upper)
-        return slope, slope
+        """The tangent on the side to which the curve bulges, and the chord on the other.
+
+        The tangent at the middle is turned where it would pass an end on the wrong side.
+        """
+        xp, middle, half = library(lower), (lower + upper) / 2, ((upper - lower) / 2).clip(min=SHORTEST_CHORD)
+        value, tangent = self(middle), self.derivative(middle)
+        left, right = (
+            xp.where(half > SHORTEST_CHORD, rise / half, tangent) for rise in (value - self(lower), self(upper) - value)
+        )
+        tangent, chord = tangent.clip(xp.minimum(left, right), xp.maximum(left, right)), (left + right) / 2
+        return xp.where(left <= right, tangent, chord), xp.where(left <= right, chord, tangent)
 
     def chord_slope(self, lower: Array, upper: Array) -> Array:
         width = upper - lower
@@ -116,10 +137,15 @@ class Curve(Activation):
         return (gradient * self.derivative(x[0]),)
 
     def as_computed(self, unit: float, own: float) -> Self:
-        return replace(self, absolute_error=self.allowance * (unit + DOUBLE_UNIT), relative_error=own)
+        error = self.allowance * (unit + DOUBLE_UNIT)
+        return replace(self, absolute_error=error, relative_error=own + self.grows * error)
 
     def error(self, value: Array) -> Array:
         return self.absolute_error + self.relative_error * abs(value)
+
+    def error_within(self, value: Array, lower: Array, upper: Array) -> Array:
+        """As `error`, for a value that the function takes in this interval."""
+        return self.error(library(lower).maximum(-lower, upper) if self.grows else value)
 
     @np.errstate(all="ignore")  # a slope that the curve never has touches it at infinity
     def _candidates(self, slope: Array, lower: Array, upper: Array) -> Array:
@@ -136,7 +162,7 @@ class Curve(Activation):
 
     def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         low, high = self._range(lower, upper)
-        return low - self.error(low), high + self.error(high)
+        return low - self.error_within(low, lower, upper), high + self.error_within(high, lower, upper)
 
     def is_unstable(self, lower: Array, upper: Array) -> Array:
         low, high = self._range(lower, upper)
@@ -145,15 +171,5 @@ class Curve(Activation):
     def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         xp, x = library(lower), self._candidates(slope, lower, upper)
         value, line = self(x), slope * x
-        gaps, error = value - line, self.error(value) + self.relative_error * abs(line)
+        gaps, error = value - line, self.error_within(value, lower, upper) + self.relative_error * abs(line)
         return xp.amin(gaps - error, 0), xp.amax(gaps + error, 0)
-
-    def lines(self, lower: Array, upper: Array) -> Lines:
-        below, above = self.slopes(detached(lower), detached(upper))
-        low, high = self.offsets(below, lower, upper)[0], self.offsets(above, lower, upper)[1]
-        return Lines(below, low, above, high)
-
-    def parallel_lines(self, lower: Array, upper: Array) -> Lines:
-        slope = self.chord_slope(detached(lower), detached(upper))
-        low, high = self.offsets(slope, lower, upper)
-        return Lines(slope, low, slope, high)

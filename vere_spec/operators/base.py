@@ -167,5 +167,5 @@ class Node:
     size: int
     name: str = ""
     """The ONNX tensor that this node computes, or helps to compute."""
-    limits: tuple[float, float] = (-math.inf, math.inf)
-    """No entry lies outside these, whatever the rounding: a Relu, Clip, Min or Max only picks among its arguments."""
+    limits: tuple[np.ndarray | float, np.ndarray | float] = (-math.inf, math.inf)
+    """No entry lies outside these, whatever the rounding. Each is one number, or one for each entry."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import onnx
 from vere_spec.operators.arithmetic import Scale
 from vere_spec.operators.base import Node, Operator
 from vere_spec.operators.layout import Select
-from vere_spec.operators.table import Call, Value, Variable
+from vere_spec.operators.table import PATTERNS, RULES, Call, Value, Variable
 
 Run = Callable[[Call, list[np.ndarray | None]], list[np.ndarray]]
 """Runs one ONNX node on other arguments."""
@@ -30,16 +31,37 @@ class Builder:
         self.quotients = {node.output[0] for node in model.graph.node if node.op_type == "Div"}
         self.name = source
         """The tensor being built."""
+        self.origins: dict[Variable, Call] = {}
+        """The ONNX node that made each variable, and did not merely pass it on as an Identity does."""
+
+    @property
+    def format(self) -> np.finfo[Any]:
+        """The limits of the coarsest type used so far."""
+        return np.finfo(min(self.types, key=lambda kind: kind.itemsize))
 
     @property
     def tiny(self) -> float:
         """The smallest number that every type used so far holds with full precision."""
-        return max(float(np.finfo(kind).tiny) for kind in self.types)
+        return float(self.format.tiny)
+
+    def lower(self, call: Call) -> Value | list[Value]:
+        """The outputs of a node, by the first pattern that fits, or else by its operator's rule."""
+        found = (pattern(self, call) for pattern in PATTERNS.get(call.proto.op_type, ()))
+        outputs = next(filter(None, found), None) or RULES[call.proto.op_type](self, call)
+        if isinstance(outputs, Variable) and outputs not in call.variables:
+            self.origins.setdefault(outputs, call)
+        return outputs
 
     def add(self, operator: Operator, *inputs: Variable, shape: tuple[int, ...] | None = None) -> Variable:
         shape = inputs[0].shape if shape is None else shape
         self.nodes.append(Node(operator, tuple(x.node for x in inputs), math.prod(shape), self.name))
         return Variable(len(self.nodes) - 1, shape)
+
+    def limited(self, x: Variable, lower: Any, upper: Any) -> Variable:
+        """Note that the node just built for `x` only picks among values within these limits, which broadcast to it."""
+        lower, upper = (np.broadcast_to(end, x.shape).ravel() if np.ndim(end) else float(end) for end in (lower, upper))
+        self.nodes[x.node] = replace(self.nodes[x.node], limits=(lower, upper))
+        return x
 
     def select(self, index: np.ndarray, *inputs: Variable) -> Variable:
         """The entries `index` of the inputs laid end to end. A mere change of shape adds no node."""

@@ -1,4 +1,4 @@
-"""Elu (Clevert et al., ICLR 2016): `x` above zero, and `alpha * (exp(x) - 1)` below."""
+"""Elu (Clevert et al., ICLR 2016): `x` above zero, and `alpha * (exp(x) - 1)` below. Selu and Celu scale it."""
 
 from __future__ import annotations
 
@@ -46,11 +46,6 @@ class Elu(Curve):
     def is_unstable(self, lower: Array, upper: Array) -> Array:
         return ~(lower >= 0) & super().is_unstable(lower, upper)
 
-    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """With `alpha` in (0, 1] it is convex, so the tangent lies below it."""
-        chord = self.chord_slope(lower, upper)
-        return self.derivative((lower + upper) / 2) if 0 < self.alpha <= 1 else chord, chord
-
 
 @imports("Elu")
 def elu(builder: Builder, call: Call) -> Variable:
@@ -58,3 +53,23 @@ def elu(builder: Builder, call: Call) -> Variable:
     if not np.isfinite(alpha):
         raise call.unsupported(f"with alpha {alpha}")
     return builder.add(Elu(alpha) if alpha else Relu(), call.variable())
+
+
+@imports("Selu")
+def selu(builder: Builder, call: Call) -> Variable:
+    """The defaults are float32 numbers."""
+    curve = builder.add(Elu(_positive_alpha(call, 1.67326319217681884765625)), call.variable())
+    return builder.scale(curve, call.attribute("gamma", 1.05070102214813232421875))
+
+
+@imports("Celu")
+def celu(builder: Builder, call: Call) -> Variable:
+    alpha = _positive_alpha(call, 1.0)
+    return builder.scale(builder.add(Elu(1.0), builder.scale(call.variable(), 1 / alpha, roundings=2)), alpha)
+
+
+def _positive_alpha(call: Call, default: float) -> float:
+    alpha = call.attribute("alpha", default)
+    if not 0 < alpha < np.inf:
+        raise call.unsupported(f"with alpha {alpha}")
+    return float(alpha)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ def leaky_relu(builder: Builder, call: Call) -> Variable:
 
 @imports("Abs")
 def absolute(builder: Builder, call: Call) -> Variable:
-    return _leaky(builder, call.variable(), np.array(-1.0))
+    return builder.limited(_leaky(builder, call.variable(), np.array(-1.0)), 0.0, math.inf)
 
 
 def _leaky(builder: Builder, x: Variable, leak: np.ndarray) -> Variable:
@@ -97,11 +97,9 @@ def _leaky(builder: Builder, x: Variable, leak: np.ndarray) -> Variable:
 
 def clamp(builder: Builder, x: Variable, limit: Any, sign: float) -> Variable:
     """max(x, low) is low + relu(x - low), and for a `sign` of -1, min(x, high) is high - relu(high - x)."""
-    (lower, upper), pick = builder.nodes[x.node].limits, max if sign > 0 else min
+    ends = (np.reshape(end, x.shape) if np.ndim(end) else end for end in builder.nodes[x.node].limits)
     y = builder.scale(builder.add(Relu(), builder.scale(x, sign, -sign * limit)), sign, limit)
-    limits = pick(lower, float(np.min(limit))), pick(upper, float(np.max(limit)))
-    builder.nodes[y.node] = replace(builder.nodes[y.node], limits=limits)
-    return y
+    return builder.limited(y, *((np.maximum if sign > 0 else np.minimum)(end, limit) for end in ends))
 
 
 @imports("Clip")
@@ -118,6 +116,9 @@ def clip(builder: Builder, call: Call) -> Variable:
 
 @imports("HardSigmoid")
 def hard_sigmoid(builder: Builder, call: Call) -> Variable:
-    slope, offset = call.attribute("alpha", float(np.float32(0.2))), call.attribute("beta", 0.5)
-    line = builder.scale(call.variable(), slope, offset, roundings=3)
+    line = builder.scale(call.variable(), *hard_sigmoid_line(call), 3)
     return clamp(builder, clamp(builder, line, 0.0, 1.0), 1.0, -1.0)
+
+
+def hard_sigmoid_line(call: Call) -> tuple[float, float]:
+    return call.attribute("alpha", float(np.float32(0.2))), call.attribute("beta", 0.5)

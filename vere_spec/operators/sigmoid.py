@@ -1,7 +1,8 @@
-"""Sigmoid and Tanh."""
+"""Curves that level off on both sides: Sigmoid, Tanh, Erf and Softsign."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,22 +17,20 @@ def logistic(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(0.5 * x) if library(x) is np else x.sigmoid()
 
 
+def erf(x: Array) -> Array:
+    if library(x) is not np:
+        return x.erf()
+    from scipy import special
+
+    return special.erf(x if x.dtype == np.float32 else x.astype(np.float64, copy=False))
+
+
 @dataclass(frozen=True, eq=False)
 class _SCurve(Curve):
-    """`scale * tanh(scale * x) + 1 - scale`, which is convex below zero and concave above."""
+    """Symmetric about zero, convex below it and concave above. `touching` gives the point below zero first."""
 
-    scale: ClassVar[float]
     is_increasing = keeps_order = saturates = True
     allowance = 16
-
-    def derivative(self, x: Array) -> Array:
-        share = logistic(-2 * self.scale * abs(x))
-        return 4 * self.scale**2 * share * (1 - share)
-
-    def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-        xp, ratio = library(slope), (slope / self.scale**2).clip(0, 1)
-        distance = xp.log((1 + xp.sqrt(1 - ratio)) / xp.sqrt(ratio)) / self.scale
-        return -distance, distance
 
     def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         return self._lower_slope(lower, upper), self._lower_slope(-upper, -lower)
@@ -46,7 +45,22 @@ class _SCurve(Curve):
         return library(lower).where(middle < start, self.derivative(middle), self.chord_slope(start, upper))
 
 
-class Sigmoid(_SCurve):
+class _ScaledTanh(_SCurve):
+    """`scale * tanh(scale * x) + 1 - scale`"""
+
+    scale: ClassVar[float]
+
+    def derivative(self, x: Array) -> Array:
+        share = logistic(-2 * self.scale * abs(x))
+        return 4 * self.scale**2 * share * (1 - share)
+
+    def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        xp, ratio = library(slope), (slope / self.scale**2).clip(0, 1)
+        distance = xp.log((1 + xp.sqrt(1 - ratio)) / xp.sqrt(ratio)) / self.scale
+        return -distance, distance
+
+
+class Sigmoid(_ScaledTanh):
     scale = 0.5
 
     def __call__(self, x: Array) -> Array:
@@ -61,7 +75,7 @@ class Sigmoid(_SCurve):
         return logit(np.clip(y, 0, 1))
 
 
-class Tanh(_SCurve):
+class Tanh(_ScaledTanh):
     scale = 1.0
 
     def __call__(self, x: Array) -> Array:
@@ -75,6 +89,45 @@ class Tanh(_SCurve):
         return np.arctanh(np.clip(y, -1, 1))
 
 
-@imports("Sigmoid", "Tanh")
+class Erf(_SCurve):
+    def __call__(self, x: Array) -> Array:
+        return erf(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 2 / math.sqrt(math.pi) * library(x).exp(-x * x)
+
+    def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        distance = library(slope).sqrt(-library(slope).log((slope * math.sqrt(math.pi) / 2).clip(0, 1)))
+        return -distance, distance
+
+    def inverse(self, y: np.ndarray) -> np.ndarray:
+        from scipy.special import erfinv
+
+        return erfinv(np.clip(y, -1, 1))
+
+
+class Softsign(_SCurve):
+    grows = True
+    """onnxruntime multiplies by `1 / (1 + |x|)`, which may underflow."""
+
+    def __call__(self, x: Array) -> Array:
+        return x / (1 + abs(x))
+
+    def derivative(self, x: Array) -> Array:
+        return (1 + abs(x)) ** -2
+
+    def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        distance = abs(slope).clip(max=1) ** -0.5 - 1
+        return -distance, distance
+
+    @np.errstate(divide="ignore")
+    def inverse(self, y: np.ndarray) -> np.ndarray:
+        return y / (1 - np.abs(y).clip(max=1))
+
+
+_CURVES = {curve.__name__: curve for curve in (Erf, Sigmoid, Softsign, Tanh)}
+
+
+@imports(*_CURVES)
 def s_curve(builder: Builder, call: Call) -> Variable:
-    return builder.add(Sigmoid() if call.proto.op_type == "Sigmoid" else Tanh(), call.variable())
+    return builder.add(_CURVES[call.proto.op_type](), call.variable())

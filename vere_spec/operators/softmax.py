@@ -13,7 +13,8 @@ from vere_spec.operators.arithmetic import Scale
 from vere_spec.operators.base import DOUBLE_UNIT, Assembler, Operator
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.pooling import Max, groups
-from vere_spec.operators.sigmoid import Sigmoid, logistic
+from vere_spec.operators.sigmoid import Sigmoid
+from vere_spec.operators.softplus import Softplus
 from vere_spec.operators.table import Call, Variable, imports
 
 MOST_PAIRS = 256
@@ -46,7 +47,7 @@ class _OverRows(Operator):
         return logits - top - total, top + total
 
     def _log_sum_exp(self, into: Assembler, logits: int) -> int:
-        return into.tournament(logits, self._split(np.arange(into.size(logits))).T, Softplus())
+        return into.tournament(logits, self._split(np.arange(into.size(logits))).T, _ExactSoftplus())
 
     def _log_probabilities(self, into: Assembler, logits: int) -> int:
         """Where two of a row are compared, the log-sum-exp cancels in CROWN's pass, and leaves their logits."""
@@ -112,7 +113,7 @@ class Softmax(_OverRows):
             odds = into.settle(into.diagonal(np.zeros(size), np.full(size, _CERTAIN), logits), 0)
         else:
             others = classes // width * width + (classes + np.arange(1, width)[:, None]) % width
-            total = into.tournament(logits, others, Softplus())
+            total = into.tournament(logits, others, _ExactSoftplus())
             odds = into.difference(into.gather(classes, logits), total)
         return into.settle(into.activate(_Logistic(width), odds), 0)
 
@@ -150,23 +151,10 @@ class _Exponential(_Probability):
         return library(lower).minimum(tangent, chord), self.chord_slope(lower.clip(max=0), upper.clip(max=0))
 
 
-class Softplus(Curve):
+class _ExactSoftplus(Softplus):
     """A step of the log-sum-exp. No runtime computes it, so its only error is our own."""
 
-    is_increasing = True
-
-    def __call__(self, x: Array) -> Array:
-        return library(x).logaddexp(x, library(x).zeros_like(x))
-
-    def derivative(self, x: Array) -> Array:
-        return logistic(x)
-
-    def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array]:
-        share = slope.clip(0, 1)
-        return (library(slope).log(share / (1 - share)),)
-
-    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        return self.derivative((lower + upper) / 2), self.chord_slope(lower, upper)
+    grows = False
 
     def as_computed(self, unit: float, own: float) -> Self:
         return replace(self, absolute_error=own, relative_error=own)

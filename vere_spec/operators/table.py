@@ -30,6 +30,20 @@ def imports(*kinds: str) -> Callable[[Rule], Rule]:
     return enter
 
 
+PATTERNS: dict[str, list[Callable[..., Variable | None]]] = {}
+"""Tried before an operator's rule. Each may read a node and those that feed it as one function, or return None."""
+
+
+def recognises(kind: str) -> Callable[[Rule], Rule]:
+    """Enter a function in the table as a pattern that ends in this ONNX operator."""
+
+    def enter(pattern: Rule) -> Rule:
+        PATTERNS.setdefault(kind, []).append(pattern)
+        return pattern
+
+    return enter
+
+
 class Unsupported(Exception):
     """The graph is valid ONNX, but uses something that we cannot bound. The message names it."""
 
@@ -66,8 +80,12 @@ class Call:
     arguments: list[Value | None]
 
     @property
+    def variables(self) -> list[Variable]:
+        return [value for value in self.arguments if isinstance(value, Variable)]
+
+    @property
     def depends_on_input(self) -> bool:
-        return any(isinstance(value, Variable) for value in self.arguments)
+        return bool(self.variables)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (onnx.helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)

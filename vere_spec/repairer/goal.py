@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,12 +51,14 @@ class Goal:
     points: Demands | None = None
     trigger: Trigger | None = None
     """If given, the points are triggered samples to learn from, and only the held-out ones decide."""
+    aims: Mapping[Property, Property] = field(default_factory=dict)
+    """A property's targets may be the regions of an equivalent one."""
 
     def misses_points(self, model: Model) -> bool:
         return self.points is not None and self.trigger is None and len(self.points.missed_by(model)) > 0
 
     def targets_of(self, prop: Property) -> list[Target]:
-        regions = set(prop.regions)
+        regions = set(self.aims.get(prop, prop).regions)
         return [target for target in self.targets if target.region in regions]
 
     def updated(self, targets: Iterable[Target]) -> Goal:

@@ -26,6 +26,7 @@ from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.search.proof import Settings
 from vere_spec.search.verification import ALWAYS_VIOLATED, Decision
+from vere_spec.spec.covering import reachable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample
@@ -79,9 +80,9 @@ def repair(
 
     samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
     budget.report("Collecting counterexamples")
-    found = {}
+    found, aims = {}, {prop: reachable(prop, model.output_limit) for prop in properties}
     for prop, known in witnesses.items():
-        x = collect(model, prop, samples, rng, budget.capped(budget.seconds_left / 4), known)
+        x = collect(model, aims[prop], samples, rng, budget.capped(budget.seconds_left / 4), known)
         found[prop] = x if len(x) else known
     network = _ordering_network(model.network, properties, found)
     rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
@@ -89,9 +90,9 @@ def repair(
     targets = tuple(
         _target(network, region, found.get(prop, nothing), len(prop.regions) ** -0.5, rounding, rng, budget)
         for prop in properties
-        for region in prop.regions
+        for region in aims[prop].regions
     )
-    goal = Goal(targets, properties)
+    goal = Goal(targets, properties, aims=aims)
     task = Task(network, goal, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
     outcome, boxes = _attempt(loop, task)
     narrowly = outcome.drift and all(figure.used < NARROW_MISS for figure in outcome.drift.figures)

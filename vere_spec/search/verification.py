@@ -97,7 +97,7 @@ class Verification:
         if not all(self._is_proved(model, region) for region in prop.regions) and (witness := self._attack(prop)):
             return self._violated(witness)
         replay = Replay.of(model, prop, settings.seed)
-        covered = covering(prop, replay.y, model.output_limits)
+        covered = covering(prop, replay.y, model.output_limit)
         if covered is not prop and (witness := self._attack(covered)):
             return self._violated(witness)
         if not isinstance(model.graph, Network):

@@ -21,6 +21,9 @@ from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
 from vere_spec.spec.typed import RoundedAtom
 
+Limit = Callable[[int, int], float]
+"""Given an output's index and a sign, what their product cannot exceed."""
+
 
 def searched_regions(query: Query) -> tuple[tuple[Region, ...], tuple[str, ...]]:
     """The regions in exact arithmetic, with their notices. If only rounding makes them valid, the loosened ones."""
@@ -33,16 +36,16 @@ def searched_regions(query: Query) -> tuple[tuple[Region, ...], tuple[str, ...]]
     return _regions(query, lambda sizes: query.with_atoms(lambda atom: _loosened(query, atom, sizes, {}))), ()
 
 
-def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -> Property:
+def covering(prop: Property, outputs: np.ndarray, limit: Limit) -> Property:
     """The property with regions whose refutation proves it. That is `prop` itself where its own regions do.
 
-    `outputs` [points, outputs] is a sample of the model's, and none of its outputs can lie outside `limits`.
+    `outputs` [points, outputs] is a sample of the model's.
     """
     if (query := prop.query) is None:
         return prop
     atoms = [part for part in _leaves(query.written) if isinstance(part, Atom)]
     rounded = [atom for atom in atoms if isinstance(atom, RoundedAtom)]
-    if not rounded and all(_within(atom, limits) is atom for atom in atoms):
+    if not rounded and all(_within(atom, limit) is atom for atom in atoms):
         return prop
     output_sizes = _guessed_sizes(rounded, outputs)
     too_large = (
@@ -52,7 +55,7 @@ def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -
 
     def formula(sizes: np.ndarray) -> Formula:
         def loosened(atom: Atom) -> Formula:
-            return _loosened(query, _within(atom, limits), sizes, output_sizes)
+            return _loosened(query, _within(atom, limit), sizes, output_sizes)
 
         if not output_sizes:
             return query.with_atoms(loosened)
@@ -62,17 +65,23 @@ def covering(prop: Property, outputs: np.ndarray, limits: tuple[float, float]) -
     return replace(prop, regions=_regions(query, formula), query=None)
 
 
-def _within(atom: Atom, limits: tuple[float, float]) -> Atom:
-    """If no output within `limits` meets a strict atom, move the atom well beyond them so that bounds refute it.
+def reachable(prop: Property, limit: Limit) -> Property:
+    """For a repair to aim at: outputs that sit at their limits are as far from a strict atom there as they can be."""
+    query = prop.query
+    return prop if query is None or query.rounds_arithmetic else covering(prop, np.zeros((0, prop.outputs)), limit)
+
+
+def _within(atom: Atom, limit: Limit) -> Atom:
+    """If no output within its limits meets a strict atom, move the atom well beyond them so that bounds refute it.
 
     Provers read `<` as `<=` and allow for rounding, so they could not refute it unmoved.
     """
     if not atom.strict or atom.inputs or isinstance(atom, RoundedAtom):
         return atom
-    ends = [(factor, limits[factor < 0]) for _, factor in atom.outputs]
-    if not all(np.isfinite(end) for _, end in ends) or atom.offset + sum(a * Fraction(end) for a, end in ends) < 0:
+    ends = [(abs(factor), limit(index, 1 if factor < 0 else -1)) for index, factor in atom.outputs]
+    if not all(np.isfinite(end) for _, end in ends) or atom.offset < sum(a * Fraction(end) for a, end in ends):
         return atom
-    return replace(atom, offset=atom.offset + sum(abs(a) * (1 + abs(Fraction(end))) for a, end in ends))
+    return replace(atom, offset=atom.offset + sum(a * (1 + abs(Fraction(end))) for a, end in ends))
 
 
 def _loosened(query: Query, atom: Atom, input_sizes: np.ndarray, output_sizes: dict[int, float]) -> Formula:

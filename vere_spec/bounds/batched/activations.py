@@ -18,6 +18,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.operators import Activation, Product, Relu
+from vere_spec.operators.stairs import Staircase
 
 MULTIPLIER_STEP = 2.4
 """The step in a split's multiplier, in units of the row's typical coefficient. A slope's step is one."""
@@ -186,6 +187,21 @@ class Band(Bisected):
 
 
 @dataclass(frozen=True, eq=False)
+class Stairs(Band):
+    """A step function's band. It is split at a jump, and its lines are mostly level."""
+
+    jump: Tensor
+
+    @property
+    def cut(self) -> Tensor:
+        return self.jump
+
+    def units(self, rows: Tensor) -> Tensor:
+        width = (self.upper - self.lower).mean(-1, keepdim=True).clamp(min=1e-6)
+        return (MULTIPLIER_STEP / width * rows.square().mean(-1, keepdim=True).sqrt()).expand_as(rows)
+
+
+@dataclass(frozen=True, eq=False)
 class Planes(Bisected):
     """A product lies within `remainder` of its tangent plane at the centre, `slope`.
 
@@ -237,6 +253,9 @@ def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Rel
         leak = lower.new_full((1, 1, 1), activation.leak)
         return Triangle(lower, upper, above, top, top, unstable, side, leak, below)
     middle = (lower + upper) / 2
+    if isinstance(activation, Staircase):
+        gap = (above - below) * middle + top - bottom
+        return Stairs(lower, upper, above, top, gap, below, bottom, activation.cut(lower, upper))
     size = (above * middle).abs() + top.abs() if activation.may_fail else 1 + middle.abs()
     gap = (above - below) * middle + top - bottom - 4 * activation.error(size)
     return Band(lower, upper, above, top, gap.clamp(min=0), below, bottom)

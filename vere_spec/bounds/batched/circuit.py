@@ -136,7 +136,7 @@ class Assembly:
 
         def settled(node: int) -> int:
             step = self.settle(places[node], network.roundings[node], shared=uses[node] > 1)
-            if (least := network.nodes[node].limits[0]) >= 0:  # a runtime may round the limit
+            if (least := float(np.min(network.nodes[node].limits[0]))) >= 0:  # a runtime may round the limit
                 least -= rounding.relative(2) * (least + rounding.floor)
                 self.steps[step] = replace(self.steps[step], least=max(0.0, least))
             return step
