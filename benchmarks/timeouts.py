@@ -46,7 +46,7 @@ def hardest(folder: Path, count: int, violated: bool) -> list[tuple[Path, Path]]
 def as_query(model: Path, prop: Path) -> str:
     """The property in VNN-LIB 2.0."""
     runtime = Model.load(model).runtime
-    shapes = {"X": runtime.input_shape, "Y": runtime.output_shape}
+    shapes = {"X": runtime.input_shape, "Y": runtime.output_ports[0].shape}
 
     def element(match: re.Match[str]) -> str:
         return f"{match[1]}[{','.join(map(str, np.unravel_index(int(match[2]), shapes[match[1]])))}]"

@@ -173,12 +173,8 @@ BAD_FILES = {
     "nan.onnx": (with_weight(np.nan), "'weight_1' holds NaN or infinity"),
     "infinite.onnx": (with_weight(np.inf), "'weight_1' holds NaN or infinity"),
     "short.onnx": (edited(lambda graph: graph.initializer[0].dims.append(2)), "'weight_1' is damaged"),
-    "inputs.onnx": (edited(lambda graph: graph.input.append(port("mask"))), r"2 inputs \('input', 'mask'\)"),
-    "outputs.onnx": (edited(lambda graph: graph.output.append(port("relu_1"))), "2 outputs"),
-    "integer.onnx": (
-        edited(lambda graph: graph.input[0].CopyFrom(port("input", TensorProto.INT64))),
-        "not a tensor of",
-    ),
+    "strings.onnx": (edited(lambda graph: graph.input.append(port("name", TensorProto.STRING))), "holds strings"),
+    "complex.onnx": (edited(lambda graph: graph.input.append(port("z", TensorProto.COMPLEX64))), "not a tensor of"),
     "invalid.onnx": (edited(lambda graph: graph.node.pop(0)), "onnxruntime cannot run"),
     "nameless.onnx": (
         edited(lambda graph: graph.node[1].CopyFrom(helper.make_node("Min", ["dense_1", ""], ["relu_1"]))),

@@ -25,6 +25,8 @@ from vere_spec.operators.stairs import Staircase
 
 FORMS = STEPS | {"Softmax": softmax}
 every_form = pytest.mark.parametrize("name", FORMS)
+IN_TEST_PORTS = {"LabelEncoder", "OneHotEncoder", "ZipMap"}
+"""These take integers or give maps, so they cannot be a step of a random graph."""
 TOLERANCE = {np.float16: 1e-2, np.float32: 1e-5, np.float64: 1e-12}
 RECENT = ("Celu", "Gelu", "Gelu, approximate", "Swish")
 """onnxruntime runs these in few opsets or types."""
@@ -72,7 +74,7 @@ def test_each_form_equals_onnxruntime(name):
 
 def test_every_operator_has_a_row():
     firsts = [next(examples(name))[0] for name in FORMS] + [g for g, _ in examples("Resize")]
-    assert {node.op_type for g in firsts for node in g.nodes} == set(RULES)
+    assert {node.op_type for g in firsts for node in g.nodes} == set(RULES) - IN_TEST_PORTS
 
 
 @every_form
@@ -196,7 +198,7 @@ def test_onnxruntime_stays_within_half_of_each_allowance(name):
         for seed in range(4):
             g = Graph(np.random.default_rng(seed), (1, 500), dtype, example.stored.proto.opset_import[0].version)
             model = g.model(FORMS[name](g, g.input))
-            if len(model.network.nodes) > 2:
+            if len(model.network.nodes) > 2 or not isinstance(model.network.last, Curve | Softmax):
                 continue
             x = (g.rng.uniform(-20, 20, (100, 500)) * np.geomspace(1e-3, 10, 100)[:, None]).astype(dtype)
             last, unit = model.network.last, Rounding.of(model.network, "float").unit
@@ -236,7 +238,7 @@ def dilated_pool(g, x):
         (lambda g, x: g.node("Pow", x, g.constant([2, 3])), "Pow whose exponent is not one number"),
         (lambda g, x: g.node("Add", x, g.node("RandomNormal", shape=[2])), "RandomNormal"),
         (lambda g, x: g.node("Dropout", x, g.constant(0.5), g.constant(True, bool)), "Dropout in training mode"),
-        (lambda g, x: g.node("Cast", g.node("Cast", x, to=7), to=1), "Cast to int64"),
+        (lambda g, x: g.node("Cast", g.node("Cast", g.node("Neg", x), to=7), to=1), "Cast to int64"),
         (dilated_pool, "MaxPool with both dilation and SAME padding"),
         (lambda g, x: g.node("Neg", g.weights(2)), "does not depend on the input"),
     ],

@@ -19,9 +19,9 @@ from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled.chain import build_chain, is_chain
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
-from vere_spec.network.graph import Port
 from vere_spec.network.joining import join
 from vere_spec.network.model import Model
+from vere_spec.network.ports import Port
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.vere.head import cut
 from vere_spec.search.falsifier import Falsifier

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from campaign import curves, products, stairs
+from campaign import classical, curves, products, stairs
 from vere_spec.network.model import Model
 from vere_spec.network.runtime import open_session
 from vere_spec.network.storage import Stored
@@ -95,6 +95,7 @@ class Graph:
     def proto(self, *outputs, typed=False):
         element, opsets = helper.np_dtype_to_tensor_dtype(self.dtype), [helper.make_opsetid("", self.opset)]
         version = helper.find_min_ir_version_for(opsets)
+        opsets += [helper.make_opsetid(domain, 1) for domain in {node.domain for node in self.nodes} - {""}]
         ports = [helper.make_tensor_value_info("x", element, self.input.shape)]
         if version < 4:
             ports += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in self.tensors]
@@ -406,6 +407,7 @@ CHAIN_STEPS = {
 """These keep a network fit for the compiled engine."""
 
 STEPS = CHAIN_STEPS | {
+    **classical.STEPS,
     **curves.STEPS,
     **stairs.STEPS,
     "Conv": conv,

@@ -11,11 +11,20 @@ import numpy as np
 
 from vere_spec import watchdog
 from vere_spec.api.behaviour import make_behaviour
-from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, as_paths, require_choice, require_range
+from vere_spec.api.inputs import (
+    ColumnNames,
+    PathLike,
+    as_columns,
+    as_paths,
+    read_rows,
+    require_choice,
+    require_one_output,
+    require_range,
+)
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.columns import Columns
-from vere_spec.files.data import class_labels, read_data
+from vere_spec.files.data import class_labels
 from vere_spec.files.writing import check_output
 from vere_spec.metrics.domain import Points
 from vere_spec.metrics.drift import Drift, measuring_seconds
@@ -114,6 +123,7 @@ def backdoor(
     require_range("timeout", timeout, 0)
     original, output = Model.load(Path(model)), Path(output)
     check_output(output, [*original.stored.files, *as_paths(clean, poisoned, test_clean, test_poisoned)])
+    require_one_output(original)
     if original.runtime.outputs < 2:
         raise InputError(f"{original.path}: has one output, but a score for each class is needed.")
     require_range("target", target, 0, original.runtime.outputs - 1)
@@ -177,7 +187,7 @@ def backdoor(
 
 
 def _read(model: Model, path: Path, columns: Columns) -> Samples:
-    data = read_data(path, model.runtime.inputs, columns)
+    data = read_rows(path, model, columns)
     if data.y is None:
         raise InputError(f"{path}: holds no labels. Add each sample's true class as y, or as a last column.")
     with np.errstate(over="ignore"):

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vere_spec.api.inputs import PathLike, require_choice, require_range
+from vere_spec.api.inputs import PathLike, read_rows, require_choice, require_range
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
-from vere_spec.files.data import read_data
 from vere_spec.metrics.behaviour import Behaviour, default_limits
 from vere_spec.metrics.domain import Boxes, Domain, Points
 from vere_spec.metrics.guess import guess_domain
-from vere_spec.metrics.reading import class_numbers, read_decision
+from vere_spec.metrics.reading import Reading, class_numbers, own_labels, predicts, read_decision
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.spec.narrowing import whole_regions
 from vere_spec.spec.property import Property
 from vere_spec.spec.vnnlib import read_domain
 
@@ -37,17 +37,18 @@ def make_domain(
     if domain is not None and data is not None:
         raise InputError("give either --domain or --data, not both")
     if data is not None:
-        points = read_data(Path(data), model.runtime.inputs, columns)
+        points = read_rows(Path(data), model, columns)
         if columns.labels and points.y is None:
             raise InputError(f"{data}: has no column {columns.labels[0]!r}, which --label-column names")
-        return Points.split(points.x, points.y, shown, seed, Path(data).name)
+        return replace(Points.split(points.x, points.y, shown, seed, Path(data).name), whole=model.whole_inputs)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None
-        return guess_domain(network, [region for prop in properties for region in prop.regions])
+        guess = guess_domain(network, [region for prop in properties for region in prop.regions])
+        return replace(guess, whole=model.whole_inputs)
     boxes = Boxes(read_domain(Path(domain)), f"the region of {Path(domain).name}")
     if (inputs := len(boxes.regions[0].lower)) != model.runtime.inputs:
         raise InputError(f"{domain}: declares {inputs} inputs, but {model.path} has {model.runtime.inputs}")
-    return boxes
+    return replace(boxes, regions=whole_regions(boxes.regions, model.whole_inputs, Path(domain)))
 
 
 def make_behaviour(
@@ -66,6 +67,54 @@ def make_behaviour(
     require_range("min-class-agreement", min_class_agreement, 0, 100)
     require_range("max-deviation", max_deviation, 0)
     require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
+    options = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
+    rest = [name for name in model.runtime.complete.output_names if name not in model.runtime.output_names]
+    parts = [model, *(model.black_box([name]) for name in rest)]
+    main, *others = (
+        _of_part(part, properties if part is model else (), *evidence, *options)
+        for part, evidence in zip(parts, _shared_out(parts, domain, decision), strict=True)
+    )
+    if max_accuracy_loss is not None and not any(map(_has_accuracy, parts, (main, *others))):
+        raise InputError("--max-accuracy-loss needs --data with class labels, and a decision")
+    covered = (own_labels(part) for part, kept in zip(parts, (main, *others), strict=True) if "argmax" in kept.rules)
+    labels = sorted(set(model.runtime.labels).difference(*covered))
+    of_label = Behaviour(_unlabelled(domain), Reading(("label",)), default_limits(domain).with_options(*options))
+    return replace(main, others=(*zip(rest, others, strict=True), *((name, of_label) for name in labels)))
+
+
+def _shared_out(parts: Sequence[Model], domain: Domain, decision: str | None) -> list[tuple[Domain, str | None]]:
+    """Of several outputs, the rows' labels go to those that predict them, and `decision` to the first that it fits."""
+    if len(parts[0].runtime.complete.output_ports) == 1:
+        return [(domain, decision)]
+    fitting = next((part for part in parts if (part.runtime.outputs == 1) == (decision == "sign")), parts[0])
+    return [
+        (
+            domain if isinstance(domain, Points) and predicts(part, domain) else _unlabelled(domain),
+            decision if part is fitting or decision == "none" else None,
+        )
+        for part in parts
+    ]
+
+
+def _unlabelled(domain: Domain) -> Domain:
+    return replace(domain, labels=None) if isinstance(domain, Points) else domain
+
+
+def _has_accuracy(model: Model, behaviour: Behaviour) -> bool:
+    labels = behaviour.domain.labels if isinstance(behaviour.domain, Points) else None
+    return bool(behaviour.rules) and class_numbers(labels, model.runtime.outputs) is not None
+
+
+def _of_part(
+    model: Model,
+    properties: Sequence[Property],
+    domain: Domain,
+    decision: str | None,
+    min_agreement: float | None,
+    min_class_agreement: float | None,
+    max_deviation: float | None,
+    max_accuracy_loss: float | None,
+) -> Behaviour:
     limits_decisions = bool(min_agreement or min_class_agreement)
     reading = read_decision(model, properties, decision, domain, limits_decisions, max_deviation is not None)
     defaults, outputs = default_limits(domain), model.runtime.outputs
@@ -75,7 +124,4 @@ def make_behaviour(
     if reading.source == "the property" and outputs > 1 and min_agreement and max_deviation is None:
         # The user thinks of decisions, and that the values matter too is only a guess.
         limits = replace(limits, deviation=limits.deviation * defaults.loosening(min_agreement))
-    labels = domain.labels if isinstance(domain, Points) else None
-    if max_accuracy_loss is not None and (not reading.rules or class_numbers(labels, outputs) is None):
-        raise InputError("--max-accuracy-loss needs --data with class labels, and a decision")
     return Behaviour(domain, reading, limits)

@@ -11,10 +11,20 @@ import numpy as np
 
 from vere_spec import watchdog
 from vere_spec.api.behaviour import make_behaviour, make_domain
-from vere_spec.api.inputs import ColumnNames, PathLike, Paths, as_columns, as_paths, load, make_settings, start_clock
+from vere_spec.api.inputs import (
+    ColumnNames,
+    PathLike,
+    Paths,
+    as_columns,
+    as_paths,
+    load,
+    make_settings,
+    read_rows,
+    start_clock,
+)
 from vere_spec.api.results import EXIT_CODES, OUT_OF_TIME, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
-from vere_spec.files.data import read_data
+from vere_spec.errors import InputError
 from vere_spec.metrics.drift import Drift, measure_drift, measure_safety, measuring_seconds
 from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
@@ -22,6 +32,7 @@ from vere_spec.network.model import Model
 from vere_spec.search.attacks import attack
 from vere_spec.search.decide import check_sizes, decide_all, find_violations
 from vere_spec.search.falsifier import affordable
+from vere_spec.search.narrowing import narrowed
 from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 
@@ -77,7 +88,9 @@ def check(
     settings = make_settings(arithmetic, device, seed)
     old, read = load(original, paths and every)
     new = Model.load(Path(repaired), old.runtime.input_shape)
-    check_sizes(new, read[0])
+    _check_alike(old, new, read[0])
+    new, read = narrowed(new, read)
+    old = old.part(old.runtime.names_like(new.runtime))
     original, repaired, every, given = old.path, new.path, [prop.path for prop in read], read[: len(paths)]
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
@@ -86,7 +99,7 @@ def check(
     )
     own = {}
     if counterexamples is not None:
-        x = read_data(Path(counterexamples), old.runtime.inputs, columns).x.astype(old.runtime.input_type)
+        x = read_rows(Path(counterexamples), old, columns).x.astype(old.runtime.input_type)
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
 
     budget = start_clock(new, read, timeout, threads, progress)
@@ -102,6 +115,14 @@ def check(
         before=tuple(PropertyResult.of(prop, before[prop]) for prop in witnesses),
         seconds=time.monotonic() - started,
     )
+
+
+def _check_alike(old: Model, new: Model, prop: Property) -> None:
+    check_sizes(new, prop)
+    sizes = [[port.size for port in model.runtime.output_ports] for model in (old, new)]
+    if sizes[0] != sizes[1] or len(old.runtime.labels) != len(new.runtime.labels):
+        names = [", ".join(repr(value.name) for value in model.stored.proto.graph.output) for model in (old, new)]
+        raise InputError(f"{new.path}: its outputs ({names[1]}) do not match those of {old.path} ({names[0]})")
 
 
 def with_drift(result: RepairResult, drift: Drift) -> RepairResult:

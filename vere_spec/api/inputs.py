@@ -8,9 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
+
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
+from vere_spec.files.data import Data, read_data
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.search.decide import check_sizes, prepare
@@ -51,12 +54,38 @@ def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Prope
         raise InputError("give at least one property file")
     loaded = Model.load(Path(model))
     read = [read_property(path) for path in properties]
+    ports = [port.name for port in (*loaded.runtime.input_ports, *loaded.runtime.output_ports)]
+    if len(ports) > 2 and (typed := next((prop for prop in read if prop.network), None)):
+        raise InputError(
+            f"{typed.path}: declares one input and one output, but {loaded.path} has {', '.join(map(repr, ports))}. "
+            "Write the property in VNN-LIB 1.0, whose X_i and Y_j count through several tensors."
+        )
     if declared := next((prop.network for prop in read if prop.network and prop.inputs != loaded.runtime.inputs), None):
         loaded = Model.of(loaded.stored, declared.input.shape)
     for prop in read:
         check_sizes(loaded, prop)
     read[0] = replace(read[0], notices=(*loaded.notices, *read[0].notices))
     return loaded, read
+
+
+def read_rows(path: Path, model: Model, columns: Columns) -> Data:
+    """A data file's points, with the columns found by name where the model has an input tensor for each."""
+    ports, integers = model.runtime.input_ports, model.runtime.integer_inputs
+    names = tuple(port.name for port in ports if len(ports) == model.runtime.inputs > 1)
+    data = read_data(path, model.runtime.inputs, replace(columns, inputs=names))
+    for row, column in np.argwhere(data.x[:, integers] % 1)[:1].tolist():
+        raise InputError(
+            f"{path}: X_{integers[column]} is an integer, but x[{row}] has {data.x[row, integers[column]]:g} there. "
+            "The columns must be in the order of the model's inputs."
+        )
+    if len(whole := model.whole_inputs):
+        data.x[:, whole] = np.trunc(data.x[:, whole])  # as the graph's own cast would
+    return data
+
+
+def require_one_output(model: Model) -> None:
+    if len(names := model.runtime.output_names) > 1:
+        raise InputError(f"{model.path}: has the outputs {', '.join(map(repr, names))}, but one of scores is needed.")
 
 
 def layer_number(model: Model, given: int, option: str = "--layer") -> int:

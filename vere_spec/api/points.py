@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from vere_spec.api.inputs import read_rows
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
-from vere_spec.files.data import Data, class_labels, read_data
+from vere_spec.files.data import Data, class_labels
 from vere_spec.files.reading import read_text
 from vere_spec.metrics.reading import Rule, decide, sign_threshold
 from vere_spec.network.model import Model
@@ -23,7 +24,7 @@ from vere_spec.spec.vnnlib import read_condition
 
 def read_points(path: Path, model: Model, columns: Columns) -> Data:
     """In float64, but as the model sees them: rounded to its input type."""
-    data = read_data(path, model.runtime.inputs, columns)
+    data = read_rows(path, model, columns)
     with np.errstate(over="ignore"):
         x = data.x.astype(model.runtime.input_type).astype(float)
     finite = np.isfinite(x).all(axis=1) & np.isfinite(model(x)).all(axis=1)

@@ -27,11 +27,9 @@ def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[P
 
 
 def _check_tensors(model: Model, declared: DeclaredNetwork, query: Path) -> None:
-    runtime = model.runtime
-    for tensor, kind, shape in (
-        (declared.input, runtime.input_type.name, runtime.input_shape),
-        (declared.output, runtime.output_type.name, runtime.output_shape),
-    ):
+    ports = (*model.runtime.input_ports, *model.runtime.output_ports)
+    for tensor, port in zip((declared.input, declared.output), ports, strict=True):
+        kind, shape = port.kind.name, port.shape
         if tensor.element_type not in ("real", kind):
             raise InputError(
                 f"{query}: declares {tensor.name} as {tensor.element_type}, but it is {kind} in {model.path}. "

@@ -34,6 +34,7 @@ from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of
 from vere_spec.repairer import regions
 from vere_spec.repairer.task import Options
+from vere_spec.search.narrowing import narrowed
 
 
 def repair(
@@ -73,7 +74,7 @@ def repair(
     settings = make_settings(arithmetic, device, seed)
     require_choice("method", method, regions.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
-    old, read = load(model, paths and as_paths(paths, keep))
+    old, read = narrowed(*load(model, paths and as_paths(paths, keep)))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given = read[: len(paths)]
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss

@@ -16,6 +16,7 @@ from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.files.writing import check_output, write_atomically
 from vere_spec.search.collect import collect, confirmed
 from vere_spec.search.decide import decide, decide_all
+from vere_spec.search.narrowing import narrowed
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 
@@ -82,7 +83,7 @@ def falsify(
 
     watchdog.on_timeout(lambda: nothing("unknown", OUT_OF_TIME))
     settings = make_settings("float", device, seed)
-    loaded, (read,) = load(model, [Path(prop)])
+    loaded, (read,) = narrowed(*load(model, [Path(prop)]))
     model, prop = loaded.path, read.path
     require_range("count", count, 1, 2**27 // loaded.runtime.inputs)
     check_output(path, [*loaded.stored.files, read.path])

@@ -13,7 +13,7 @@ from typing import get_args
 import numpy as np
 
 from vere_spec import watchdog
-from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice
+from vere_spec.api.inputs import ColumnNames, PathLike, as_columns, require_choice, require_one_output
 from vere_spec.api.patching import search_clock
 from vere_spec.api.points import read_points
 from vere_spec.budget import Budget, Progress
@@ -106,6 +106,7 @@ def watermark(
     if not marks:
         raise InputError("Give at least one file of marks.")
     original = Model.load(Path(model))
+    require_one_output(original)
     network, columns = _scores(original), as_columns(label_column, skip_column)
     sets = [
         Marks(network, *_labelled(original, network, Path(path), columns, decision), decision, norm) for path in marks

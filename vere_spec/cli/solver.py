@@ -35,9 +35,11 @@ def _opsets() -> Iterable[int]:
 
 
 def _operators() -> Iterable[str]:
+    from onnx import defs
+
     from vere_spec.operators import RULES
 
-    return sorted(RULES)
+    return sorted(filter(defs.has, RULES))
 
 
 CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {

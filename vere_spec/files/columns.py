@@ -28,6 +28,8 @@ class Columns:
 
     labels: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    """The model's own names for its inputs, if each is one number."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def is_known_name(name: str, columns: Columns) -> bool:
 
 
 def choose(header: Header, inputs: int, columns: Columns) -> Layout:
-    """Inputs come in the file's order, unless they are headed `X_0`, `X_1`..."""
+    """Inputs come in the file's order, unless they are headed `X_0`, `X_1`... or by the model's names for them."""
     found = {column: header.find(column) for column in (*columns.labels, *columns.skipped)}
     labels, skipped = (
         list(dict.fromkeys(index for column in chosen if (index := found[column]) is not None))
@@ -93,6 +95,14 @@ def choose(header: Header, inputs: int, columns: Columns) -> Layout:
     if both := sorted(set(labels) & set(skipped)):
         raise InputError(f"{header.path}: both --label-column and --skip-column name {header.listed(both)}.")
     rest = sorted(set(range(len(header.names))) - header.unused - {*labels, *skipped})
+    named = [header.names.index(name) for name in columns.inputs if header.names.count(name) == 1]
+    if len(named) == inputs and set(named) <= set(rest):
+        extra = sorted(set(rest) - set(named))
+        labels = labels or _named_labels(header, extra, 0)
+        if labels or len(extra) != 1:
+            return Layout(named, labels, skipped + sorted(set(extra) - set(labels)))
+        if rest != [*named, *extra]:
+            return Layout(named, [], skipped + extra)
     labels = labels or _named_labels(header, rest, inputs)
     rest = sorted(set(rest) - set(labels))
 

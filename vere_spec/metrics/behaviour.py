@@ -59,6 +59,8 @@ class Behaviour:
     domain: Domain
     reading: Reading
     limits: Limits
+    others: tuple[tuple[str, Behaviour], ...] = ()
+    """By name, what to keep of each further output of the file. Only the gate sees those, in onnxruntime."""
 
     @property
     def rules(self) -> tuple[Rule, ...]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from vere_spec.search.collect import fingerprints
 from vere_spec.spec.region import Region
-from vere_spec.spec.sampling import sample_regions
+from vere_spec.spec.sampling import made_whole, sample_regions
 
 LEAST_ROWS = 25
 """Fewer distinct rows do not show where the data lies, however many points are sampled near them."""
@@ -73,6 +73,8 @@ class Points(Domain):
     """The share of the distinct rows that is shown."""
     name: str
     description: str
+    whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """Indices of the inputs that take whole values."""
 
     @classmethod
     def split(cls, x: np.ndarray, labels: np.ndarray | None, share: float, seed: int, name: str) -> Points:
@@ -96,7 +98,7 @@ class Points(Domain):
         x = self.x[: self.shown]
         origins = np.resize(np.arange(len(x)), max(0, count // 4 - len(x)) if len(x) else 0)
         wide = len(origins) // 4 if len(x) < MANY_ROWS else 0
-        moved = _near(x, origins[wide:], NEAR, rng), _near(x, origins[:wide], WIDE, rng)
+        moved = self._near(x, origins[wide:], NEAR, rng), self._near(x, origins[:wide], WIDE, rng)
         return [Part(rng.permutation(np.concatenate([x[rng.permutation(len(x))[:count]], *moved])))]
 
     def held_out(self, count: int, rng: np.random.Generator) -> list[Part]:
@@ -106,19 +108,20 @@ class Points(Domain):
     def near_held_out(self, origins: np.ndarray, count: int, rng: np.random.Generator) -> Part:
         """`count` points, near each of these held-out points in turn."""
         origins, x, rows = np.resize(origins, count), self.x[self.shown :], self.rows[self.shown :]
-        return Part(_near(x, origins, NEAR, rng), "near the rows", rows=rows[origins])
+        return Part(self._near(x, origins, NEAR, rng), "near the rows", rows=rows[origins])
 
     def around_all(self, count: int, rng: np.random.Generator) -> Part:
         """Points further from the rows, where the model may choose a class that no row has."""
-        x = _near(self.x, rng.integers(len(self.x), size=count), WIDE, rng)
+        x = self._near(self.x, rng.integers(len(self.x), size=count), WIDE, rng)
         return Part(x, "round the rows; no safe row has that class")
 
-
-def _near(x: np.ndarray, origins: np.ndarray, reach: Reach, rng: np.random.Generator) -> np.ndarray:
-    """A smoothed bootstrap of `x[origins]`. Its steps are differences of rows, so they follow the data's shape."""
-    if not len(origins):
-        return x[:0]
-    first, second = rng.integers(len(x), size=(2, len(origins)))
-    lengths = reach[0] * (reach[1] / reach[0]) ** rng.random((len(origins), 1)) / np.sqrt(2)
-    moved = x[origins] + lengths.astype(x.dtype) * (x[first] - x[second])
-    return np.clip(moved, x.min(axis=0), x.max(axis=0)) if reach is NEAR else moved
+    def _near(self, x: np.ndarray, origins: np.ndarray, reach: Reach, rng: np.random.Generator) -> np.ndarray:
+        """A smoothed bootstrap of `x[origins]`. Its steps are differences of rows, so they follow the data's shape."""
+        if not len(origins):
+            return x[:0]
+        first, second = rng.integers(len(x), size=(2, len(origins)))
+        lengths = reach[0] * (reach[1] / reach[0]) ** rng.random((len(origins), 1)) / np.sqrt(2)
+        moved = x[origins] + lengths.astype(x.dtype) * (x[first] - x[second])
+        kept = slice(None) if reach is NEAR else self.whole  # within the rows' range
+        moved[:, kept] = np.clip(moved[:, kept], x[:, kept].min(axis=0), x[:, kept].max(axis=0))
+        return made_whole(moved, self.whole)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.metrics.behaviour import Behaviour
-from vere_spec.metrics.gate import NEAR_POINTS, Comparison, Figure, shortfall, worst_figures
+from vere_spec.metrics.domain import Part
+from vere_spec.metrics.gate import NEAR_POINTS, Comparison, Figure, joint_margins, shortfall, worst_figures
 from vere_spec.metrics.reading import Rule, class_numbers
 from vere_spec.network.model import Model
+from vere_spec.network.runtime import Runtime
 from vere_spec.search.collect import collect, fingerprints
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
@@ -22,6 +24,8 @@ from vere_spec.spec.sampling import sample_regions
 DOMAIN_SAMPLES = 50_000
 DRAWDOWN_SAMPLES = 5_000
 TRIAL_DIVISOR = 100
+NUMBERED_LABELS = 1000
+"""A label below this is its own class's number. Any other gets one from here on."""
 MEASURING_PASSES = 8
 """All metrics together take about as long as this many passes of one model over the domain's sample."""
 
@@ -126,9 +130,12 @@ def measure_drift(
         minority = decisions != np.bincount(decisions).argmax()
         inside = np.equal(*(behaviour.decide(y, rule) for y in inner_outputs))
         agreements.append(Agreement(rule, *map(Share.of, (kept, kept[minority], kept[outside], inside))))
+    figures = tuple(_in_file(figure, original.runtime) for figure in figures)
     deviation = next((figure for figure in figures if figure.kind == "deviation"), None)
     was, now, accuracy = _accuracy(parts[0], behaviour)
     figures += accuracy
+    for name, other in behaviour.others:
+        figures += tuple(_other_figures(original, repaired, properties, name, other, rng))
     same = original.stored.proto == repaired.stored.proto
     return Drift(
         behaviour.domain.description,
@@ -142,6 +149,53 @@ def measure_drift(
         figures,
         "" if same else lack or shortfall(figures, behaviour),
     )
+
+
+def _in_file(figure: Figure, runtime: Runtime) -> Figure:
+    """With an output's number among all those of the file, of which `runtime` may give only some."""
+    numbers = [i for port in runtime.complete.output_ports if port.name in runtime.output_names for i in port.indices]
+    return replace(figure, index=int(numbers[figure.index or 0])) if figure.kind == "deviation" else figure
+
+
+def _other_figures(
+    original: Model,
+    repaired: Model,
+    properties: Sequence[Property],
+    name: str,
+    behaviour: Behaviour,
+    rng: np.random.Generator,
+) -> Iterator[Figure]:
+    """Of one more output of the file, at the points where the original is safe."""
+    old, new, is_label = original.runtime, repaired.runtime, name in original.runtime.labels
+    functions: list[Callable[[np.ndarray], np.ndarray]]
+    if is_label:
+        numbers: dict[object, int] = {}
+        names = name, new.labels[old.labels.index(name)]
+        functions = [partial(_class_numbers, *each, numbers) for each in zip((old, new), names, strict=True)]
+    else:
+        old = old.only([name])
+        functions = [old, new.only(new.names_like(old))]
+
+    def compare(part: Part) -> Comparison:
+        before, after = (function(part.x) for function in functions)
+        return Comparison(part, before, after, joint_margins(properties, part.x, original(part.x)))
+
+    count = affordable(old, NEAR_POINTS, least=1000)
+    parts = list(map(compare, behaviour.domain.held_out(count * (3 if behaviour.domain.is_guess else 1), rng)))
+    for figure in (*worst_figures(behaviour, parts, compare, count, rng), *_accuracy(parts[0], behaviour)[2]):
+        if figure.rule or not is_label:
+            yield replace(_in_file(figure, old), output=name)
+
+
+def _class_numbers(runtime: Runtime, name: str, numbers: dict[object, int], x: np.ndarray) -> np.ndarray:
+    """[points, 1]: a label output as one number, or NaN where the run fails. `numbers` has those given so far."""
+
+    def number(label: tuple[int | str, ...]) -> float:
+        if len(label) == 1 and label[0] in range(NUMBERED_LABELS):
+            return float(label[0])
+        return numbers.setdefault(label, NUMBERED_LABELS + len(numbers)) if label else np.nan
+
+    return np.array([number(runtime.label(name, point)) for point in x]).reshape(-1, 1)
 
 
 def _accuracy(seen: Comparison, behaviour: Behaviour) -> tuple[Share | None, Share | None, tuple[Figure, ...]]:

@@ -47,6 +47,8 @@ class Figure:
     bound: float
     """What is compared with the limit: usually the value's one-sided 95% confidence bound."""
     limit: float
+    output: str = ""
+    """The name of the output tensor, if it is one that no property names."""
 
     @property
     def is_floor(self) -> bool:
@@ -67,7 +69,7 @@ class Figure:
 
     @property
     def subject(self) -> str:
-        by = f" ({self.rule})" * bool(self.rule)
+        by = f" ({self.rule})" * bool(self.rule) + f" of {self.output!r}" * bool(self.output)
         return {
             "agreement": f"agreement{by}",
             "class": f"agreement{by} on class {self.index}",
@@ -112,7 +114,8 @@ class _Estimate(NamedTuple):
         place = group.rule, group.index, self.part, len(group.points)
         if not group.rule:
             return Figure("deviation", *place, *numbers)
-        return Figure("agreement" if group.index is None else "class", *place, *(100 - 100 * n for n in numbers))
+        value, bound, limit = (100 - 100 * number for number in numbers)
+        return Figure("agreement" if group.index is None else "class", *place, value, bound, limit)
 
 
 Compare = Callable[[Part], Comparison]

@@ -8,7 +8,7 @@ repair must meet the limits on each.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from vere_spec.metrics.domain import Domain, Part
 from vere_spec.network.graph import Network
 from vere_spec.operators import Affine, Conv, Dense
 from vere_spec.spec.region import Region
+from vere_spec.spec.sampling import made_whole
 
 SCALES = 0.5, 1.0, 2.0
 RANGE = 6
@@ -68,12 +69,15 @@ class Guess(Domain):
     """Fitted to the regions' ranges."""
     doubt: str = ""
     """Why the guess cannot show that behaviour is kept. A method may still fit its points."""
+    whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int), compare=False)
+    """Indices of the inputs that take whole values."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         parts = self.own + self.fitted
-        return [Part(part.sample(count // len(parts), rng), part.name, i) for i, part in enumerate(parts)]
+        samples = [made_whole(part.sample(count // len(parts), rng), self.whole) for part in parts]
+        return [Part(samples[i], part.name, i) for i, part in enumerate(parts)]
 
     def has_classes(self, part: int) -> bool:
         """Most faces of a region are the ends of the data, so the classes that appear across them are not real ones."""

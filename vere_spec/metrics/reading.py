@@ -13,16 +13,17 @@ from vere_spec.files.data import is_one_hot
 from vere_spec.metrics.domain import Domain, Points
 from vere_spec.metrics.guess import Guess
 from vere_spec.network.model import Model
+from vere_spec.network.ports import is_argmax, last_operator
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition
 
 Ranking = Literal["argmin", "argmax"]
-Rule = Literal["argmin", "argmax", "sign"]
+Rule = Literal["argmin", "argmax", "sign", "label"]
+"""With `label`, the one output is the class's number."""
 RANKINGS: tuple[Ranking, ...] = ("argmin", "argmax")
 SIGN: tuple[Rule, ...] = ("sign",)
 LABELS_READ = 2000
-_LAYOUT_ONLY = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Reading:
     values: bool = False
     """Whether the outputs themselves are protected."""
     source: str = "--decision"
-    """The evidence: --decision, the labels, the last operator or the property."""
+    """The evidence: --decision, the labels, the model's own label, the last operator or the property."""
     threshold: float = 0.0
     """Where `sign` changes."""
 
@@ -45,7 +46,7 @@ def scores(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
 
 
 def decide(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
-    return scores(y, rule, threshold).argmax(axis=1)
+    return np.nan_to_num(y[:, 0]).astype(int) if rule == "label" else scores(y, rule, threshold).argmax(axis=1)
 
 
 def lead(y: np.ndarray, rule: Rule, threshold: float = 0.0) -> np.ndarray:
@@ -103,6 +104,10 @@ def read_decision(
     compares = any(condition.comparisons.any() for condition in conditions)
     bounds = any((~condition.comparisons & condition.on_outputs.any(axis=1)).any() for condition in conditions)
     at_threshold = [found for condition in conditions for found in _bounds_at(condition, threshold)]
+    if own_labels(model):
+        return Reading(("argmax",), False, "the model's own label")
+    if len(model.runtime.output_ports) > 1:
+        return Reading(RANKINGS if compares or limits_decisions else (), True, "the property")
     if head in ("Softmax", "LogSoftmax") and outputs > 1:
         return Reading(("argmax",), False, f"the last {head}")
     if head == "Sigmoid" and outputs == 1:  # a bound elsewhere than at a half may be on a value, such as a throttle
@@ -139,14 +144,23 @@ def sign_threshold(model: Model) -> float:
 
 
 def _last_operator(model: Model) -> str:
-    graph = model.stored.proto.graph
-    name = graph.output[0].name
-    for node in reversed(graph.node):
-        if name in node.output:
-            if node.op_type not in _LAYOUT_ONLY:
-                return str(node.op_type)
-            name = node.input[0]
-    return ""
+    first, *others = model.runtime.output_names
+    return "" if others else last_operator(model.stored.proto.graph, first)
+
+
+def own_labels(model: Model) -> list[str]:
+    """The integer and string outputs that name the highest of the model's outputs, which are one row of scores."""
+    port, *others = model.runtime.output_ports
+    is_row = not others and port.size > 1 and port.size == port.shape[-1]
+    return [name for name in model.runtime.labels if is_row and is_argmax(model.stored.proto.graph, name, port.name)]
+
+
+def predicts(model: Model, rows: Points) -> bool:
+    """Whether the rows' labels are those of this model's outputs."""
+    if rows.labels is None:
+        return False
+    y, classes = model(rows.x[:LABELS_READ]), class_numbers(rows.labels, model.runtime.outputs)
+    return bool(_rule_of_labels(y, classes, sign_threshold(model))) or _are_values(y, rows.labels)
 
 
 def _rule_of_labels(y: np.ndarray, classes: np.ndarray | None, threshold: float) -> Rule | None:

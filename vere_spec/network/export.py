@@ -26,6 +26,11 @@ def with_weights(model: onnx.ModelProto, old: Network, new: Network) -> onnx.Mod
 def _store(model: onnx.ModelProto, slot: Slot, parameter: np.ndarray) -> None:
     """Change a stored tensor in place. A computed one gives way to a new initializer, for all that read it."""
     graph, values = model.graph, slot.laid_out(parameter / slot.scale).astype(slot.dtype)
+    if slot.attribute:
+        node = next(node for node in graph.node if slot.tensor in node.output)
+        attribute = next(part for part in node.attribute if part.name == slot.attribute)
+        attribute.floats[:] = (np.append(-values, values) if slot.mirrored else values).tolist()
+        return
     stored = [tensor for tensor in graph.initializer if tensor.name == slot.tensor]
     for node in graph.node:
         if node.op_type == "Constant" and slot.tensor in node.output:

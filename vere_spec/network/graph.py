@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from vere_spec.network.ports import Port
 from vere_spec.operators import Add, Affine, Node, Operator, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
-
-
-@dataclass(frozen=True)
-class Port:
-    """A named tensor in a network's flat input or output, in row-major order from `start` on."""
-
-    name: str
-    shape: tuple[int, ...]
-    start: int = 0
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def indices(self) -> np.ndarray:
-        return self.start + np.arange(self.size)
 
 
 @dataclass(frozen=True, eq=False)

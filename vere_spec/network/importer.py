@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +12,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from vere_spec.errors import InputError
-from vere_spec.network.graph import Network, Port
+from vere_spec.network.graph import Network
+from vere_spec.network.ports import Port, end_to_end, flat_type
 from vere_spec.network.runtime import open_session
 from vere_spec.network.sizes import check_node_sizes
 from vere_spec.network.ties import tied
-from vere_spec.operators import RULES, Unsupported, layout
+from vere_spec.operators import RULES, Scale, Select, Sigmoid, Unsupported, classical, layout
 from vere_spec.operators.builder import Builder
+from vere_spec.operators.lookup import Truncation, lower_integers
 from vere_spec.operators.table import Call, Value, Variable
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -39,41 +41,85 @@ class Reading(NamedTuple):
     """The nodes that it was read from."""
 
 
-def import_graph(model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype) -> Network:
-    """The network from the tensor `source` to the graph's output. Raises `Unsupported`."""
-    return read_graph(model, source, shape, dtype, Rewrite()).network
+class NoNetwork(Unsupported):
+    """The model is of another kind, such as a tree ensemble."""
 
 
 def read_graph(
-    model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype, rewrite: Rewrite
+    model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str], rewrite: Rewrite | None = None
 ) -> Reading:
+    """The network from the tensors `inputs` to those named `outputs`. Raises `Unsupported`."""
     calls: list[Call] = []
-    builder = Builder(model, source, shape, dtype, partial(_run, model))
+    nodes, dtype = _nodes_between(model.graph, [port.name for port in inputs], outputs), flat_type(inputs)
+    for _, node in nodes:
+        for start, kind in classical.OTHER_MODELS.items():
+            if node.op_type.startswith(start):
+                raise NoNetwork(f"no neural network but {kind} ({node.op_type})")
+    builder = Builder(model, inputs[0].name, sum(port.size for port in inputs), dtype, partial(_run, model))
     values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    values[source] = Variable(0, shape)
-    for index, node in _nodes_between(model.graph, source):
+    values |= {port.name: _input(builder, port, dtype) for port in inputs}
+    for index, node in nodes:
         if missing := [name for name in node.input if name and name not in values]:
             raise Unsupported(f"{node.op_type}, which reads {missing[0]!r}")
         builder.name = node.output[0]
         call = Call(index, node, [values[name] if name else None for name in node.input])
-        calls.append(call := _rewritten(call, rewrite))
+        calls.append(call := _rewritten(call, rewrite) if rewrite else call)
         if any(isinstance(value, Variable) and not value.size for value in call.arguments):
             raise call.unsupported("over an empty tensor")
         try:
-            values.update(zip(node.output, _lower(builder, call), strict=False))
+            made = zip(node.output, _lower(builder, call), strict=False)
+            values.update((name, value) for name, value in made if value is not None)
         except InputError:
             raise
         except (ValueError, TypeError, IndexError) as error:  # onnxruntime lets some invalid shapes and attributes pass
             raise call.unsupported("in this form") from error
 
-    output = values.get(model.graph.output[0].name)
-    if not isinstance(output, Variable):
+    ends = [end for name in outputs if isinstance(end := values.get(name), Variable)]
+    if len(ends) < len(outputs):
         raise Unsupported("an output that does not depend on the input")
+    output = _as_two_classes(builder, builder.select(np.arange(sum(end.size for end in ends)), *ends))
     precision = min(builder.types, key=lambda kind: kind.itemsize)
-    network = Network(tuple(builder.nodes), dtype, precision, (Port(source, shape),), ()).head(output.node)
-    network = replace(network, output_ports=(Port(model.graph.output[0].name, output.shape),))
+    network = Network(tuple(builder.nodes), dtype, precision, tuple(inputs), ()).head(output.node)
+    ports = end_to_end(Port(name, end.shape) for name, end in zip(outputs, ends, strict=True))
+    network = replace(network, output_ports=ports)
+    _check_truncations(network)
     constants = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-    return Reading(tied(network, [node for _, node in _nodes_between(model.graph, "")], constants), calls)
+    everything = _nodes_between(model.graph, (), [value.name for value in model.graph.output])
+    return Reading(tied(network, [node for _, node in everything], constants), calls)
+
+
+def _input(builder: Builder, port: Port, flat: np.dtype) -> Variable:
+    x = builder.select(port.indices.reshape(port.shape), builder.input)
+    if port.is_integer:
+        return replace(x, integer=port.kind)
+    builder.types.add(port.kind)
+    return x if port.kind == flat else builder.add(Scale(np.ones(x.size), np.zeros(x.size), roundings=1), x)
+
+
+def _as_two_classes(builder: Builder, output: Variable) -> Variable:
+    """`1 - p` beside a Sigmoid's `p` is the Sigmoid of `-z` and `z`, which is a last activation like any other."""
+    nodes, last = builder.nodes, builder.nodes[output.node]
+    if isinstance(last.operator, Select) and last.operator.index.tolist() == [0, 1] and len(last.inputs) == 2:
+        other, chance = (nodes[i] for i in last.inputs)
+        is_other = isinstance(scale := other.operator, Scale) and [*scale.weight, *scale.bias] == [-1, 1]
+        if is_other and other.inputs == last.inputs[1:] and type(chance.operator) is Sigmoid:
+            return classical.two_classes(builder, Variable(chance.inputs[0], (1,)))
+    return output
+
+
+def truncated_inputs(network: Network) -> np.ndarray:
+    """The indices of the floating-point inputs that the network casts to integers, and reads in no other way."""
+    casts = (node.operator.index for node in network.nodes if isinstance(node.operator, Truncation))
+    return np.setdiff1d(np.concatenate([np.zeros(0, int), *casts]), -1)
+
+
+def _check_truncations(network: Network) -> None:
+    truncated = truncated_inputs(network)
+    for node in network.nodes if len(truncated) else ():
+        if 0 in node.inputs and not isinstance(node.operator, Truncation):
+            picks = node.operator.index if isinstance(node.operator, Select) and node.inputs == (0,) else truncated
+            if np.isin(picks, truncated).any():
+                raise Unsupported("a Cast to integers of an input that is also read as it is")
 
 
 def _rewritten(call: Call, rewrite: Rewrite) -> Call:
@@ -87,24 +133,28 @@ def _rewritten(call: Call, rewrite: Rewrite) -> Call:
     return Call(call.index, call.proto, arguments)
 
 
-def _nodes_between(graph: onnx.GraphProto, source: str) -> list[tuple[int, onnx.NodeProto]]:
-    needed, nodes = {graph.output[0].name}, []
+def _nodes_between(
+    graph: onnx.GraphProto, sources: Collection[str], outputs: Collection[str]
+) -> list[tuple[int, onnx.NodeProto]]:
+    needed, nodes = set(outputs), []
     for index, node in reversed(list(enumerate(graph.node))):
-        if needed.intersection(node.output) - {source, ""}:
+        if needed.intersection(node.output) - {*sources, ""}:
             needed.update(node.input)
             nodes.append((index, node))
     return nodes[::-1]
 
 
-def _lower(builder: Builder, call: Call) -> list[Value]:
+def _lower(builder: Builder, call: Call) -> Sequence[Value | None]:
     kind = call.proto.op_type
     has_subgraph = any(a.type in (a.GRAPH, a.GRAPHS) for a in call.proto.attribute)
-    if call.proto.domain not in ("", "ai.onnx") or has_subgraph or kind.startswith(_RANDOM):
+    if call.proto.domain not in ("", "ai.onnx", classical.DOMAIN) or has_subgraph or kind.startswith(_RANDOM):
         raise call.unsupported()
     is_constant = not call.depends_on_input and kind != "Dropout"  # which may be random
     if not is_constant and kind not in RULES:
         raise call.unsupported()
-    outputs = layout.constant(builder, call) if is_constant else builder.lower(call)
+    if is_constant:
+        return layout.constant(builder, call)
+    outputs = lower_integers(builder, call) or builder.lower(call)
     return outputs if isinstance(outputs, list) else [outputs]
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vere_spec.network.graph import Network, Port
+from vere_spec.network.graph import Network
+from vere_spec.network.ports import Port, end_to_end
 from vere_spec.network.ties import merge_layers
 from vere_spec.operators import Node, Operator, Scale, Select
 
@@ -51,5 +52,4 @@ def join(runs: Mapping[str, Network], shared: Mapping[str, str] | None = None) -
 
 
 def _end_to_end(ports: Mapping[str, Port]) -> dict[str, Port]:
-    starts = np.cumsum([0, *(port.size for port in ports.values())]).tolist()
-    return {name: Port(name, port.shape, start) for (name, port), start in zip(ports.items(), starts, strict=False)}
+    return {port.name: port for port in end_to_end(replace(port, name=name) for name, port in ports.items())}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from vere_spec.network import nnet
 from vere_spec.network.agreement import agrees
 from vere_spec.network.export import with_weights
 from vere_spec.network.graph import Network
-from vere_spec.network.importer import Rewrite, read_graph
+from vere_spec.network.importer import read_graph, truncated_inputs
 from vere_spec.network.limits import output_limit
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
@@ -38,18 +40,41 @@ class Model:
 
     @classmethod
     def of(cls, stored: Stored, shape: tuple[int, ...] | None = None) -> Model:
-        proto, runtime = stored.proto, Runtime(stored.proto, str(stored.path), shape, stored.content)
+        return cls._read(stored, Runtime(stored.proto, str(stored.path), shape, stored.content))
+
+    @classmethod
+    def _read(cls, stored: Stored, runtime: Runtime) -> Model:
         try:
             with np.errstate(all="ignore"):  # a parameter that is not finite keeps every proof from succeeding
-                written = read_graph(proto, runtime.input_name, runtime.input_shape, runtime.input_type, Rewrite())
-                rewritten = rewritten_networks(proto, runtime, written)
+                written = read_graph(stored.proto, runtime.input_ports, runtime.output_names)
+                rewritten = rewritten_networks(stored.proto, runtime, written)
         except Unsupported as reason:
             return cls(stored, runtime, reason)
         x = np.random.default_rng(0).uniform(-1, 1, (4, runtime.inputs)) * np.array([[0.1], [1], [1], [10]])
+        model = cls(stored, runtime, written.network, rewritten)
+        x[:, model.whole_inputs] = np.abs(x[:, model.whole_inputs]).round()
         x = x.astype(runtime.input_type)
         if not agrees((written.network, *rewritten), x, runtime.replay(x)):
             return cls(stored, runtime, Unsupported(DISAGREEMENT))
-        return cls(stored, runtime, written.network, rewritten)
+        return model
+
+    def part(self, names: Sequence[str]) -> Model:
+        """The model with only these of its file's floating-point outputs. Nothing else of the graph is read."""
+        return self if list(names) == self.runtime.output_names else Model._read(self.stored, self.runtime.only(names))
+
+    def black_box(self, names: Sequence[str]) -> Model:
+        """As `part`, but run in onnxruntime alone."""
+        return Model(self.stored, self.runtime.only(names), Unsupported(DISAGREEMENT))
+
+    @cached_property
+    def whole_inputs(self) -> np.ndarray:
+        """The indices of the inputs that take whole values. `graph` says nothing of any other values there."""
+        truncated = truncated_inputs(self.graph) if isinstance(self.graph, Network) else np.zeros(0, int)
+        return np.union1d(self.runtime.integer_inputs, truncated)
+
+    def all_outputs(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Every `Y_j` of the file at one point, given this model's own outputs `y` there."""
+        return y if self.runtime.outputs == self.runtime.complete.outputs else self.runtime.complete.replay(x[None])[0]
 
     @property
     def versions(self) -> tuple[Model, ...]:
@@ -94,9 +119,9 @@ class Model:
         """
         proto = with_weights(self.stored.proto, original or self.network, changed)
         content = proto.SerializeToString()
-        return Model.of(
-            replace(self.stored, proto=onnx.load_from_string(content), content=content), self.runtime.input_shape
-        )
+        stored = replace(self.stored, proto=onnx.load_from_string(content), content=content)
+        runtime = Runtime(stored.proto, str(self.path), self.runtime.input_shape, content)
+        return Model._read(stored, runtime.only(self.runtime.output_names))
 
     def save(self, path: Path) -> None:
         write_model(self.stored, self.graph if isinstance(self.graph, Network) else None, path)

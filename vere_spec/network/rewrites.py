@@ -36,7 +36,7 @@ def rewritten_networks(model: onnx.ModelProto, runtime: Runtime, written: Readin
     _check_moments(model, written.calls)
 
     def read(rewrite: Rewrite) -> Reading:
-        return read_graph(model, runtime.input_name, runtime.input_shape, runtime.input_type, rewrite)
+        return read_graph(model, runtime.input_ports, runtime.output_names, rewrite)
 
     networks = []
     for constants in [{}, *_other_constants(model, runtime, written.calls)]:
@@ -94,7 +94,7 @@ def _other_constants(model: onnx.ModelProto, runtime: Runtime, calls: list[Call]
     if not ours:
         return []
     probed, probes = _with_probes(model, ours)
-    feed = {runtime.input_name: np.zeros(runtime.input_shape, runtime.input_type)}
+    feed = runtime.feed(np.zeros(runtime.inputs))
     found = [ours]
     for optimise in (True, False):
         try:

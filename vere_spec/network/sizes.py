@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from vere_spec.errors import InputError
+from vere_spec.network.ports import Port
 
 MAX_ENTRIES = 2**24
 GROWTH = 64
@@ -18,14 +20,16 @@ _SHAPE_ENTRIES = 64
 """A stored tensor with more entries than this says nothing about shapes."""
 
 
-def check_tensor_sizes(model: onnx.ModelProto, port: onnx.ValueInfoProto, shape: tuple[int, ...], label: str) -> None:
-    """`port` is the input, and `shape` its shape. A tensor whose shape cannot be inferred passes."""
+def check_tensor_sizes(model: onnx.ModelProto, inputs: Sequence[Port], label: str) -> None:
+    """A tensor whose shape cannot be inferred passes."""
     stored = model.graph.initializer
     small = [tensor for tensor in stored if math.prod(tensor.dims) <= _SHAPE_ENTRIES]
     with suppress(UnicodeDecodeError):  # a damaged name, which onnxruntime reports
         ports = [helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in stored]
-        ports.append(helper.make_tensor_value_info(port.name, port.type.tensor_type.elem_type, shape))
-        _check(model, list(model.graph.node), ports, small, GROWTH * math.prod(shape), label)
+        ports += [
+            helper.make_tensor_value_info(p.name, helper.np_dtype_to_tensor_dtype(p.kind), p.shape) for p in inputs
+        ]
+        _check(model, list(model.graph.node), ports, small, GROWTH * sum(port.size for port in inputs), label)
 
 
 def check_node_sizes(model: onnx.ModelProto, node: onnx.NodeProto, arguments: dict[str, np.ndarray]) -> None:

@@ -30,6 +30,8 @@ def tied(network: Network, graph: Sequence[onnx.NodeProto], constants: Mapping[s
 
     def if_sole_reader(slot: Slot) -> Slot | None:
         """Of its tensor, and of the weights that the graph computes that tensor from."""
+        if slot.attribute:
+            return slot
         family = {slot.tensor} | (sources[slot.tensor] & weights)
         return slot if all(uses[name] == slot.uses for name in family) else None
 

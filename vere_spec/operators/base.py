@@ -28,6 +28,10 @@ class Slot:
     """On the way to the parameter, the tensor is given each of these shapes and then that order of axes."""
     uses: int = 1
     """How many of the graph's nodes the layer stands for: more than one where their parameters are tied."""
+    attribute: str = ""
+    """If given, the values are in this attribute of the node whose output is `tensor`."""
+    mirrored: bool = False
+    """Whether the attribute holds the negated values first, for the other of two classes."""
 
     def laid_out(self, parameter: np.ndarray) -> np.ndarray:
         """The parameter's entries in the tensor's order and shape."""

@@ -21,10 +21,12 @@ Run = Callable[[Call, list[np.ndarray | None]], list[np.ndarray]]
 
 
 class Builder:
-    def __init__(self, model: onnx.ModelProto, source: str, shape: tuple[int, ...], dtype: np.dtype, run: Run) -> None:
+    def __init__(self, model: onnx.ModelProto, source: str, size: int, dtype: np.dtype, run: Run) -> None:
         self.run = run
         self.opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-        self.nodes = [Node(Operator(), (), math.prod(shape), source)]
+        self.nodes = [Node(Operator(), (), size, source)]
+        self.input, self.picks = Variable(0, (size,)), {0: np.arange(size)}
+        """All inputs end to end, and for each node that only picks among them, their indices."""
         self.types = {dtype}
         self.uses = Counter(name for node in model.graph.node for name in node.input)
         self.uses.update(output.name for output in model.graph.output)
@@ -65,9 +67,14 @@ class Builder:
 
     def select(self, index: np.ndarray, *inputs: Variable) -> Variable:
         """The entries `index` of the inputs laid end to end. A mere change of shape adds no node."""
-        if len(inputs) == 1 and np.array_equal(index.ravel(), np.arange(inputs[0].size)):
+        if all(x.node in self.picks for x in inputs) and not _is_reshape(index, inputs):
+            index, inputs = np.concatenate([*(self.picks[x.node] for x in inputs), [-1]])[index], (self.input,)
+        if _is_reshape(index, inputs):
             return inputs[0].reshaped(*index.shape)
-        return self.add(Select(index.ravel()), *inputs, shape=index.shape)
+        y = self.add(Select(index.ravel()), *inputs, shape=index.shape)
+        if inputs == (self.input,):
+            self.picks[y.node] = index.ravel()
+        return y
 
     def variable(self, value: Value) -> Variable:
         """A constant becomes a node that ignores the input."""
@@ -95,3 +102,7 @@ class Builder:
         if (factor == 1).all() and not shift.any():
             return x
         return self.add(Scale(factor, shift, roundings=roundings), x)
+
+
+def _is_reshape(index: np.ndarray, inputs: tuple[Variable, ...]) -> bool:
+    return len(inputs) == 1 and np.array_equal(index.ravel(), np.arange(inputs[0].size))

@@ -16,7 +16,7 @@ FLOAT_TYPES = (np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64))
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-RULES: dict[str, Callable[..., Value | list[Value]]] = {}
+RULES: dict[str, Callable[..., Any]] = {}
 """Every ONNX operator that can be bounded. A rule takes the `Builder` and a `Call`, and returns the node's outputs."""
 
 
@@ -54,6 +54,8 @@ class Variable:
 
     node: int
     shape: tuple[int, ...]
+    integer: np.dtype | None = None
+    """Its type, if it holds integers. Only `lookup.py` passes such a tensor to a rule."""
 
     @property
     def size(self) -> int:

@@ -110,7 +110,8 @@ class Loop:
     def _attacked(self, repaired: Model, prop: Property, goal: Goal) -> Decision:
         """`violated` where an attack, or a counterexample of the original, still succeeds; otherwise `unknown`."""
         witness = attack(repaired, prop, self.settings, Budget())
-        for target in goal.targets_of(prop):
-            margins = target.region.condition.margin(target.points, repaired(target.points))
-            witness = witness or confirm(repaired, prop, target.region, target.points, margins)
+        points = np.concatenate([target.points for target in goal.targets_of(prop)])
+        for region in prop.regions:
+            if not witness and len(x := points[region.contains(points)]):
+                witness = confirm(repaired, prop, region, x, region.condition.margin(x, repaired(x)))
         return Decision("violated" if witness else "unknown", witness)

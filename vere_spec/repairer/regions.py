@@ -24,6 +24,7 @@ from vere_spec.search.attacks import always_violated
 from vere_spec.search.collect import collect
 from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
+from vere_spec.search.heads import on_logits
 from vere_spec.search.proof import Settings
 from vere_spec.search.verification import ALWAYS_VIOLATED, Decision
 from vere_spec.spec.covering import reachable
@@ -84,7 +85,11 @@ def repair(
     for prop, known in witnesses.items():
         x = collect(model, aims[prop], samples, rng, budget.capped(budget.seconds_left / 4), known)
         found[prop] = x if len(x) else known
-    network = _ordering_network(model.network, properties, found)
+    if moved := _on_logits(model.network, aims, behaviour, settings):
+        network, aims = model.network.split_activation()[0], moved
+        behaviour = replace(behaviour, reading=replace(behaviour.reading, threshold=0.0))
+    else:
+        network = _ordering_network(model.network, properties, found)
     rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
     nothing = np.zeros((0, network.inputs))
     targets = tuple(
@@ -132,6 +137,19 @@ def _method(task: Task) -> Method:
     from vere_spec.repairer.auto.method import Auto
 
     return Auto(task)
+
+
+def _on_logits(
+    network: Network, aims: dict[Property, Property], behaviour: Behaviour, settings: Settings
+) -> dict[Property, Property]:
+    """The aims in front of a last Sigmoid or Tanh, or none unless all can move. Values that are kept need the curve."""
+    moved = {}
+    for prop, aim in aims.items():
+        networks, regions = zip(*(on_logits(network, each, settings.arithmetic) for each in aim.regions), strict=True)
+        if behaviour.limits_values or network in networks:
+            return {}
+        moved[prop] = replace(aim, regions=regions)
+    return moved
 
 
 def _ordering_network(network: Network, properties: Sequence[Property], found: dict[Property, np.ndarray]) -> Network:

@@ -34,7 +34,7 @@ class Options:
 @dataclass(frozen=True)
 class Task:
     network: Network
-    """The original. A last activation that keeps the order is left off where the conditions only compare outputs."""
+    """The original. Its last activation is left off where the conditions can be stated in front of it."""
     goal: Goal
     """As it stood when the method was made. `Method.propose` gets the current one."""
     behaviour: Behaviour

@@ -24,6 +24,7 @@ from vere_spec.reports.calls import Call
 from vere_spec.reports.labels import Labels, labels_of
 from vere_spec.reports.slices import Slice, make_slice, worst_point
 from vere_spec.search.falsifier import FEW_INPUTS, affordable
+from vere_spec.search.narrowing import narrowed
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
 from vere_spec.suites.jobs import METRICS, BatchResult, Row
@@ -106,8 +107,9 @@ def _pictures(
     call: Call, facts: dict[str, Any], model: Path, output: Path | None, path: Path, given: Sequence[Path]
 ) -> Iterator[Picture]:
     """`facts` is the result as `--json` has it. `given` are the properties to which a guessed domain was fitted."""
-    old, (prop,) = load(model, [path])
+    old, (prop,) = narrowed(*load(model, [path]))
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
+    models = [each.part(each.runtime.names_like(old.runtime)) for each in models]
     titles, labels, rng = _titles(output), labels_of(model), np.random.default_rng(call.arguments["seed"])
     labels = replace(labels, rule=_rule(call.arguments.get("decision"), labels, facts), threshold=sign_threshold(old))
     box = call.arguments.get("domain") or labels.domain

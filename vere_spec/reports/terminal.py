@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
@@ -98,7 +99,8 @@ def metric_rows(result: RepairResult) -> Iterator[tuple[str, str, str]]:
 
 
 def _drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
-    points, figures = "guessed points" if drift.guessed else "points", {(f.kind, f.rule): f for f in drift.figures}
+    points = "guessed points" if drift.guessed else "points"
+    figures = {(figure.kind, figure.rule): figure for figure in drift.figures if not figure.output}
     for agreement in drift.agreements:
         yield _row(f"Agreement ({agreement.rule})", agreement.overall, points)
         if worst := figures.get(("agreement", agreement.rule)):
@@ -116,6 +118,13 @@ def _drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
     if drift.accuracy_before and drift.accuracy_after:
         yield _row("Accuracy before", drift.accuracy_before, "labelled points")
         yield _row("Accuracy after", drift.accuracy_after, "labelled points")
+    for name in dict.fromkeys(figure.output for figure in drift.figures if figure.output):
+        worst = max((figure for figure in drift.figures if figure.output == name), key=lambda figure: figure.used)
+        yield (
+            f"Output {name!r}",
+            worst.text(worst.value),
+            f"{replace(worst, output='').subject}, on {worst.samples:,} {points}",
+        )
 
 
 def _metric_table(rows: Iterator[tuple[str, str, str]], drift: Drift) -> Lines:

@@ -61,7 +61,7 @@ def confirmed(
         if len(found) == count or budget.spent:
             break
         if prop.is_witness(point, y := model.runtime.replay(point[None])[0]):
-            found.append((point, y))
+            found.append((point, model.all_outputs(point, y)))
     inputs, outputs = zip(*found, strict=True)
     return np.array(inputs), np.array(outputs)
 

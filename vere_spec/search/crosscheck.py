@@ -35,13 +35,14 @@ class Replay:
         x = np.concatenate(parts)
         return cls(x, model.runtime.replay(x))
 
-    def witness(self, prop: Property) -> Witness | None:
+    def witness(self, model: Model, prop: Property) -> Witness | None:
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(prop.margin(self.x.astype(float), self.y.astype(float)) <= 0)
-        return next((Witness(self.x[i], self.y[i]) for i in suspects if prop.is_witness(self.x[i], self.y[i])), None)
+        found = (i for i in suspects if prop.is_witness(self.x[i], self.y[i]))
+        return next((Witness(self.x[i], model.all_outputs(self.x[i], self.y[i])) for i in found), None)
 
     def refutes(self, model: Model, prop: Property, arithmetic: Arithmetic) -> bool:
         """Whether these runs show that a proof about our reading of the graph is not one about the model."""
-        if arithmetic == "float" and (not np.isfinite(self.y).all() or self.witness(prop)):
+        if arithmetic == "float" and (not np.isfinite(self.y).all() or self.witness(model, prop)):
             return True
         return not agrees((model.network, *model.rewritten), self.x, self.y)

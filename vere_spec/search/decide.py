@@ -14,6 +14,8 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search import compiled
 from vere_spec.search.attacks import attack
+from vere_spec.search.heads import on_logits
+from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import ProvedRegion, Settings
 from vere_spec.search.scheduler import TIME_SLICE, Task, pause, take_turns
 from vere_spec.search.verification import Decision, Verification
@@ -24,19 +26,23 @@ MOST_MEMORY = 3 * 2**30
 
 
 def check_sizes(model: Model, prop: Property) -> None:
-    for kind, declared, actual in (
-        ("inputs", prop.inputs, model.runtime.inputs),
-        ("outputs", prop.outputs, model.runtime.outputs),
+    for kind, declared, actual, ports in (
+        ("inputs", prop.inputs, model.runtime.inputs, model.runtime.input_ports),
+        ("outputs", prop.outputs, model.runtime.outputs, model.runtime.output_ports),
     ):
         if declared != actual:
-            raise InputError(f"{prop.path}: declares {declared} {kind}, but {model.path} has {actual}")
+            sizes = ", ".join(f"{port.size} in {port.name!r}" for port in ports)
+            detail = f": {sizes}" * (len(ports) > 1 or bool(model.runtime.labels))
+            raise InputError(f"{prop.path}: declares {declared} {kind}, but {model.path} has {actual}{detail}")
 
 
 def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
     """Compile the prover if it will be needed. Called before a time limit starts to run."""
-    regions = (region for prop in properties for region in prop.regions)
-    if isinstance(model.graph, Network) and any(compiled.applies(model.graph, region) for region in regions):
-        load_search(budget)
+    for part, (prop,) in (narrowed(model, [prop]) for prop in properties):
+        regions = prop.regions if isinstance(part.graph, Network) else ()
+        if any(compiled.applies(*on_logits(part.network, region, "real")) for region in regions):
+            load_search(budget)
+            return
 
 
 def decide(

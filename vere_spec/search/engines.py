@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from vere_spec.network.graph import Network
 from vere_spec.search import compiled
+from vere_spec.search.heads import on_logits
 from vere_spec.search.proof import Obligation, Proof
 from vere_spec.search.scheduler import Task, take_turns
 
@@ -17,6 +18,7 @@ EVEN_INPUTS = 14
 
 def prove(network: Network, obligation: Obligation) -> Proof:
     """Which engine is quicker cannot be told in advance, so where both apply, the first to finish decides."""
+    network, obligation.region = on_logits(network, obligation.region, obligation.settings.arithmetic)
     tasks, free = [], len(obligation.region.free)
     if compiled.applies(network, obligation.region):
         search = compiled.CompiledSplitting(network, obligation)

@@ -160,5 +160,5 @@ def confirm(model: Model, prop: Property, region: Region, x: np.ndarray, margins
     near = 1e-9 * np.abs(region.condition.offset).max()
     for i in np.argsort(replayed):
         if replayed[i] <= near and prop.is_witness(points[i], outputs[i]):
-            return Witness(points[i], outputs[i])
+            return Witness(points[i], model.all_outputs(points[i], outputs[i]))
     return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vere_spec.budget import Budget
+from vere_spec.network.importer import NoNetwork
 from vere_spec.network.model import Model
 from vere_spec.operators import Unsupported
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
@@ -42,6 +43,10 @@ def _require(library: str) -> None:
 
 def convert(model: Model, prop: Property, seed: int, budget: Budget) -> Conversion:
     """The model in torch, compared with onnxruntime on the property's regions. Raises `Unsupported`."""
+    if isinstance(model.graph, NoNetwork):
+        raise Unsupported("such a model can be falsified, but neither proved nor repaired")
+    if not model.runtime.is_plain:
+        raise Unsupported("the lirpa extra takes only one floating-point input and one output")
     _require("onnx2torch")
     budget.report("Converting the model with onnx2torch")
     from vere_spec.search.conversion import Conversion

@@ -17,9 +17,11 @@ from vere_spec.operators import Unsupported
 from vere_spec.search import engines, foreign
 from vere_spec.search.attacks import Attacker, always_violated
 from vere_spec.search.crosscheck import Replay
+from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Settings, Witness
 from vere_spec.search.scheduler import Task, take_turns
 from vere_spec.spec.covering import covering
+from vere_spec.spec.narrowing import halves
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
@@ -61,6 +63,7 @@ class Verification:
     def __init__(
         self, model: Model, prop: Property, settings: Settings, budget: Budget, proved: Collection[ProvedRegion] = ()
     ) -> None:
+        model, (prop,) = narrowed(model, [prop])
         self._model, self._prop, self._settings, self._budget = model, prop, settings, budget
         self._proved, self._task = proved, Task(self._decide)
         self._obligations: list[Obligation] = []
@@ -117,8 +120,8 @@ class Verification:
             return failures[0]
         if not replay.refutes(model, prop, settings.arithmetic):
             return Decision("holds")
-        black_box = Model(model.stored, model.runtime, Unsupported(DISAGREEMENT))
-        if witness := replay.witness(prop) or Attacker(black_box, covered, settings, self._budget).attack(1):
+        black_box = model.black_box(model.runtime.output_names)
+        if witness := replay.witness(model, prop) or Attacker(black_box, covered, settings, self._budget).attack(1):
             return self._violated(witness)
         return Decision("unknown", reason=f"inside the region, the model has {DISAGREEMENT}")
 
@@ -143,18 +146,23 @@ class Verification:
         return self._violated(witness) if witness else self._unknown(status)
 
     def _prove_regions(self, attacker: Attacker, prover: Prover) -> Proof:
-        """After an obstacle the other regions are still searched, since they may hold a violation."""
+        """After an obstacle the other regions are still searched, since they may hold a violation.
+
+        The obstacle may lie between whole numbers, so a region with a whole input that is free is halved instead.
+        """
         outcome = Proof("proved")
         for region in attacker.prop.regions:
-            if self._is_proved(attacker.model, region):
-                continue
-            self._obligations.append(
-                Obligation(region, self._settings, self._budget, partial(attacker.from_points, region))
-            )
-            proof = prover(self._obligations[-1])
-            if proof.status in ("violated", "timeout"):
-                return proof
-            outcome = proof if outcome.status == "proved" else outcome
+            parts = [] if self._is_proved(attacker.model, region) else [region]
+            while parts:
+                part, attack = parts.pop(), partial(attacker.from_points, region)
+                self._obligations.append(Obligation(part, self._settings, self._budget, attack))
+                proof = prover(self._obligations[-1])
+                if proof.status in ("violated", "timeout"):
+                    return proof
+                if proof.status != "proved" and (smaller := halves(part)):
+                    parts += smaller
+                elif outcome.status == "proved":
+                    outcome = proof
         return outcome
 
     def _decide_foreign(self, attacker: Attacker) -> Decision:

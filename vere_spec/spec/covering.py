@@ -15,6 +15,7 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.spec.formula import TRUE, Atom, Bounds, Formula, Junction, join
+from vere_spec.spec.narrowing import with_whole_inputs
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
 from vere_spec.spec.query import Query
@@ -62,7 +63,7 @@ def covering(prop: Property, outputs: np.ndarray, limit: Limit) -> Property:
         inputs = query.with_atoms(lambda atom: TRUE if atom.outputs or _named_outputs(atom) else loosened(atom))
         return join(False, [query.with_atoms(loosened), join(True, [inputs, beyond])])
 
-    return replace(prop, regions=_regions(query, formula), query=None)
+    return with_whole_inputs(replace(prop, regions=_regions(query, formula), query=None), prop.regions[0].whole)
 
 
 def reachable(prop: Property, limit: Limit) -> Property:

@@ -75,11 +75,13 @@ class Property:
         file declares that same type.
         """
         x, y = x.reshape(self.inputs), y.reshape(self.outputs).astype(np.float64)
-        if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        whole = self.regions[0].whole
+        if not (np.isfinite(x).all() and np.isfinite(y).all()) or (x[whole] % 1).any():
             return False
         if self.formula.holds(Point(x.astype(np.float64), y)):
             return True
         if self.network and self.network.input.element_type == x.dtype.name:
             return False
         real_points = (region.real_point(x, y) for region in self.regions if isinstance(region, WrittenRegion))
-        return any(point is not None and self.formula.holds(point) for point in real_points)
+        points = (point for point in real_points if point and all(point.input(i) == x.item(i) for i in whole.tolist()))
+        return any(map(self.formula.holds, points))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class Region:
     normals: np.ndarray  # [constraints, inputs]; no rows for a plain box
     limits: np.ndarray  # [constraints]
     condition: Condition
+    whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int), kw_only=True)
+    """Indices of the inputs that take only whole values. Their bounds are whole. A prover may ignore this."""
 
     @property
     def free(self) -> np.ndarray:

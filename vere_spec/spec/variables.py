@@ -94,7 +94,8 @@ class Variables:
         for term in form.terms[2:]:
             kind, tensor = self._tensor(term)
             if kind in tensors:
-                raise self.source.error(term.place, f"several {kind}s of one network are not supported.")
+                advice = "Use VNN-LIB 1.0, whose X_i and Y_j count through them all."
+                raise self.source.error(term.place, f"several {kind}s are not supported in VNN-LIB 2.0. {advice}")
             tensors[kind] = tensor
         if not self.outputs_need_declaring:
             tensors.setdefault("output", Tensor("", "real", ()))

@@ -9,14 +9,15 @@ import onnx
 from onnx import helper
 
 from vere_spec.errors import InputError
-from vere_spec.network.importer import import_graph
+from vere_spec.network.importer import read_graph
 from vere_spec.network.model import Model
+from vere_spec.network.ports import Port
 from vere_spec.network.runtime import Runtime
 from vere_spec.operators import Dense, Unsupported
 from vere_spec.repairer.vere.hidden import NEEDED, HiddenLayer
 
 _DENSE = ("Gemm", "MatMul")
-_NORMALISING = ("Softmax", "LogSoftmax", "Identity")
+_NORMALISING = ("Softmax", "LogSoftmax", "Identity", "ZipMap")
 """Left off the end before the graph is read. They change no decision."""
 TRIES = 4
 """How many dense layers, from the end, are tried when none is named."""
@@ -41,7 +42,7 @@ def cut(model: Model, layer: int | None) -> tuple[Runtime, HiddenLayer]:
 
 def _layers(model: Model) -> list[tuple[int, str]]:
     """The index of each node that applies weights, and the tensor that it applies them to."""
-    varying, found = {model.runtime.input_name}, []
+    varying, found = {port.name for port in model.runtime.input_ports}, []
     for index, node in enumerate(model.stored.proto.graph.node):
         operands = [name for name in node.input[:2] if name in varying]
         if node.op_type in (*_DENSE, "Conv", "ConvTranspose") and len(operands) == 1:
@@ -55,12 +56,12 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer
     proto, kind = onnx.ModelProto(), model.runtime.working_type
     proto.CopyFrom(model.stored.proto)
     graph, element = proto.graph, helper.np_dtype_to_tensor_dtype(kind)
-    scores, features, behind = graph.output[0].name, f"{tensor} at the cut", list(graph.node[index:])
+    scores, features, behind = model.runtime.output_names[0], f"{tensor} at the cut", list(graph.node[index:])
     for node in reversed(behind):
         if node.op_type in _NORMALISING and node.output[0] == scores:
             scores = node.input[0]
 
-    del graph.node[index:]
+    del graph.node[index:], graph.output[1:]
     graph.node.append(helper.make_node("Cast", [tensor], [features], to=element))
     graph.output[0].CopyFrom(helper.make_tensor_value_info(features, element, None))
     front = Runtime(proto, str(model.path), model.runtime.input_shape)
@@ -68,7 +69,8 @@ def _cut_at(model: Model, index: int, tensor: str) -> tuple[Runtime, HiddenLayer
     del graph.node[index:]
     graph.node.extend(behind)
     graph.output[0].name = scores
-    network = import_graph(proto, tensor, front.output_shape, kind)
+    graph.output.extend(model.stored.proto.graph.output)
+    network = read_graph(proto, [Port(tensor, front.output_ports[0].shape, kind=kind)], [scores]).network
     if network.last.keeps_order:
         network, _ = network.split_activation()
     first = next((i for i, node in enumerate(network.nodes) if isinstance(node.operator, Dense)), 0)

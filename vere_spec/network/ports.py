@@ -1,0 +1,107 @@
+"""A graph's named inputs and outputs, and their places among a property's `X_i` and `Y_j`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+
+from vere_spec.errors import InputError
+
+_RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "ZipMap")
+_ORDER_KEEPING = ("LogSoftmax", "Normalizer", "Sigmoid", "Softmax")
+
+
+@dataclass(frozen=True)
+class Port:
+    """A named tensor in a network's flat input or output, in row-major order from `start` on."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int = 0
+    kind: np.dtype = field(default=np.dtype(np.float64), compare=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self.start + np.arange(self.size)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind.kind in "biu"
+
+
+def end_to_end(ports: Iterable[Port]) -> tuple[Port, ...]:
+    placed: list[Port] = []
+    for port in ports:
+        placed.append(replace(port, start=placed[-1].start + placed[-1].size if placed else 0))
+    return tuple(placed)
+
+
+def flat_type(ports: Sequence[Port]) -> np.dtype:
+    """The floating-point type that holds the entries of all ports. Integers are held as float32, or finer."""
+    return np.result_type(*(np.float32 if port.is_integer else port.kind for port in ports))
+
+
+def input_ports(graph: onnx.GraphProto, label: str, shape: tuple[int, ...] | None) -> tuple[Port, ...]:
+    """Open dimensions are taken as 1, or for a lone input from `shape`."""
+    weights, ports = {tensor.name for tensor in graph.initializer}, []
+    if not (inputs := [value for value in graph.input if value.name not in weights]):
+        raise InputError(f"{label}: the model has no input")
+    for value in inputs:
+        declared = [max(0, dim.dim_value) for dim in value.type.tensor_type.shape.dim]
+        wanted = shape if shape and len(inputs) == 1 and len(shape) == len(declared) else [1] * len(declared)
+        sizes = tuple(size or other for size, other in zip(declared, wanted, strict=True))
+        ports.append(Port(value.name, sizes, kind=_element_type(value, label)))
+    return end_to_end(ports)
+
+
+def _element_type(value: onnx.ValueInfoProto, label: str) -> np.dtype:
+    kind, types = value.type.tensor_type.elem_type, onnx.TensorProto
+    if kind == types.STRING:
+        raise InputError(f"{label}: the input {value.name!r} holds strings. Number its categories, and export again.")
+    if kind not in (*range(types.FLOAT, types.STRING), *range(types.BOOL, types.COMPLEX64)):
+        raise InputError(f"{label}: {value.name!r} is not a tensor of float16, float32, float64 or integers")
+    return onnx.helper.tensor_dtype_to_np_dtype(kind)
+
+
+def _producers(graph: onnx.GraphProto, name: str, through: Sequence[str]) -> Iterator[onnx.NodeProto]:
+    """The node that makes a tensor, and those before it for as long as they are of the kinds `through`."""
+    for node in reversed(graph.node):
+        if name in node.output:
+            yield node
+            if node.op_type not in through:
+                return
+            name = node.input[node.op_type == "ArrayFeatureExtractor"]  # of a label, which it looks up by number
+
+
+def map_keys(graph: onnx.GraphProto, name: str) -> list[int | str]:
+    """The classes of a ZipMap's output, in their order; none for any other output."""
+    nodes = (node for node in _producers(graph, name, ("Identity",)) if node.op_type == "ZipMap")
+    keys = (key for node in nodes for part in node.attribute for key in (*part.ints, *part.strings))
+    return [key.decode(errors="replace") if isinstance(key, bytes) else key for key in keys]
+
+
+def last_operator(graph: onnx.GraphProto, name: str) -> str:
+    """The last that does more than move the entries of an output."""
+    return next((node.op_type for node in _producers(graph, name, _RESHAPING) if node.op_type not in _RESHAPING), "")
+
+
+def is_argmax(graph: onnx.GraphProto, label: str, scores: str) -> bool:
+    """Whether the graph picks the output `label` by the highest entries of the output `scores`."""
+    behind = {scores}
+    for node in _producers(graph, scores, (*_RESHAPING, *_ORDER_KEEPING)):
+        behind.update(node.input[:1] if node.op_type in (*_RESHAPING, *_ORDER_KEEPING) else ())
+    for node in _producers(graph, label, (*_RESHAPING, "ArrayFeatureExtractor")):
+        if node.op_type == "LinearClassifier":
+            classes = max((len(part.floats) for part in node.attribute if part.name == "intercepts"), default=0)
+            return classes > 1 and node.output[1] in behind
+        if node.op_type == "ArgMax":
+            return node.input[0] in behind
+    return False

@@ -1,0 +1,113 @@
+"""A property as it applies to one model: over the outputs that it names, and with whole values for integer inputs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from vere_spec.errors import InputError
+from vere_spec.spec.formula import Atom, Formula, Junction
+from vere_spec.spec.property import Property
+from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.witness import WrittenRegion
+
+MOST_CASES = 32
+"""Whole inputs get a region for each of their values, those with the fewest first, up to this many regions in all."""
+
+
+def named_outputs(formula: Formula) -> set[int]:
+    @cache
+    def named(part: Formula) -> frozenset[int]:
+        if isinstance(part, Junction):
+            return frozenset().union(*map(named, part.parts))
+        return frozenset(index for index, _ in part.outputs) if isinstance(part, Atom) else frozenset()
+
+    return set(named(formula))
+
+
+def on_outputs(prop: Property, kept: np.ndarray) -> Property:
+    """With the outputs `kept`, which ascend and include all that it names, numbered from zero."""
+    numbers = {index: number for number, index in enumerate(kept.tolist())}
+
+    @cache
+    def renumbered(part: Formula) -> Formula:
+        if isinstance(part, Junction):
+            return Junction(part.is_and, tuple(map(renumbered, part.parts)))
+        if isinstance(part, Atom):
+            return replace(part, outputs=tuple((numbers[index], factor) for index, factor in part.outputs))
+        return part
+
+    @cache
+    def narrowed(condition: Condition) -> Condition:
+        return replace(condition, on_outputs=condition.on_outputs[:, kept])
+
+    formula, query = renumbered(prop.formula), copy.copy(prop.query)
+    if query:  # only a typed file has two formulas, and it has one output tensor
+        query.written, query.formula, query.outputs = formula, formula, len(kept)
+    regions = tuple(replace(region, condition=narrowed(region.condition)) for region in prop.regions)
+    return replace(prop, outputs=len(kept), regions=regions, formula=formula, query=query)
+
+
+def whole_box(region: Region, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[whole inputs]: the least and the greatest whole number within the bounds as written."""
+    lower, upper = region.inner_box if isinstance(region, WrittenRegion) else (region.lower, region.upper)
+    return np.ceil(lower[whole]) + 0.0, np.floor(upper[whole]) + 0.0
+
+
+def with_whole_inputs(prop: Property, whole: np.ndarray) -> Property:
+    """The same property for a model whose inputs with these indices take only whole values."""
+    if not len(whole) or all(np.isin(whole, region.whole).all() for region in prop.regions):
+        return prop
+    regions = whole_regions(prop.regions, whole, prop.path)
+    return replace(
+        prop, regions=tuple(case for region in regions for case in _cases(region, MOST_CASES // len(regions)))
+    )
+
+
+def whole_regions(regions: Sequence[Region], whole: np.ndarray, path: Path) -> tuple[Region, ...]:
+    """With the bounds of these inputs rounded inwards, and without the regions that this leaves empty."""
+    found = []
+    for region in regions:
+        lower, upper = region.lower.copy(), region.upper.copy()
+        lower[whole], upper[whole] = whole_box(region, whole)
+        if (lower <= upper).all():
+            found.append(replace(region, lower=lower, upper=upper, whole=np.union1d(region.whole, whole)))
+    if not found:
+        raise InputError(f"{path}: X_{(lower > upper).argmax()} is an integer, and its bounds hold no whole number.")
+    return tuple(found)
+
+
+def _cases(region: Region, most: int) -> Iterator[Region]:
+    """An input in a linear constraint is left to the prover, since one of its values may leave no point."""
+    free = np.setdiff1d(np.intersect1d(region.free, region.whole), np.flatnonzero(region.normals.any(axis=0)))
+    counts = (region.upper - region.lower)[free] + 1
+    if counts.min(initial=np.inf) > most:
+        yield region
+        return
+    index, count = free[counts.argmin()], int(counts.min())
+    for value in region.lower[index] + np.arange(count):
+        yield from _cases(_between(region, index, value, value), most // count)
+
+
+def halves(region: Region) -> list[Region]:
+    """The two sides of its widest whole input, or none if all are fixed. Their constraints may leave them empty."""
+    widths = (region.upper - region.lower)[region.whole]
+    if not widths.any():
+        return []
+    index = region.whole[widths.argmax()]
+    middle = region.lower[index] + widths.max() // 2
+    return [
+        _between(region, index, middle + 1, region.upper[index]),
+        _between(region, index, region.lower[index], middle),
+    ]
+
+
+def _between(region: Region, index: int, least: float, greatest: float) -> Region:
+    lower, upper = region.lower.copy(), region.upper.copy()
+    lower[index], upper[index] = least, greatest
+    return replace(region, lower=lower, upper=upper)
