@@ -1,4 +1,7 @@
-"""Rows of `STEPS` for products, powers and the layers that are built from them. Each stays inside its domain."""
+"""Rows of `STEPS` for products, powers and the layers that are built from them.
+
+Only in a badly scaled graph may they overflow, or leave their domain.
+"""
 
 import math
 from functools import partial
@@ -6,23 +9,29 @@ from functools import partial
 import numpy as np
 
 
+def bounded(g, x):
+    return x if g.decades and g.pick(True, False) else g.node("Tanh", x)
+
+
 def mixed(g, x, *shape):
-    """Some other activation of this shape, between -1 and 1."""
+    """Some other activation of this shape."""
     sums = g.node("MatMul", g.reshape(x, 1, x.size), g.weights(x.size, math.prod(shape)))
-    return g.reshape(g.node("Tanh", sums), *shape)
+    return g.reshape(bounded(g, sums), *shape)
 
 
 def positive(g, x):
+    if g.decades and g.pick(True, False):
+        return g.pick(x, g.node("Abs", x), g.node("Relu", x))
     return g.node("Add", g.node("Sigmoid", x), g.constant(g.pick(0.3, 1.0)))
 
 
 def product(g, x):
     other = mixed(g, x, *g.pick(g.like(x), (2, *[1] * len(x.shape))))
-    return g.node("Mul", *[g.node("Tanh", x), other][:: g.pick(1, -1)])
+    return g.node("Mul", *[bounded(g, x), other][:: g.pick(1, -1)])
 
 
 def square(g, x):
-    x = g.node("Tanh", x)
+    x = bounded(g, x)
     return g.node("Mul", x, x)
 
 
@@ -56,7 +65,7 @@ def einsum(g, x):
 
 def power(g, x):
     exponent = g.pick(0, 1, 2, 3, 4, -2, 0.5, 1.5, -0.5)
-    return g.node("Pow", g.node("Tanh", x) if exponent in range(5) else positive(g, x), g.constant(exponent))
+    return g.node("Pow", bounded(g, x) if exponent in range(5) else positive(g, x), g.constant(exponent))
 
 
 def of_positive(kind, g, x):
@@ -82,7 +91,7 @@ def masked_softmax(g, x):
 
 
 def reduced(kind, g, x):
-    x = g.reshape(g.node("Tanh", x), 1, *x.shape)
+    x = g.reshape(bounded(g, x), 1, *x.shape)
     return g.since(18, kind, x, axes=[axis(g, x)])
 
 

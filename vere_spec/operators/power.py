@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from vere_spec.operators.activation import SHORTEST_CHORD, Array, Curve, library
+from vere_spec.operators.activation import Array, Curve, library
 from vere_spec.operators.base import DOUBLE_UNIT
 from vere_spec.operators.table import Call, Variable, imports
 
@@ -43,20 +43,6 @@ class _Growing(Curve):
         value, line = self(x), slope * x
         gaps, error = value - line, xp.amax(self.error(abs(value) + abs(line)), 0)
         return xp.amin(gaps, 0) - error, xp.amax(gaps, 0) + error
-
-    @np.errstate(all="ignore")
-    def chord_slope(self, lower: Array, upper: Array) -> Array:
-        """What counts as short is relative, as these functions are used at any scale."""
-        where, width, middle = library(lower).where, upper - lower, (lower + upper) / 2
-        secant = (self(upper) - self(lower)) / width
-        return where(width > SHORTEST_CHORD * abs(middle), secant, self.derivative(middle))
-
-    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """The tangent on the side to which the curve bulges, and the chord on the other."""
-        where, middle = library(lower).where, (lower + upper) / 2
-        tangent, chord = self.derivative(middle), self.chord_slope(lower, upper)
-        is_convex = 2 * self(middle) <= self(lower) + self(upper)
-        return where(is_convex, tangent, chord), where(is_convex, chord, tangent)
 
 
 @dataclass(frozen=True, eq=False)

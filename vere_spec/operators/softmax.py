@@ -145,11 +145,6 @@ class _Exponential(_Probability):
     def touching(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         return library(slope).log(slope.clip(0, 1)), library(slope).zeros_like(slope)
 
-    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """The tangent lies below the curve, but only the chord stays below the level part too."""
-        tangent, chord = self.derivative((lower + upper) / 2), self.chord_slope(lower, upper)
-        return library(lower).minimum(tangent, chord), self.chord_slope(lower.clip(max=0), upper.clip(max=0))
-
 
 class _ExactSoftplus(Softplus):
     """A step of the log-sum-exp. No runtime computes it, so its only error is our own."""

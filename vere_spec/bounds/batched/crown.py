@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation, dot, relax
 from vere_spec.bounds.batched.circuit import Circuit
+from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.operators import Product
@@ -153,7 +154,7 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
 
     `known` has the boxes under 0, and may have earlier bounds on activations' inputs.
     """
-    rounding, relaxed = circuit.rounding, Relaxed(circuit, *known[0])
+    rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
     for i, step in enumerate(circuit.steps[1:], 1):
@@ -163,8 +164,9 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
             if bounder and (relaxed.relaxations or activation.may_fail):
-                wanted = activation.is_unstable(*span)
-                span = tighten(relaxed, source, span, wanted, bounder if relaxed.relaxations else crown)
+                wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else crown
+                span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
+                copies.record(i, wanted, span, relaxed.errors[source], spans)
             relaxed.relaxations[i] = relax(activation, *span)
             before, span = span, activation.interval(*span)
             if isinstance(activation, Product):
@@ -175,6 +177,7 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
                 in_range &= (magnitude < rounding.ceiling).all(-1)[:, 0]
         else:
             absolute = circuit.absolutes[i]
+            copies.follow(i)
             span = circuit.linears[i].interval(absolute, *(spans[j] for j in step.inputs))
             with torch.no_grad():
                 magnitude = absolute(*(magnitudes[j] for j in step.inputs)) + rounding.floor
