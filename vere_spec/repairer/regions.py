@@ -13,9 +13,11 @@ from vere_spec.errors import InputError
 from vere_spec.metrics.behaviour import Behaviour
 from vere_spec.metrics.domain import Points
 from vere_spec.metrics.gate import ways_on
+from vere_spec.metrics.reading import SIGN
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model, evaluate
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators.classical import TwoClasses
 from vere_spec.repairer.examiner import Examiner
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.loop import Loop, Outcome
@@ -86,8 +88,7 @@ def repair(
         x = collect(model, aims[prop], samples, rng, budget.capped(budget.seconds_left / 4), known)
         found[prop] = x if len(x) else known
     if moved := _on_logits(model.network, aims, behaviour, settings):
-        network, aims = model.network.split_activation()[0], moved
-        behaviour = replace(behaviour, reading=replace(behaviour.reading, threshold=0.0))
+        network, aims, behaviour = moved
     else:
         network = _ordering_network(model.network, properties, found)
     rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
@@ -141,15 +142,24 @@ def _method(task: Task) -> Method:
 
 def _on_logits(
     network: Network, aims: dict[Property, Property], behaviour: Behaviour, settings: Settings
-) -> dict[Property, Property]:
-    """The aims in front of a last Sigmoid or Tanh, or none unless all can move. Values that are kept need the curve."""
-    moved = {}
-    for prop, aim in aims.items():
-        networks, regions = zip(*(on_logits(network, each, settings.arithmetic) for each in aim.regions), strict=True)
-        if behaviour.limits_values or network in networks:
-            return {}
-        moved[prop] = replace(aim, regions=regions)
-    return moved
+) -> tuple[Network, dict[Property, Property], Behaviour] | None:
+    """The same task in front of the last operator, if all aims can move there and no value must be kept.
+
+    A binary classifier is taken back to its one logit, whose sign decides.
+    """
+    moved = {region: on_logits(network, region, settings.arithmetic) for aim in aims.values() for region in aim.regions}
+    if behaviour.limits_values or any(logits is network for logits, _ in moved.values()):
+        return None
+    logits, reading = network.split_activation()[0], replace(behaviour.reading, threshold=0.0)
+    regions = {region: there for region, (_, there) in moved.items()}
+    if isinstance(network.last, TwoClasses):
+        copies = logits.nodes[logits.nodes[-1].inputs[0]]
+        logits, reading = logits.head(copies.inputs[0]), replace(reading, rules=SIGN if reading.rules else ())
+        for region, there in regions.items():
+            rows = np.diff(there.condition.on_outputs)
+            regions[region] = replace(there, condition=replace(there.condition, on_outputs=rows))
+    aims = {prop: replace(aim, regions=tuple(regions[each] for each in aim.regions)) for prop, aim in aims.items()}
+    return logits, aims, replace(behaviour, reading=reading)
 
 
 def _ordering_network(network: Network, properties: Sequence[Property], found: dict[Property, np.ndarray]) -> Network:

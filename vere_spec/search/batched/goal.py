@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,8 +16,9 @@ from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Softmax
+from vere_spec.search.heads import comparing_logits
 from vere_spec.search.proof import Settings
-from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.region import Region
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +66,7 @@ class Goal:
         blocks, ties = {assembly.output: condition.on_outputs}, np.zeros_like(condition.offset)
         if has_softmax:
             least = cache(lambda: _least_probabilities(network, region, bounder))
-            condition, ties = _on_logits(condition, least, rounding)
+            condition, ties = comparing_logits(condition, least, rounding)
             on_probabilities, on_logits = np.split(condition.on_outputs, 2, axis=1)
             blocks = {assembly.output: on_logits}
             if len(named := np.flatnonzero(on_probabilities.any(axis=0))):
@@ -101,53 +99,3 @@ def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> 
     logits = network.split_activation()[0]
     lower, upper = output_bounds(logits, region.lower, region.upper, "float", bounder)
     return np.exp(lower - np.logaddexp.reduce(upper)) / 2
-
-
-def _comparisons(condition: Condition) -> dict[int, tuple[int, int]]:
-    """The atoms that say `y[i] <= y[j]` and no more, with their `i` and `j`."""
-    rows, plain = condition.on_outputs, condition.comparisons
-    return {atom: (int(rows[atom].argmax()), int(rows[atom].argmin())) for atom in np.flatnonzero(plain).tolist()}
-
-
-def _on_logits(
-    condition: Condition, least: Callable[[], np.ndarray], rounding: Rounding
-) -> tuple[Condition, np.ndarray]:
-    """A condition on the probabilities followed by the logits, which holds wherever `condition` does, give or take
-    an error on each atom.
-
-    If the computed `p[i] <= p[j]`, and the exact value of either is at least `q`, then the logit `z[i]` is at most
-    `z[j] - log(1 - 2 * error / q)`. Where no useful `q` is known, an extra clause covers the case of a tiny `p[i]`.
-    """
-    size, pairs = condition.on_outputs.shape[1], _comparisons(condition)
-    error = Softmax.error(size, rounding.unit) if rounding.unit else 0.0
-    tiny = 2 * math.sqrt(error)
-    rows, offsets = list(np.pad(condition.on_outputs, [(0, 0), (0, size)])), list(condition.offset)
-    ties = [0.0] * len(rows)
-    alone = {pairs[clause[0]] for clause in condition.clauses if len(clause) == 1 and clause[0] in pairs}
-
-    def atom(ones: dict[int, float], offset: float, tie: float) -> int:
-        rows.append(np.bincount(list(ones), list(ones.values()), 2 * size))
-        offsets.append(offset)
-        ties.append(tie)
-        return len(rows) - 1
-
-    clauses, losers = [], Counter(i for i, _ in alone)
-    for clause in condition.clauses:
-        winners, replaced = Counter(j for _, j in {pairs[a] for a in clause if a in pairs}), clause.copy()
-        for place, (i, j) in ((k, pairs[a]) for k, a in enumerate(clause) if a in pairs):
-            # Either `j` beats every class here, or `i` is the top class wherever no other clause holds.
-            top = winners[j] == size - 1 or losers[i] == size - 1
-            known = 1 / size - 2 * error if top or not error else max(least()[i], least()[j])
-            share = 2 * error / max(known, tiny) + rounding.own
-            if share < 1:
-                replaced[place] = atom({size + i: 1, size + j: -1}, 0.0, -math.log1p(-share) * (1 + rounding.own))
-                if known < tiny:
-                    clauses.append(np.append(clause, atom({i: 1}, -tiny - 2 * error, 0.0)))
-        clauses.append(replaced)
-
-    used = np.unique(np.concatenate(clauses))
-    on_inputs = condition.on_inputs
-    if on_inputs is not None:
-        on_inputs = np.pad(on_inputs, [(0, len(rows) - len(on_inputs)), (0, 0)])[used]
-    renumbered = tuple(np.searchsorted(used, clause) for clause in clauses)
-    return Condition(np.array(rows)[used], on_inputs, np.array(offsets)[used], renumbered), np.array(ties)[used]
