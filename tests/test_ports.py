@@ -208,15 +208,36 @@ def test_softmax_zero_is_proved_only_away_from_zero_scores(verify):
 @pytest.mark.parametrize(
     "bad", ["(>= Y_1 0.999)", "(<= Y_0 0.3)", "(<= (* 3 Y_1) 0.001)", "(<= Y_0 Y_1)", "(<= Y_1 Y_0)"]
 )
-def test_a_condition_on_logits_includes_every_violation_and_little_more(bad, tmp_path):
+@pytest.mark.parametrize("head", ["Sigmoid", "Softmax"])
+def test_a_condition_on_logits_includes_every_violation_and_little_more(bad, head, tmp_path):
     g = Graph(None)
-    chance = g("Sigmoid", "x")
-    save(g, {"x": (FLOAT, 1)}, [g("Concat", g("Sub", 1.0, chance), chance, axis=1)])
+    chance = g(head, "x" if head == "Sigmoid" else g("Mul", "x", np.array([-0.25, 0.75])))
+    save(g, {"x": (FLOAT, 1)}, [g("Concat", g("Sub", 1.0, chance), chance, axis=1) if head == "Sigmoid" else chance])
     model = Model.load(tmp_path / "m.onnx")
     (region,) = read_property(write_property(tmp_path / "p.vnnlib", [-9], [9], 2, bad)).regions
     logits, moved = on_logits(model.network, region, "float")
     assert logits.is_sequential and all(node.operator.is_piecewise_linear for node in logits.nodes[1:])
-    edge = -moved.condition.offset[0] / (moved.condition.on_outputs[0] @ [-1, 1])
+    edge = -moved.condition.offset[0] / (moved.condition.on_outputs[0] @ logits(np.ones((1, 1)))[0])
     x = (edge + np.geomspace(1e-8, 1, 2000) * np.array([[-1], [1]])).astype(np.float32).reshape(-1, 1)
     violates, margins = region.condition.margin(x, model.runtime(x)) <= 0, moved.condition.margin(x, logits(x))
     assert (margins[violates] <= 0).all() and violates[margins < -0.01].all() and violates.any()
+
+
+def test_the_logit_behind_a_tie_of_probabilities_may_be_the_lower_one(verify):
+    g = Graph(None)
+    save(g, {"x": (FLOAT, 2)}, [g("GatherElements", "x", g("ArgMax", g("Softmax", "x"), axis=1), axis=1)])
+    assert verify([-1, 1e-9], [0, 1e-9], 1, "(<= Y_0 -1e-4)").verdict == "holds"
+    assert verify([-1e-9, 1e-9], [-1e-9, 1e-9], 1, "(<= Y_0 0)", attack=False).verdict == "violated"
+
+
+@pytest.mark.parametrize(("transform", "classes"), [("LOGISTIC", 2), ("SOFTMAX", 3), ("SOFTMAX", 40)])
+def test_normalised_probabilities_stay_within_half_of_their_allowance(transform, classes, tmp_path):
+    g, signs = Graph(None), np.resize([-1.0, 1, 0.5], classes)
+    linear = {"coefficients": signs.tolist(), "intercepts": [0.0] * classes, "classlabels_ints": range(classes)}
+    scores = g("LinearClassifier", "x", post_transform=transform, **linear, **ML)
+    g.nodes[-1].output.insert(0, "label")
+    save(g, {"x": (FLOAT, 1)}, [g("Normalizer", scores, norm="L1", **ML)])
+    model, unit = Model.load(tmp_path / "m.onnx"), 2.0**-24
+    x, last = np.linspace(-20, 20, 100_001, dtype=np.float32)[:, None], model.network.last
+    allowed = last.allowance * unit if classes == 2 else last.error(classes, unit)
+    assert np.abs(model.runtime(x) - model.network(x.astype(float))).max() <= allowed / 2

@@ -1,4 +1,4 @@
-"""Rows for the operators of `ai.onnx.ml`. Their kernels give float32, so a float16 graph casts round them."""
+"""Rows for classifiers' heads, and for `ai.onnx.ml`, whose kernels give float32: a float16 graph casts round them."""
 
 import numpy as np
 from onnx import TensorProto
@@ -58,6 +58,17 @@ def one_minus_p(g, x):
     return g.node("Concat", g.node("Sub", g.constant(1), chance), chance, axis=1)
 
 
+def chosen(g, x):
+    x = g.reshape(x, 1, x.size)
+    scores = x if g.dtype == np.float16 or x.size > 12 else g.pick(x, g.node("Softmax", x))
+    return g.node("GatherElements", x, g.node("ArgMax", scores, axis=1), axis=1)
+
+
+def monomial(g, x):
+    pair = g.node("Tanh", g.node("MatMul", g.reshape(x, 1, x.size), g.weights(x.size, g.pick(1, 2, 2))))
+    return g.since(18, "ReduceProd", pair, axes=[1])
+
+
 def columns(g, x):
     return g.node("ArrayFeatureExtractor", x, g.index(g.integers(0, x.size - 1, 3)), domain=DOMAIN)
 
@@ -75,4 +86,8 @@ FORMS = {
     "Normalizer of probabilities": probabilities,
     "Scaler": scaler,
 }
-STEPS = {name: in_float32(form) for name, form in FORMS.items()} | {"1 - p beside p": one_minus_p}
+STEPS = {name: in_float32(form) for name, form in FORMS.items()} | {
+    "1 - p beside p": one_minus_p,
+    "GatherElements": chosen,
+    "ReduceProd": monomial,
+}

@@ -19,6 +19,7 @@ from vere_spec.network.sizes import check_node_sizes
 from vere_spec.network.ties import tied
 from vere_spec.operators import RULES, Scale, Select, Sigmoid, Unsupported, classical, layout
 from vere_spec.operators.builder import Builder
+from vere_spec.operators.choice import ArgMax
 from vere_spec.operators.lookup import Truncation, lower_integers
 from vere_spec.operators.table import Call, Value, Variable
 
@@ -83,6 +84,8 @@ def read_graph(
     ports = end_to_end(Port(name, end.shape) for name, end in zip(outputs, ends, strict=True))
     network = replace(network, output_ports=ports)
     _check_truncations(network)
+    if any(isinstance(node.operator, ArgMax) for node in network.nodes):
+        raise Unsupported("ArgMax")
     constants = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     everything = _nodes_between(model.graph, (), [value.name for value in model.graph.output])
     return Reading(tied(network, [node for _, node in everything], constants), calls)

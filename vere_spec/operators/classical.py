@@ -1,8 +1,9 @@
-"""The operators of `ai.onnx.ml`, the domain of classical machine learning, as onnxruntime's kernels compute them."""
+"""What skl2onnx writes, mostly in the domain `ai.onnx.ml`, as onnxruntime's kernels compute it."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from vere_spec.operators.builder import Builder
 from vere_spec.operators.layers import Dense, rows_times
 from vere_spec.operators.layout import rearrange
 from vere_spec.operators.lookup import LARGEST_INTEGER, Guard, one_hot
-from vere_spec.operators.pooling import largest
+from vere_spec.operators.pooling import groups, largest
 from vere_spec.operators.power import Power
 from vere_spec.operators.relu import absolute
 from vere_spec.operators.sigmoid import Sigmoid
@@ -86,12 +87,21 @@ def normalizer(builder: Builder, call: Call) -> Variable:
     if norm == "MAX":
         return times(builder, x, builder.add(Power(-1), largest(builder, x, np.arange(x.size), 1.0)))
     terms = absolute(builder, call) if norm == "L1" else builder.add(Power(2), x)
-    total = rows_times(builder, terms, np.ones((1, x.size)), None, 1.0)
+    total = rows_times(builder, terms, np.ones((1, x.size)), None)
     if norm == "L1":
         return times(builder, x, builder.add(Power(-1), total))
     # The kernel takes the root of x^2 / total. Passing through 1 allows for the absolute error where that underflows.
     y = times(builder, x, builder.add(Power(-0.5), builder.add(Guard(((-np.inf, _LEAST_SQUARES),)), total)))
     return builder.scale(builder.scale(y, shift=1.0), shift=-1.0)
+
+
+@imports("ReduceProd")
+def monomials(builder: Builder, call: Call) -> Variable:
+    """As PolynomialFeatures writes them. With more factors, their order would decide what overflows."""
+    x, index = call.variable(), groups(call)
+    if index.shape[-1] > 2:
+        raise call.unsupported("of more than two factors")
+    return reduce(partial(times, builder), (builder.select(factor, x) for factor in np.moveaxis(index, -1, 0)))
 
 
 @imports("OneHotEncoder")
@@ -111,7 +121,7 @@ def label_encoder(builder: Builder, call: Call) -> Variable:
         or max(map(abs, (*values, default))) > LARGEST_INTEGER
     ):
         raise call.unsupported("other than from integers to integers")
-    chosen = rows_times(builder, one_hot(builder, call, 0, keys, False), np.array([values]) - float(default), None, 1.0)
+    chosen = rows_times(builder, one_hot(builder, call, 0, keys, False), np.array([values]) - float(default), None)
     return replace(builder.scale(chosen, shift=default).reshaped(*call.variable().shape), integer=np.dtype(np.int64))
 
 

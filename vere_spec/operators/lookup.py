@@ -79,7 +79,7 @@ def lower_integers(builder: Builder, call: Call) -> Value | list[Value] | None:
         return None
     if kind == "Gather" and isinstance(x, np.ndarray):
         return _embedding(builder, call, x)
-    if kind in ("LabelEncoder", "OneHotEncoder"):
+    if kind in ("GatherElements", "LabelEncoder", "OneHotEncoder"):
         return None
     constants = [value for value in call.arguments if isinstance(value, np.ndarray)]
     is_shift = kind in ("Add", "Sub") and types == [_INT64] and np.abs(constants[0]).max() <= LARGEST_INTEGER
@@ -120,5 +120,5 @@ def _embedding(builder: Builder, call: Call, table: np.ndarray) -> Variable:
     builder.types.add(table.dtype)
     weight = np.ascontiguousarray(call.constant(0).reshape(len(table), -1).T)
     slot = call.slot(0, transposed=True) if table.ndim == 2 else None
-    rows = rows_times(builder, one_hot(builder, call, 1, range(len(table)), True), weight, slot, 1.0)
+    rows = rows_times(builder, one_hot(builder, call, 1, range(len(table)), True), weight, slot)
     return rows.reshaped(*call.variable(1).shape, *table.shape[1:])

@@ -13,7 +13,6 @@ from vere_spec.operators import Unsupported
 from vere_spec.operators.lookup import LARGEST_INTEGER
 from vere_spec.spec.narrowing import named_outputs, on_outputs, whole_box, with_whole_inputs
 from vere_spec.spec.property import Property
-from vere_spec.spec.region import Region
 
 
 def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[Property]]:
@@ -30,7 +29,7 @@ def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[
     if not len(model.whole_inputs):
         return model, list(properties)
     truncated = np.setdiff1d(model.whole_inputs, model.runtime.integer_inputs)
-    if not all(_needs_only_whole_values(region, truncated) for prop in properties for region in prop.regions):
+    if len(truncated) and not all(_needs_only_whole_values(prop, truncated) for prop in properties):
         reason = "a Cast to integers of an input that has a fractional or open bound, or is in a linear term"
         model = replace(model, graph=Unsupported(reason), rewritten=())
     properties = [with_whole_inputs(prop, model.whole_inputs) for prop in properties]
@@ -39,12 +38,14 @@ def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[
     return model, properties
 
 
-def _needs_only_whole_values(region: Region, inputs: np.ndarray) -> bool:
-    """Whether truncating these inputs takes each point of the region to one with the same bad case."""
-    lower, upper = whole_box(region, inputs)
-    is_whole = np.array_equal([lower, upper], [region.lower[inputs], region.upper[inputs]])
-    is_small = np.abs([lower, upper]).max(initial=0) <= LARGEST_INTEGER
-    return bool(is_whole and is_small and not region.bad_case_on_box()[1][:, inputs].any())
+def _needs_only_whole_values(prop: Property, inputs: np.ndarray) -> bool:
+    """Whether truncating these inputs takes each point of a region to one with the same bad case."""
+    for region in prop.regions:
+        box = np.array([region.lower[inputs], region.upper[inputs]])
+        is_whole = np.array_equal(box, whole_box(region, inputs)) and np.abs(box).max() <= LARGEST_INTEGER
+        if not is_whole or region.bad_case_on_box()[1][:, inputs].any():
+            return False
+    return not (prop.query and prop.query.rounds_arithmetic)  # which loosens bounds
 
 
 def _check_ranges(model: Model, prop: Property) -> None:
