@@ -43,8 +43,9 @@ def with_zero(*parts: np.ndarray) -> np.ndarray:
 
 def scatter(values: np.ndarray, index: np.ndarray, size: int) -> np.ndarray:
     """Sum each row of `values` into `size` bins, dropping index -1."""
-    rows = zip(np.broadcast_to(index + 1, values.shape), values, strict=True)
-    return np.array([np.bincount(bins, row, size + 1)[1:] for bins, row in rows], values.dtype)
+    bins = index + 1 + (size + 1) * np.arange(len(values))[:, None]
+    sums = np.bincount(bins.ravel(), values.ravel(), len(values) * (size + 1))
+    return sums.reshape(-1, size + 1)[:, 1:].astype(values.dtype)
 
 
 @imports(*LAYOUT)
