@@ -9,7 +9,7 @@ from engines import batched, obligation
 from properties import region
 
 from vere_spec.bounds.batched.activations import relax
-from vere_spec.bounds.batched.outputs import output_bounds
+from vere_spec.bounds.batched.outputs import forward, lower_bounds, output_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Product, Softmax, Unsupported
 from vere_spec.operators.power import Exp, Log, Power
@@ -228,6 +228,39 @@ def test_a_variance_allows_for_the_mean_of_squares_less_the_squared_mean(is_writ
         lower, upper = output_bounds(model.network, point, point)
         assert np.isinf(lower).all() or all(((lower <= y) & (y <= upper)).all() for y in runs)
         assert point.mean() > 30 or (upper - lower).max() < 0.1
+
+
+@pytest.mark.parametrize("name", products.STEPS)
+def test_torch_differentiates_outputs_and_bounds(name):
+    """As repairs do."""
+    network = model_of(products.STEPS[name], (1, 4), opset=23).network
+    x, row = np.array([[0.3, -1, 0.8, 0.1]]), np.sin(np.arange(network.outputs) + 1.0)[None]
+    point = torch.tensor(x, requires_grad=True)
+    (forward(network, point) * torch.tensor(row)).sum().backward()
+    assert point.grad.numpy() == pytest.approx(network.gradients(network.trace(x), row)[0], abs=1e-9)
+    if weights := {
+        i: tuple(torch.tensor(p, requires_grad=True) for p in network.parameters(i)) for i in network.layers
+    }:
+        leaves, box = [weight for weight, _ in weights.values()], (point - 1e-6, point + 1e-6)
+        sums = (
+            lower_bounds(network, *box, torch.tensor(row), weights),
+            forward(network, point, weights) @ torch.tensor(row).T,
+        )
+        found = (torch.autograd.grad(total.sum(), leaves, materialize_grads=True) for total in sums)
+        for of_bound, of_output in zip(*found, strict=True):
+            assert of_bound.numpy() == pytest.approx(of_output.numpy(), abs=1e-2)
+
+
+def test_a_recurrent_layers_input_weights_can_be_changed_in_the_file():
+    def build(g, x):
+        return g.node("GRU", x, g.weights(2, 9, 2), g.weights(2, 9, 3), hidden_size=3, direction="bidirectional")
+
+    model = model_of(build, (2, 1, 2))
+    (layer,), x = model.network.layers, np.array([[0.5, -1, 0.2, 0.7]])
+    weight, bias = model.network.parameters(layer)
+    changed = model.network.with_parameters({layer: (weight[::-1], bias)})
+    assert model.with_network(changed).runtime.replay(x) == pytest.approx(changed(x), abs=1e-5)
+    assert np.abs(changed(x) - model(x)).max() > 0.1
 
 
 def recurrent(g, x, *more, **attributes):

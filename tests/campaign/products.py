@@ -90,6 +90,11 @@ def masked_softmax(g, x):
     return g.node("Softmax", g.node("Add", mixed(g, x, 1, 3, 3), mask(g, 3, 3)), axis=2)
 
 
+def without_nan(g, x):
+    weights = masked_softmax(g, x)
+    return g.node("Where", g.node("IsNaN", weights), g.constant(0), g.pick(weights, g.node("Neg", weights)))
+
+
 def reduced(kind, g, x):
     x = g.reshape(bounded(g, x), 1, *x.shape)
     return g.since(18, kind, x, axes=[axis(g, x)])
@@ -149,6 +154,7 @@ GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 
 STEPS = {
     "Attention": attention,
+    "IsNaN": without_nan,
     "LayerNormalization, written out": lambda g, x: written_out(g, spread(g, x, 2, 4)),
     "LogSoftmax": partial(along_an_axis, "LogSoftmax"),
     "MatMul, a stack of weights": lambda g, x: g.node("MatMul", mixed(g, x, 2, 1, 3), g.weights(2, 3, 2)),

@@ -79,6 +79,24 @@ def negation(builder: Builder, call: Call) -> Variable:
     return _negated(builder, call.variable())
 
 
+@imports("IsNaN")
+def is_nan(builder: Builder, call: Call) -> Variable:
+    """False, since a proof shows that no node gives NaN. It still reads its input, so that the proof covers that."""
+    x = call.variable()
+    return builder.select(np.full(x.shape, -1), x)
+
+
+@recognises("Where")
+def without_nan(builder: Builder, call: Call) -> Variable | None:
+    """`Where(IsNaN(x), 0, x)`, which torch writes behind attention with a Boolean mask."""
+    condition, chosen, x = call.arguments
+    if not (isinstance(condition, Variable) and isinstance(x, Variable) and isinstance(chosen, np.ndarray)):
+        return None
+    node = builder.nodes[condition.node]
+    is_false = isinstance(node.operator, Select) and (node.operator.index < 0).all() and node.inputs == (x.node,)
+    return builder.broadcast(x, np.broadcast_shapes(condition.shape, chosen.shape, x.shape)) if is_false else None
+
+
 @recognises("Cast")
 def truth_value(builder: Builder, call: Call) -> Variable | None:
     x = call.variable()
