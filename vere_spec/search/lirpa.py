@@ -15,7 +15,7 @@ from vere_spec.operators import Unsupported
 from vere_spec.search.conversion import Conversion, agrees, contained, tolerance
 
 TRUSTED = {
-    *("Abs", "Atan", "Exp", "Gelu", "HardTanh", "LeakyRelu", "Log", "Max", "Min", "Mul", "Pow", "Reciprocal", "Relu"),
+    *("Abs", "Atan", "Exp", "HardTanh", "LeakyRelu", "Log", "Max", "Min", "Mul", "Pow", "Reciprocal", "Relu"),
     *("Sigmoid", "Smooth", "Sqr", "Sqrt", "Tanh"),
     *("Add", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "GlobalAveragePool", "Linear", "MatMul"),
     *("MaxPool", "Neg", "ReduceMean", "ReduceSum", "Resize", "Sub"),
