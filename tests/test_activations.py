@@ -13,7 +13,7 @@ from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.operators import Curve, Scale, Unsupported
 from vere_spec.operators.elu import Elu
-from vere_spec.operators.gated import ERF_GELU, TANH_GELU, HardSwish, Mish, Silu
+from vere_spec.operators.gated import ERF_GELU, TANH_GELU, HardSwish, Mish, Silu, TanhGelu
 from vere_spec.operators.sigmoid import Erf, Softsign
 from vere_spec.operators.sine import Cos, Sin
 from vere_spec.operators.softplus import Softplus
@@ -22,17 +22,8 @@ from vere_spec.search.proof import Settings
 from vere_spec.spec.vnnlib import read_property
 
 CURVES = [
-    ERF_GELU,
-    TANH_GELU,
-    Silu(1.702),
-    Mish(1),
-    HardSwish(1 / 6),
-    Softplus(),
-    Sin(),
-    Cos(),
-    Erf(),
-    Softsign(),
-    Elu(2),
+    *(ERF_GELU, TANH_GELU, Silu(1.702), Mish(1), HardSwish(1 / 6), Softplus(), Sin(), Cos(), Erf(), Softsign(), Elu(2)),
+    *(TanhGelu(0.8, share * TANH_GELU.cubic) for share in (0.88, 1.12)),
 ]
 
 
@@ -82,6 +73,12 @@ def test_a_gelu_that_is_slightly_off_is_refused(tmp_path):
     g = Graph((1, 2))
     gelu(g, one=1.000005)
     assert isinstance(graph := g.load(tmp_path).graph, Unsupported) and "slightly off" in str(graph)
+
+
+def test_a_choice_between_integers_is_refused(tmp_path):
+    g = Graph((1, 2))
+    number(g, g("Div", g("Where", g("Greater", "x", 20.0), 3, 0), 2))
+    assert "Where of integers" in str(g.load(tmp_path).graph)
 
 
 def test_a_cube_that_overflows_inside_a_gelu_is_not_proved():
@@ -171,6 +168,12 @@ def test_a_saturated_output_proves_its_strict_bound(name, tmp_path):
         more = ">" if sign > 0 else "<"
         assert verdict(g, tmp_path, f"({more} Y_0 {sign * limits[0]})") == "holds"
         assert verdict(g, tmp_path, f"({more}= Y_0 {sign * limits[0]})") == "violated"
+
+
+def test_a_constant_mask_may_hide_logits(tmp_path):
+    g = Graph((1, 3))
+    g("Softmax", g("Where", [False, False, True], -np.inf, "x"))
+    assert verdict(g, tmp_path, "(or (>= Y_2 0.001) (>= Y_0 0.89))") == "holds"
 
 
 def test_repair_leaves_a_saturated_bound_alone(tmp_path):

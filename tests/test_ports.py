@@ -44,6 +44,17 @@ def verify(tmp_path):
     return verify
 
 
+def test_integers_are_compared_and_choose_between_activations(verify):
+    g = Graph(None)
+    kept = g("Where", g("And", g("Not", g("Equal", "n", 0)), "flag"), "x", -1.0)
+    count = g("Cast", g("Cast", g("GreaterOrEqual", "n", 2), to=INT64), to=FLOAT)
+    inputs = {"n": (INT64, 1), "flag": (TensorProto.BOOL, 1), "x": (FLOAT, 1)}
+    save(g, inputs, [g("Sub", kept, count)])
+    assert verify([0, 0, 0], [0, 1, 1], 1, "(>= Y_0 -0.99)").verdict == "holds"
+    assert verify([2, 0, 0], [5, 1, 1], 1, "(>= Y_0 0.01)").verdict == "holds"
+    assert verify([0, 0, 0], [5, 1, 1], 1, "(>= Y_0 0.99)").counterexample.x[:2] == pytest.approx([1, 1])
+
+
 def save_policy():
     """Y_0 is x + z, Y_1 and Y_2 cannot be bounded, and Y_3 overflows. The action is no part of Y."""
     g = Graph(None)

@@ -438,6 +438,8 @@ FUSED = (
     *(("MatMul", second) for second in ("BatchNormalization", "Div, constant")),
     *(("Mul, constant", "MatMul"), ("Transpose", "Gemm"), ("Gemm", "Sum"), ("Relu", "Clip")),
     ("Transpose", "MatMul"),
+    *(("Conv", second) for second in ("HardSwish, written out", "SiLU")),
+    *(("dense", second) for second in ("Gelu, with Erf", "Gelu, with Tanh", "Selu")),
 )
 """Pairs that runtimes like to fuse."""
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from onnx import TensorProto, helper
 
-COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+from vere_spec.operators.logic import COMPARISONS
 
 
 def other(g, x):

@@ -11,6 +11,10 @@ from vere_spec.operators.layout import Select
 from vere_spec.operators.stairs import Staircase, UnitStep
 from vere_spec.operators.table import Call, Value, Variable, imports, recognises
 
+COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+TESTS = (*COMPARISONS, "Equal", "And", "Not", "Or", "Xor")
+"""These give truth values."""
+
 
 def _operands(call: Call) -> list[Value]:
     return [value if isinstance(value, Variable) else call.constant(i) for i, value in enumerate(call.arguments)]
@@ -29,6 +33,8 @@ def _sum(builder: Builder, left: Value, right: Value, sign: float = 1.0) -> Vari
 def _is_whole(builder: Builder, value: Value) -> bool:
     if not isinstance(value, Variable):
         return bool((value == np.round(value)).all())
+    if value.integer:
+        return True
     node = builder.nodes[value.node]
     if isinstance(node.operator, Select):
         return all(_is_whole(builder, Variable(source, ())) for source in node.inputs)
@@ -56,7 +62,7 @@ def _negated(builder: Builder, truth: Variable) -> Variable:
     return builder.add(UnitStep(), builder.scale(truth, -1.0, 0.5))
 
 
-@imports("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+@imports(*COMPARISONS)
 def compare(builder: Builder, call: Call) -> Variable:
     kind = call.proto.op_type
     larger, smaller = _operands(call)[:: -1 if kind.startswith("Less") else 1]
@@ -109,12 +115,14 @@ def truth_value(builder: Builder, call: Call) -> Variable | None:
 def where(builder: Builder, call: Call) -> Variable:
     """`otherwise + condition * (chosen - otherwise)`. So both sides must be finite, also where they are not chosen."""
     condition, chosen, otherwise = _operands(call)
+    if any(side.dtype.kind in "iu" for side in call.arguments[1:] if isinstance(side, np.ndarray)):
+        raise call.unsupported("of integers")
     if not isinstance(condition, Variable):
         return _sum(builder, _masked(builder, chosen, condition != 0), _masked(builder, otherwise, condition == 0))
     if not all(np.isfinite(side).all() for side in (chosen, otherwise) if not isinstance(side, Variable)):
         raise call.unsupported("with a constant that is not finite, on a condition that depends on the input")
     if not isinstance(chosen, Variable) and not isinstance(otherwise, Variable):
-        return builder.scale(condition, chosen - otherwise, otherwise)
+        return builder.scale(Variable(condition.node, condition.shape), chosen - otherwise, otherwise)
     return _sum(builder, times(builder, condition, _sum(builder, chosen, otherwise, -1.0)), otherwise)
 
 

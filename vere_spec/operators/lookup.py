@@ -16,15 +16,17 @@ from vere_spec.operators.activation import Array, Curve, library
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.layers import rows_times
 from vere_spec.operators.layout import LAYOUT, Select
-from vere_spec.operators.table import FLOAT_TYPES, RULES, Call, Value, Variable
+from vere_spec.operators.logic import TESTS
+from vere_spec.operators.stairs import UnitStep
+from vere_spec.operators.table import FLOAT_TYPES, Call, Value, Variable
 
 LARGEST_INTEGER = 2**24
 """Up to here, a float32 holds every whole number."""
 MOST_INDICATORS = 2**20
 
 _MOVING = (*LAYOUT, "ArrayFeatureExtractor")
-_READING = ("Cast", "LinearClassifier", "Normalizer", "Scaler", "Shape", "Size")
-"""These turn integers into floating-point numbers before anything else, or read only their shape."""
+_READING = ("Cast", "LinearClassifier", "Normalizer", "Scaler", "Shape", "Size", *TESTS)
+"""These turn integers into floating-point numbers or truth values before anything else, or read only their shape."""
 _INT64 = np.dtype(np.int64)
 
 
@@ -74,18 +76,21 @@ def lower_integers(builder: Builder, call: Call) -> Value | list[Value] | None:
     kind, x = call.proto.op_type, call.arguments[0]
     target = helper.tensor_dtype_to_np_dtype(call.attribute("to")) if kind == "Cast" else None
     if isinstance(x, Variable) and target is not None and target.kind in "iu":
+        if isinstance(builder.nodes[x.node].operator, UnitStep):
+            return replace(x, integer=target)
         return _cast(builder, call, x, target) if x.integer or x.node in builder.picks else None
     if not (types := [value.integer for value in call.arguments if isinstance(value, Variable) and value.integer]):
         return None
     if kind == "Gather" and isinstance(x, np.ndarray):
         return _embedding(builder, call, x)
-    if kind in ("GatherElements", "LabelEncoder", "OneHotEncoder"):
+    is_choice = kind == "Where" and not any(isinstance(side, Variable) and side.integer for side in call.arguments[1:])
+    if kind in ("GatherElements", "LabelEncoder", "OneHotEncoder") or is_choice:
         return None
     constants = [value for value in call.arguments if isinstance(value, np.ndarray)]
     is_shift = kind in ("Add", "Sub") and types == [_INT64] and np.abs(constants[0]).max() <= LARGEST_INTEGER
     if kind not in _MOVING and kind not in _READING and not is_shift:
         raise call.unsupported("of integers")
-    outputs, made = RULES[kind](builder, call), None if kind in _READING else types[0]
+    outputs, made = builder.lower(call), None if kind in _READING else types[0]
     listed = outputs if isinstance(outputs, list) else [outputs]
     return [replace(value, integer=made) if isinstance(value, Variable) else value for value in listed]
 

@@ -15,7 +15,7 @@ from itertools import product
 import numpy as np
 
 from vere_spec.operators.builder import Builder
-from vere_spec.operators.gated import ERF_GELU, TANH_GELU, ErfGelu, Gated, HardSwish, Mish, Silu, TanhGelu
+from vere_spec.operators.gated import ERF_GELU, SIXTH, TANH_GELU, ErfGelu, Gated, HardSwish, Mish, Silu, TanhGelu
 from vere_spec.operators.relu import hard_sigmoid_line
 from vere_spec.operators.softplus import Softplus
 from vere_spec.operators.table import Call, Value, Variable, recognises
@@ -57,28 +57,29 @@ def gated(builder: Builder, call: Call) -> Variable | None:
 
 def _curve(builder: Builder, gate: Call, inner: Polynomial, outer: Polynomial) -> tuple[Gated, float] | None:
     """The curve and its factor, given the gate's argument and the product."""
-    kind = gate.proto.op_type
-    curve: Gated | None = None
-    if inner.keys() == {X} and outer.keys() == {GATED} and kind not in ("Erf", "Tanh"):
-        if kind != "HardSigmoid":
-            return (Silu if kind == "Sigmoid" else Mish)(inner[X]), outer[GATED]
+    kind, rate = gate.proto.op_type, inner.get(X, 0.0)
+    is_signed = kind in ("Erf", "Tanh")
+    terms = {X, CUBE} if kind == "Tanh" else {X}, {X, GATED} if is_signed else {GATED}
+    if (set(inner), set(outer)) != terms or (is_signed and not _is_near(builder, outer[X], outer[GATED])):
+        return None
+    curve: Gated
+    if kind == "HardSigmoid":
         slope, offset = hard_sigmoid_line(gate)
-        is_usual = 1 / _most(builder) < slope <= 1 and 0 <= offset <= 1
-        return (HardSwish(slope * inner[X], offset), outer[GATED]) if is_usual else None
-    if outer.keys() != {X, GATED} or not _is_near(builder, outer[X], outer[GATED]):
-        return None
-    if kind == "Erf" and inner.keys() == {X}:
-        curve, pairs = ErfGelu(inner[X]), [(inner[X], ERF_GELU.rate)]
-    elif kind == "Tanh" and inner.keys() == {X, CUBE}:
-        cubic = inner[CUBE] / inner[X] ** 3
-        pairs = [(inner[X], TANH_GELU.rate), (cubic, TANH_GELU.cubic)]
-        curve = TanhGelu(inner[X], cubic) if math.isclose(cubic, TANH_GELU.cubic, rel_tol=0.1) else None
-    if curve is None:
-        return None
-    if outer[X] != outer[GATED]:
+        if not (1 / _most(builder) < slope <= 1 and 0 <= offset <= 1):
+            return None
+        curve, usual = HardSwish(slope * rate, offset), [(slope * rate, SIXTH), (offset, 0.5)]
+    elif kind == "Tanh":
+        if not math.isclose(cubic := inner[CUBE] / rate**3, TANH_GELU.cubic, rel_tol=0.1):
+            return None
+        curve, usual = TanhGelu(rate, cubic), [(rate, TANH_GELU.rate), (cubic, TANH_GELU.cubic)]
+    else:
+        curve = {"Erf": ErfGelu, "Sigmoid": Silu, "Softplus": Mish}[kind](rate)
+        usual = [(rate, ERF_GELU.rate if is_signed else 1.0)]
+    if is_signed and outer[X] != outer[GATED]:
         raise gate.unsupported(_NEARLY_GELU)
-    drift = sum(abs(own / usual - 1) for own, usual in (*pairs, (outer[X], 0.5)) if _is_near(builder, own, usual))
-    return replace(curve, drift=2 * drift), 2 * outer[X]
+    factor = outer[GATED] * (1 + is_signed)
+    drift = sum(abs(own / other - 1) for own, other in (*usual, (factor, 1)) if _is_near(builder, own, other))
+    return replace(curve, drift=2 * drift), factor
 
 
 @recognises("Where")
