@@ -172,11 +172,11 @@ def test_the_domains_that_are_taken_over_cover_every_violation(seed, gain, tmp_p
     """Every point of the region violates, so each must lie in an open domain after each tightening."""
     g = Graph([1, 30], seed)
     g.dense(g("Relu", g.dense(g("Relu", g.dense(g("Relu", g.dense("x", 30, 8)), 8, 8)), 8, 8)), 8, 1)
-    model, take_over, sizes = g.load(tmp_path), NeuronSplitting.take_over, []
+    model, with_bounds, sizes = g.load(tmp_path), NeuronSplitting.with_bounds, []
     x = np.random.default_rng(0).uniform(-0.3, 0.3, (200, 30))
 
-    def checked(search, earlier):
-        take_over(search, earlier)
+    def checked(*call):
+        search = with_bounds(*call)
         domains = Domains.joined(list(search._stack.drain(99)))
         search._stack.push(domains)
         values = search.circuit.values(torch.from_numpy(x), search.circuit.last)
@@ -185,8 +185,9 @@ def test_the_domains_that_are_taken_over_cover_every_violation(seed, gain, tmp_p
         sizes.append(domains.size)
         if len(sizes) == 2:
             search._give_up("undecided", at_once=True)
+        return search
 
-    monkeypatch.setattr(NeuronSplitting, "take_over", checked)
+    monkeypatch.setattr(NeuronSplitting, "with_bounds", checked)
     monkeypatch.setattr(NeuronSplitting, "_is_obstacle", lambda *_: False)
     monkeypatch.setattr(strategy, "_search_for_a_while", lambda search, work: run_rounds(search, 2))
     monkeypatch.setattr(strategy, "SPLITS", (0, 8))

@@ -1,5 +1,6 @@
 """Pausing and going on: tasks, engines at one region, and properties under one time limit."""
 
+import gc
 import itertools
 import math
 from contextlib import closing
@@ -12,6 +13,7 @@ from engines import batched, obligation, run_rounds
 from models import random_layers, save_dense
 from properties import at_most, write_property
 
+from vere_spec.bounds.batched.crown import Relaxed
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.search import decide, engines, scheduler, verification
@@ -101,6 +103,19 @@ def test_batched_proofs_that_interrupt_each_other_are_the_proofs_in_one_go(model
     assert [task.result.status for task in tasks] == ["proved"] * 2
     assert [task.branches for task in together] == [task.branches for task in alone]
     assert torch.get_num_threads() == settings and not torch.is_inference_mode_enabled()
+
+
+def test_a_finished_or_abandoned_proof_frees_its_bounds_at_once(model):
+    gc.collect()
+    gc.disable()
+    try:
+        assert batched(model.network, below(model, 0.1)).status == "proved"
+        with closing(strategy.batched_task(model.network, below(model, 0.05))) as task:
+            for _ in range(3):
+                task.step()
+        assert task.result is None and not any(type(each) is Relaxed for each in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_a_violated_region_stays_violated(model):

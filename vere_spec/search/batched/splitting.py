@@ -45,7 +45,7 @@ class NeuronSplitting(BranchAndBound):
 
     def __init__(self, goal: Goal, condensed: Condensed, clauses: Clauses, obligation: Obligation) -> None:
         super().__init__(obligation)
-        self.goal, self.condensed, self.clauses, self.meter = goal, condensed, clauses, Meter(self._charge)
+        self.goal, self.condensed, self.clauses = goal, condensed, clauses
         self.root, self.columns, self.circuit = condensed.relaxed, condensed.origins[0][1], condensed.relaxed.circuit
         self.obstacle_is_final = False  # until it is shown to be the network's own, and not the condensed circuit's
         self._depth, self._rounds = 0.0, 0
@@ -57,6 +57,11 @@ class NeuronSplitting(BranchAndBound):
         return len(self._stack)
 
     @property
+    def meter(self) -> Meter:
+        """Not stored, since a reference cycle would keep a finished search's tensors alive."""
+        return Meter(self._charge)
+
+    @property
     def share(self) -> float:
         return 0.0 if self.obstacle else 1 - self._stack.share
 
@@ -65,23 +70,30 @@ class NeuronSplitting(BranchAndBound):
         """Only meaningful before the search is finished, and with no obstacle."""
         return replace(self.clauses, open=self._stack.clauses)
 
-    def take_over(self, earlier: NeuronSplitting) -> None:
-        """Go on from the open domains of a search that had looser bounds on the neurons, and has met no obstacle."""
-        source, root = self.condensed.source, self._roots().take(slice(1))
+    def with_bounds(self, condensed: Condensed, clauses: Clauses) -> NeuronSplitting:
+        """A search with tighter bounds on the neurons, which takes over this one's open domains.
+
+        After an obstacle it starts from the root, because domains have been dropped without being refuted.
+        """
+        search = NeuronSplitting(self.goal, condensed, clauses, self.obligation)
+        if self.obstacle:
+            return search
+        source, duals = condensed.source, search._roots().neurons[:1]
         lowest, highest = end_to_end(source.spans, list(source.relaxations))
-        theirs, ours = earlier.condensed.source_neurons, self.condensed.source_neurons
+        old, new = self.condensed.source_neurons, condensed.source_neurons
 
         def tightened(domains: Domains) -> Domains:
-            domains = domains.take(torch.isin(domains.clause, self.clauses.open))
+            domains = domains.take(torch.isin(domains.clause, clauses.open))
             lower, upper = lowest.repeat(domains.size, 1, 1), highest.repeat(domains.size, 1, 1)
-            lower[..., theirs] = torch.maximum(lower[..., theirs], domains.lower)
-            upper[..., theirs] = torch.minimum(upper[..., theirs], domains.upper)
-            neurons = root.neurons.expand(domains.size, -1, -1)
-            domains = domains._replace(lower=lower[..., ours], upper=upper[..., ours], neurons=neurons)
+            lower[..., old] = torch.maximum(lower[..., old], domains.lower)
+            upper[..., old] = torch.minimum(upper[..., old], domains.upper)
+            neurons = duals.expand(domains.size, -1, -1)
+            domains = domains._replace(lower=lower[..., new], upper=upper[..., new], neurons=neurons)
             return domains.take(~(lower > upper).any(-1)[:, 0])
 
-        self._stack.replace_with(map(tightened, earlier._stack.drain(earlier._batch())))
-        earlier._give_up("undecided")  # it is empty now, but has proved nothing
+        search._stack.replace_with(map(tightened, self._stack.drain(self._batch())))
+        self._give_up("undecided")  # it is empty now, but has proved nothing
+        return search
 
     @property
     def _steps(self) -> list[int]:

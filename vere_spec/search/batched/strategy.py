@@ -97,10 +97,8 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
         clauses = (clauses if search.obstacle else search.open_clauses).screened(bounds, meter.crown)
         if not len(clauses.open):
             return Proof("proved")
-        work, earlier = max(2 * work, meter.work - before), search
-        search = NeuronSplitting(goal, condense(bounds.relaxed, goal.free, GAIN, meter), clauses, obligation)
-        if not earlier.obstacle:
-            search.take_over(earlier)
+        work, small = max(2 * work, meter.work - before), condense(bounds.relaxed, goal.free, GAIN, meter)
+        search = search.with_bounds(small, clauses)
     return search.run()
 
 
