@@ -20,7 +20,7 @@ from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search.attacks import attack
-from vere_spec.search.decide import check_sizes, decide_all, find_violations
+from vere_spec.search.decide import check_sizes, decide_all, find_violations, in_fixed_order
 from vere_spec.search.falsifier import affordable
 from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
@@ -78,7 +78,8 @@ def check(
     old, read = load(original, paths and every)
     new = Model.load(Path(repaired), old.runtime.input_shape)
     check_sizes(new, read[0])
-    original, repaired, every, given = old.path, new.path, [prop.path for prop in read], read[: len(paths)]
+    original, repaired, every = old.path, new.path, [prop.path for prop in read]
+    given = in_fixed_order(read[: len(paths)])
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(

@@ -34,6 +34,7 @@ from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of
 from vere_spec.repairer import regions
 from vere_spec.repairer.task import Options
+from vere_spec.search.decide import in_fixed_order
 
 
 def repair(
@@ -75,7 +76,7 @@ def repair(
     require_choice("norm", norm, ("linf", "l1"))
     old, read = load(model, paths and as_paths(paths, keep))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
-    given = read[: len(paths)]
+    given, kept = map(in_fixed_order, (read[: len(paths)], read[len(paths) :]))
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
@@ -91,7 +92,7 @@ def repair(
     with threadpool_limits(1, user_api="blas"):
         searching = budget.reserving(measuring_seconds(old))
         outcome, known, found, boxes, undecided = regions.repair(
-            old, given, read[len(paths) :], behaviour, options, settings, searching
+            old, given, kept, behaviour, options, settings, searching
         )
         before = tuple(PropertyResult.of(prop, each, prop not in given) for prop, each in known.items() if each.witness)
         result = RepairResult(

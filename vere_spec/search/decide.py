@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -46,6 +46,11 @@ def decide(
         return verification.advance(math.inf)
 
 
+def in_fixed_order(properties: Iterable[Property]) -> list[Property]:
+    """By path, so that no result depends on the order in which the user gave them."""
+    return sorted(dict.fromkeys(properties), key=lambda prop: prop.path)
+
+
 def decide_all(
     model: Model,
     properties: Sequence[Property],
@@ -54,10 +59,7 @@ def decide_all(
     decisions: dict[Property, Decision] | None = None,
     until_violated: bool = False,
 ) -> dict[Property, Decision]:
-    """The properties take turns, each of an equal share of the time that is left. `decisions` is kept up to date.
-
-    They start in the order of their paths, so the order in which they are given changes nothing.
-    """
+    """The properties take turns, each of an equal share of the time that is left. `decisions` is kept up to date."""
     found, unfinished = {} if decisions is None else decisions, set(properties)
 
     def in_turns(prop: Property) -> Decision:
@@ -75,7 +77,7 @@ def decide_all(
         finally:
             verification.close()
 
-    tasks = [Task(partial(in_turns, prop)) for prop in sorted(dict.fromkeys(properties), key=lambda prop: prop.path)]
+    tasks = [Task(partial(in_turns, prop)) for prop in in_fixed_order(properties)]
     if tasks:
         take_turns(tasks, lambda decision: until_violated and decision.verdict == "violated")
     return {prop: found[prop] for prop in properties if prop in found}
