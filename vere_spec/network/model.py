@@ -1,4 +1,4 @@
-"""A user's model: its file, the referee that runs it, and our reading of its graph."""
+"""A user's model: its file, onnxruntime running it, and our reading of its graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running a model in onnxruntime, the referee for witnesses and imports."""
+"""Running a model in onnxruntime, which confirms witnesses and our reading of the graph."""
 
 from __future__ import annotations
 
