@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from commands import command, read_rows
-from models import run, save_dense
+from models import Graph, run, save_dense
 from properties import write_property
 
 import vere_spec
@@ -92,3 +92,14 @@ def test_a_small_dense_network_needs_no_heavy_library(total, tmp_path):
     loaded = subprocess.run([sys.executable, "-c", program, total, prop], capture_output=True, text=True, check=True)
     assert "llvmlite" in loaded.stdout.split()
     assert not {"torch", "numba", "scipy", "matplotlib", "dask"} & set(loaded.stdout.split())
+
+
+def test_a_skip_connection_that_joins_two_widths_is_decided(tmp_path):
+    g = Graph([1, 2])
+    hidden = g("Relu", g.dense("x", 2, 5))
+    g.dense(g("Concat", g.dense(hidden, 5, 3), hidden, axis=1), 8, 1)
+    model = g.load(tmp_path)
+    highest = model(np.mgrid[-1:1:201j, -1:1:201j].reshape(2, -1).T).max()
+    for step, verdict in ((0.05, "holds"), (-0.05, "violated")):
+        prop = write_property(tmp_path / "p.vnnlib", [-1, -1], [1, 1], 1, f"(>= Y_0 {highest + step})")
+        assert vere_spec.verify(model.path, prop, attack=False).verdict == verdict

@@ -132,11 +132,11 @@ def _merge(network: Network, forms: dict[int, _Form], ends: list[int], rounding:
     for i, node in enumerate(network.nodes[: max(ends) + 1]):
         if isinstance(operator := node.operator, Affine) and all(j in forms for j in node.inputs):
             linear, constant, linear_size, constant_size, unit_size = zip(*(forms[j] for j in node.inputs), strict=True)
-            absolute, size = operator.absolute(rounding.floor), constant[0].size
+            absolute, sizes = operator.absolute(rounding.floor), [part.size for part in constant]
             forms[i] = _Form(
-                _compose(linear, operator, size),
+                _compose(linear, operator, sizes),
                 operator.forward(*constant),
-                _compose(linear_size, absolute, size),
+                _compose(linear_size, absolute, sizes),
                 absolute.forward(*constant_size),
                 absolute.forward(*unit_size),
             )
@@ -154,10 +154,10 @@ def _matrix(rows: np.ndarray | None, size: int) -> np.ndarray:
     return np.eye(size) if rows is None else rows
 
 
-def _compose(inputs: tuple[np.ndarray | None, ...], operator: Affine, size: int) -> np.ndarray:
+def _compose(inputs: tuple[np.ndarray | None, ...], operator: Affine, sizes: list[int]) -> np.ndarray:
     """Each input's rows through the operator without its bias."""
     if inputs[0] is None and isinstance(operator, Dense):
         return operator.weight.T
     if isinstance(operator, Weighted):
         operator = replace(operator, bias=np.zeros_like(operator.bias))
-    return operator.forward(*(_matrix(rows, size) for rows in inputs))
+    return operator.forward(*map(_matrix, inputs, sizes))
