@@ -221,14 +221,41 @@ def test_a_hard_property_does_not_hide_a_violation_that_only_the_prover_finds(mo
     assert found[hard].timed_out and found[violated].verdict == "violated"
 
 
-def test_paused_proofs_are_dropped_when_memory_is_short(model, properties, clock, monkeypatch):
-    props, started = properties(a=0.05, b=0.051), []
-    monkeypatch.setattr(engines, "prove", lambda *call, prove=engines.prove: started.append(1) or prove(*call))
-    decide.decide_all(model, props, Settings(), Budget.of(6))
-    assert len(started) == 2
+def test_a_proof_that_is_dropped_for_memory_starts_again_only_with_more_time(model, properties, clock, monkeypatch):
+    hard, other = properties(a_hard=0.05, b_hard=0.051)
+    needed = decide.decide(model, hard, Settings(), Budget()).seconds
     monkeypatch.setattr(decide, "MOST_MEMORY", 0)
-    found = decide.decide_all(model, props, Settings(), Budget.of(6))
-    assert len(started) > 4 and all(decision.timed_out for decision in found.values())
+    found = decide.decide_all(model, [hard, other], Settings(), Budget.of(needed))
+    assert all(decision.timed_out and decision.seconds >= needed / 2 - 2 for decision in found.values())
+    easy = properties(**{f"c{i}": 5 for i in range(4)})
+    monkeypatch.setattr(decide, "FIRST_TURN", 0)  # so that the hard one's first turn is a fifth of the time
+    found = decide.decide_all(model, [hard, *easy], Settings(), Budget.of(2 * needed))
+    assert {decision.verdict for decision in found.values()} == {"holds"}
+
+
+def test_every_property_is_attacked_before_any_is_proved(model, properties, clock):
+    *hard, violated = properties(**{f"a{i}": 0.05 for i in range(3)}, z=-0.5)
+    assert decide.decide_all(model, [*hard, violated], Settings(), Budget.of(3.5))[violated].verdict == "violated"
+
+
+def test_a_compiled_round_that_the_clock_interrupts_loses_nothing(model):
+    whole, parts = (CompiledSplitting(model.network, below(model, 0.05)) for _ in range(2))
+    task, steps = Task(parts.run), 0
+    while task.result is None:
+        task.step(deadline=0)
+        steps += 1
+    assert task.result == whole.run() and parts.obligation.branches == whole.obligation.branches and steps > 200
+
+
+def test_an_obstacle_is_reported_even_if_the_last_attacks_run_out_of_time(model, properties, clock, monkeypatch):
+    def slow_attack(attacker, *efforts):
+        clock[0] += 100 * (len(efforts) > 1)
+        pause()
+
+    monkeypatch.setattr(engines, "prove", lambda *_: Proof("rounding"))
+    monkeypatch.setattr(Attacker, "attack", slow_attack)
+    found = decide.decide(model, *properties(safe=0.1), Settings(), Budget.of(10))
+    assert (found.verdict, found.timed_out) == ("unknown", False) and "--arithmetic real" in found.reason
 
 
 def test_new_attacks_run_beside_a_proof_that_drags_on(model, properties, monkeypatch):

@@ -57,7 +57,8 @@ class Attacker:
     def restart_until_found(self) -> Proof:
         """A task to run beside a proof: ever harder attacks from new random points."""
         silent, effort = replace(self, budget=replace(self.budget, progress=None)), 2
-        while not (witness := silent._attack_regions(effort, self._rng)):
+        rng = np.random.default_rng([self.settings.seed, 0, 1])  # its own, since the clock decides when it runs
+        while not (witness := silent._attack_regions(effort, rng)):
             effort = min(2 * effort, MOST_EFFORT)
             charge(TIME_SLICE)  # it must give way even if the attack did nothing
             pause()

@@ -9,12 +9,13 @@ import numpy as np
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import is_chain
 from vere_spec.bounds.compiled.pool import pool_for
-from vere_spec.bounds.compiled.searcher import MAX_QUOTA
+from vere_spec.bounds.compiled.searcher import MAX_QUOTA, Result
 from vere_spec.bounds.compiled.state import OVERFLOW, UNVISITED
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, ProvedRegion
+from vere_spec.search.scheduler import pause, turn_deadline
 from vere_spec.spec.region import Region
 
 INSTRUCTIONS_PER_SECOND = 4e9
@@ -78,10 +79,13 @@ class CompiledSplitting(BranchAndBound):
 
     def _bound_and_branch(self) -> Round:
         batch, quota = self._take_batch(), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2))
-        results = self._pool.run(batch, quota, self.margin, self.obligation.budget)
-        done = [result for result in results if result]
+        results, budget = dict[int, Result](), self.obligation.budget
+        while len(results) < len(batch) and not budget.spent:
+            pause()
+            results |= self._pool.run(batch, results.keys(), quota, self.margin, budget, turn_deadline())
+        done = [results[i] for i in sorted(results)]
         returned = Boxes.joined([batch[:0], *(result.returned for result in done)])
-        skipped = batch[np.array([result is None for result in results])]
+        skipped = batch[np.array([i not in results for i in range(len(batch))])]
         self.open = Boxes.joined([self.open, skipped, returned[returned.reasons == UNVISITED]])
         self.open.bounds[: -max(BATCH, STORED_BOUNDS // (2 * self._pool.problem.start[-1]))] = None
         visited = sum(result.visited for result in done)

@@ -15,12 +15,16 @@ from vere_spec.network.model import Model
 from vere_spec.search import compiled
 from vere_spec.search.attacks import attack
 from vere_spec.search.proof import ProvedRegion, Settings
-from vere_spec.search.scheduler import TIME_SLICE, Task, pause, take_turns
+from vere_spec.search.scheduler import TIME_SLICE, Task, charge, pause, take_turns
 from vere_spec.search.verification import Decision, Verification
 from vere_spec.spec.property import Property
 
+FIRST_TURN = 0.01
+"""In seconds. It is short, so that every property is attacked before any gets the time for a proof."""
 MOST_MEMORY = 3 * 2**30
-"""While the process holds more bytes than this, a proof whose turn ends is dropped, and starts again at its next."""
+"""While the process holds more bytes than this, a proof whose turn ends is dropped.
+
+It starts again once the others have ended, if more time is left for it than it has had."""
 
 
 def check_sizes(model: Model, prop: Property) -> None:
@@ -63,23 +67,25 @@ def decide_all(
     found, unfinished = {} if decisions is None else decisions, set(properties)
 
     def in_turns(prop: Property) -> Decision:
-        verification = Verification(model, prop, settings, budget)
-        try:
-            while True:
-                found[prop] = verification.advance(max(TIME_SLICE, budget.seconds_left / len(unfinished)))
-                if budget.spent or not found[prop].timed_out:
-                    unfinished.remove(prop)
-                    return found[prop]
-                if _is_memory_short():
-                    verification.close()
-                    verification = Verification(model, prop, settings, budget)
+        with closing(Verification(model, prop, settings, budget)) as verification:
+            found[prop] = verification.advance(FIRST_TURN if len(unfinished) > 1 else math.inf)
+            while found[prop].timed_out and not budget.spent:
+                charge(TIME_SLICE)
                 pause()
-        finally:
-            verification.close()
+                found[prop] = verification.advance(max(TIME_SLICE, budget.seconds_left / len(unfinished)))
+                if found[prop].timed_out and not budget.spent and _is_memory_short():
+                    break
+        unfinished.remove(prop)
+        return found[prop]
 
-    tasks = [Task(partial(in_turns, prop)) for prop in in_fixed_order(properties)]
-    if tasks:
-        take_turns(tasks, lambda decision: until_violated and decision.verdict == "violated")
+    def is_final(decision: Decision) -> bool:
+        return until_violated and decision.verdict == "violated"
+
+    while unfinished:
+        if is_final(take_turns([Task(partial(in_turns, prop)) for prop in in_fixed_order(unfinished)], is_final)):
+            break
+        dropped = [prop for prop in properties if found[prop].timed_out]
+        unfinished.update(prop for prop in dropped if found[prop].seconds < budget.seconds_left / len(dropped))
     return {prop: found[prop] for prop in properties if prop in found}
 
 

@@ -9,6 +9,7 @@ the same course in every run.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -28,6 +29,8 @@ TIME_SLICE = 0.01
 class _Coroutine(greenlet):
     work = 0.0
     """Done in the current time slice."""
+    deadline = math.inf
+    """When the clock ends the current turn, of this task or of one that it runs inside."""
 
 
 def charge(work: float) -> None:
@@ -44,9 +47,16 @@ def charged_by_clock() -> Iterator[None]:
     charge(time.monotonic() - started)
 
 
+def turn_deadline() -> float:
+    """The reading of `time.monotonic` by which the running task should reach a `pause`."""
+    return current.deadline if isinstance(current := getcurrent(), _Coroutine) else math.inf
+
+
 def pause() -> None:
-    """Let other tasks run, if the running task has used up its time slice."""
-    if isinstance(current := getcurrent(), _Coroutine) and current.work >= TIME_SLICE and current.parent is not None:
+    """Let other tasks run, if the running task has used up its time slice or its turn."""
+    current = getcurrent()
+    if isinstance(current, _Coroutine) and (current.work >= TIME_SLICE or time.monotonic() >= current.deadline):
+        assert current.parent is not None
         current.parent.switch(None)
 
 
@@ -69,12 +79,12 @@ class Task(Generic[T]):
         self.result: T | None = None
         """None until the function has returned."""
 
-    def step(self) -> None:
+    def step(self, deadline: float = math.inf) -> None:
         """Run for one time slice. Its work also counts against the task that calls this."""
         coroutine = self._coroutine
         if coroutine.dead:
             raise RuntimeError("the task has ended")
-        coroutine.parent, coroutine.work = getcurrent(), 0.0
+        coroutine.parent, coroutine.work, coroutine.deadline = getcurrent(), 0.0, min(deadline, turn_deadline())
         with self._context():
             self.result = coroutine.switch()
         self.work += coroutine.work
@@ -83,7 +93,7 @@ class Task(Generic[T]):
     def run(self, budget: Budget) -> T | None:
         """The result, or None if the task is still paused when the time is up."""
         while self.result is None and not budget.spent:
-            self.step()
+            self.step(budget.deadline)
         return self.result
 
     def close(self) -> None:

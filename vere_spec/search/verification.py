@@ -65,6 +65,8 @@ class Verification:
         self._proved, self._task = proved, Task(self._decide)
         self._obligations: list[Obligation] = []
         self._seconds = 0.0
+        self._failure: Decision | None = None
+        """The first proof that failed. It stands unless a violation is found."""
         self._before, self._after = "", ""
         """What stands round a reason for `unknown`, to say what was being proved."""
         if not isinstance(model.graph, Network):
@@ -76,7 +78,8 @@ class Verification:
         self._task.run(self._budget.capped(seconds))
         self._seconds += time.monotonic() - started
         branches = sum(obligation.branches for obligation in self._obligations)
-        return replace(self._task.result or self._unknown("timeout"), branches=branches, seconds=self._seconds)
+        decision = self._task.result or (self._failure if self._budget.spent else None) or self._unknown("timeout")
+        return replace(decision, branches=branches, seconds=self._seconds)
 
     def close(self) -> None:
         self._task.close()
@@ -102,7 +105,6 @@ class Verification:
             return self._violated(witness)
         if not isinstance(model.graph, Network):
             return self._decide_foreign(Attacker(model, covered, settings, self._budget))
-        failures = []
         for version in model.versions:
             if model.rewritten:
                 which = "as written" if version is model else "as onnxruntime may rewrite it"
@@ -111,10 +113,8 @@ class Verification:
             decision = self._prove(attacker, partial(engines.prove, version.network))
             if decision.witness:
                 return decision
-            if decision.verdict != "holds":
-                failures.append(decision)
-        if failures:
-            return failures[0]
+        if self._failure:
+            return self._failure
         if not replay.refutes(model, prop, settings.arithmetic):
             return Decision("holds")
         black_box = Model(model.stored, model.runtime, Unsupported(DISAGREEMENT))
@@ -138,9 +138,12 @@ class Verification:
         proof = take_turns(tasks)
         if proof.status == "proved":
             return Decision("holds")
+        if proof.witness:
+            return self._violated(proof.witness)
         status = "timeout" if self._budget.spent else proof.status  # an LP that is cut short looks like an obstacle
-        witness = proof.witness or attacker.attack(*self._settings.last_attacks)
-        return self._violated(witness) if witness else self._unknown(status)
+        self._failure = self._failure or self._unknown(status)
+        witness = attacker.attack(*self._settings.last_attacks)
+        return self._violated(witness) if witness else self._failure
 
     def _prove_regions(self, attacker: Attacker, prover: Prover) -> Proof:
         """After an obstacle the other regions are still searched, since they may hold a violation."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
+import time
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor, wait
 from weakref import WeakKeyDictionary
 
@@ -31,18 +32,22 @@ class Pool:
         self._searchers: list[Searcher] = []
         self._stop = np.zeros(1, np.int64)
 
-    def run(self, batch: Boxes, quota: int, weak: float, budget: Budget) -> list[Result | None]:
-        """A result for each box that there was time for."""
-        results: list[Result | None] = [None] * len(batch)
-        tickets, stop, threads = itertools.count(), self._stop, min(budget.threads, len(batch))
-        lower, upper = batch.lower, batch.upper
+    def run(
+        self, batch: Boxes, done: Container[int], quota: int, weak: float, budget: Budget, until: float
+    ) -> dict[int, Result]:
+        """Results for the boxes that are not `done`, by their place. No further box is begun after the time `until`."""
+        results: dict[int, Result] = {}
+        waiting = iter([i for i in range(len(batch)) if i not in done])
+        lower, upper, stop, threads = batch.lower, batch.upper, self._stop, min(budget.threads, len(batch))
         self._searchers += [
             Searcher(load_search(budget), self.problem, stop) for _ in range(len(self._searchers), threads)
         ]
 
         def work(searcher: Searcher) -> None:
-            while not stop[0] and (i := next(tickets)) < len(batch):
+            while not stop[0] and (i := next(waiting, None)) is not None:
                 results[i] = searcher.run(lower[i], upper[i], batch.bounds[i], quota, weak)
+                if time.monotonic() >= until:
+                    break
 
         stop[0] = 0
         if len(batch) == 1 and self.problem.root_work < BRIEF:
