@@ -90,6 +90,17 @@ def test_with_many_inputs_the_bound_is_trained(tmp_path):
     assert result.drift.agreements[0].overall.samples == 2000
 
 
+def test_a_band_that_is_narrower_than_the_margins_is_repaired(tmp_path):
+    model = save_dense(tmp_path / "net.onnx", random_layers(np.random.default_rng(0), 3, 16, 16, 2))
+    y = run(model, region_points())[:, 0]
+    low, high = (float(np.median(y) + side * 0.02 * y.std()) for side in (-1, 1))
+    prop = write_property(tmp_path / "p.vnnlib", LOW, HIGH, 2, f"(or (<= Y_0 {low!r}) (>= Y_0 {high!r}))")
+    result = vere_spec.repair(model, prop, rewrite_region=True, min_agreement=0, max_deviation=np.inf)
+    assert result.status == "repaired", result.message
+    repaired = run(result.output, region_points())[:, 0]
+    assert ((low < repaired) & (repaired < high)).all()
+
+
 def test_a_kept_property_still_holds_where_the_plain_repair_breaks_it(tmp_path):
     model = save_dense(tmp_path / "line.onnx", [(np.eye(1), np.zeros(1))])
     cap = write_property(tmp_path / "cap.vnnlib", [0], [1], 1, "(>= Y_0 0.9)")

@@ -1,238 +1,233 @@
-"""A correction that acts only where the original violates, built from neurons that the network can spare.
+"""The stage that corrects the outputs only where the original violates, with neurons that the network can spare.
 
-A few neurons of the last hidden layer are fitted to fire on the violations and hardly anywhere else. They push the
+A few neurons of the last hidden layer are fitted to fire on the violations and hardly anywhere else. They move the
 outputs away from the bad case. Neurons of the first layer measure how far an input lies beyond a face of the region,
 and their sum switches the correction off there, wherever the real inputs may lie.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.repairer.auto.gauge import Emphasis, Gauge, sample_gauge
-from vere_spec.repairer.auto.hinge import HingeFitter
-from vere_spec.repairer.auto.margins import Margins, Points
-from vere_spec.repairer.auto.spare import Spare
-from vere_spec.repairer.goal import Target
-from vere_spec.repairer.task import Task
+from vere_spec.repairer.auto.constraints import Points
+from vere_spec.repairer.auto.output_layer import OutputLayer
+from vere_spec.repairer.auto.problem import Candidate, Problem
+from vere_spec.repairer.auto.pruning import Pruner, relu_chain
+from vere_spec.repairer.auto.reference import draw_reference
+from vere_spec.repairer.auto.svm import Svm
 
-SPARED = 1 / 3
+MAX_PRUNED = 1 / 3
 """The largest share of a layer that is taken."""
 RAMP = 0.01
 """How far beyond a face the correction fades out, in standard deviations of the domain."""
-GAIN = 0.9
-"""A further neuron must bring the damage down to this share."""
-RAISES = 16
+GAIN, PATIENCE = 0.9, 2
+"""Further neurons must bring the cost down to this share, within so many steps."""
+ATTEMPTS, NEAR_MISS = 3, 2
+"""The neurons that are pruned vary with the sample, so a correction that costs less than this is tried on others."""
+BOOSTS, BOOST_GROWTH = 16, 1.3
+"""CROWN's bound rises more slowly than the correction does, so each boost adds more than is missing."""
+
+
+def correct_locally(best: Candidate) -> Iterator[Candidate]:
+    """Each further attempt gives more weight to the groups that fared worst."""
+    problem, weighted = best.problem, best.problem.reference
+    chain = [] if problem.task.options.layer else relu_chain(problem.original)
+    for attempt in range(ATTEMPTS if chain else 0):
+        problem.task.budget.report("Fitting a local correction")
+        correction: Correction | None
+        if attempt == 0 and problem.certified and isinstance(best.solver, Correction):
+            correction = best.solver
+        elif correction := _Builder(replace(problem, reference=weighted), chain).start(problem):
+            correction = correction.grown(problem)
+        if correction and problem.certified and (correction := correction.boosted(problem)):
+            correction = correction.grown(problem, clusters=False).boosted(problem)  # it now reaches more faces
+        if correction is None:
+            return
+        yield (found := correction.solve(problem))
+        if min(found.cost, best.cost) > NEAR_MISS:
+            return
+        weighted = weighted.reweighted(found.body)
 
 
 @dataclass(frozen=True, eq=False)
-class _Patch:
-    """One target's correction."""
+class _Part:
+    """One target's share of a correction."""
 
     owner: int
-    pushes: np.ndarray
-    """[pushes, outputs]: directions away from the bad case."""
+    directions: np.ndarray  # [directions, outputs]: away from the bad case
+    losses: list[np.ndarray]  # [directions][sample points]: of a unit move
     normals: np.ndarray
     limits: np.ndarray
-    """Of all the region's faces, scaled so that the domain's points spread by 1 across each."""
+    """Of all the region's faces, scaled so that the sample spreads by 1 across each."""
     centres: np.ndarray
-    """[pieces, inputs]: the violations nearest to each get a neuron for each push."""
+    """[clusters, inputs]: the violations nearest to each get a neuron for each direction."""
     faces: tuple[int, ...] = ()
     """Those that get a neuron."""
-
-    def beyond(self, x: np.ndarray) -> np.ndarray:
-        """[points]: whether the correction is off."""
-        return np.asarray((x @ self.normals[list(self.faces)].T > self.limits[list(self.faces)]).any(axis=1))
+    boost: float = 0.0
+    """What the neurons give beyond what the points need."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Layout:
-    """A network whose spare neurons are freed and whose distances are wired, but that corrects nothing yet."""
+class _Builder:
+    """It draws a sample of its own, since a few neurons can dodge the very points on which they are scored."""
 
-    patches: list[_Patch]
-    network: Network
-    freed: list[list[int]]
-    """In each hidden layer."""
-    distances: list[list[int]]
-    """For each patch, the neurons in front of the last hidden layer whose sum is the distance beyond its faces."""
+    def __init__(self, problem: Problem, chain: list[int]) -> None:
+        self.body, self.chain, rng = problem.original, chain, problem.task.rng
+        drawn = draw_reference(problem.task, self.body, problem.reference.activation)
+        self.sample = replace(drawn, factors=problem.reference.factors)
+        self.spreads = self.sample.x.std(axis=0) + 1e-30
+        self.pruner, self.svm = Pruner(self.body, chain, self.sample.loss, rng), Svm(len(self.sample.x), rng)
 
+    def start(self, problem: Problem) -> Correction | None:
+        parts, unit, x = [], np.eye(self.body.inputs), self.sample.x
+        for owner, region in ((i, target.region) for i, target in enumerate(problem.goal.targets) if target.violated):
+            normals = np.vstack([unit, -unit, region.normals])
+            limits = np.concatenate([region.upper, -region.lower, region.limits])
+            spreads = np.concatenate([self.spreads, self.spreads, (x @ region.normals.T).std(axis=0)])
+            spreads = np.maximum(spreads, 1e-3 * np.abs(limits) + 1e-9)  # so that rounding does not cross a face
+            normals, limits = (normals / spreads[:, None]).astype(x.dtype), limits / spreads + RAMP / 10
+            directions = _directions(region.condition.on_outputs)
+            losses = [self.sample.full_loss.cost_along(direction) for direction in directions]
+            parts.append(_Part(owner, directions, losses, normals, limits, region.lower[None]))
+            if len(parts) > MAX_PRUNED * self.body.nodes[self.chain[-2]].size:
+                return None
+        return self.wire(parts) if parts else None
 
-class LocalRepair:
-    """It is fitted on a sample of its own, since a few neurons can dodge the very points that `judge` measures."""
-
-    def __init__(
-        self,
-        task: Task,
-        body: Network,
-        chain: list[int],
-        margins: Margins,
-        judge: Gauge,
-        share: float,
-        emphasis: Emphasis,
-    ) -> None:
-        self._task, self._body, self._chain, self._margins, self._judge = task, body, chain, margins, judge
-        self._gauge = gauge = sample_gauge(task, body, judge.tail)
-        self._spreads, damage = gauge.x.std(axis=0) + 1e-30, gauge.damage(share, emphasis, task.rng)
-        self._spare = Spare(body, chain, damage.thinned(task.rng), task.rng)
-        self._hinges = HingeFitter(len(gauge.x), task.rng)
-        patches = [self._patch(owner, target) for owner, target in enumerate(task.goal.targets) if target.violated]
-        self._costs = {patch.owner: [damage.cost_along(push) for push in patch.pushes] for patch in patches}
-        self._raised = {target.region: 0.0 for target in task.goal.targets}
-        """What each target's correction gives beyond what its points need."""
-        self._layout = self._laid_out(patches)
-
-    @property
-    def has_room(self) -> bool:
-        return self._layout is not None
-
-    def grow(self, enough: float, pieces: bool = True) -> None:
-        """Add faces and pieces while each gains more than its neuron loses, or until `enough` of the limits is used."""
-        assert self._layout
-        network, harms = self._fitted(self._layout)
-        least, start, detours = self._judge.used(network), self._layout, 0
-        while least > enough and detours < 2 and not self._task.budget.spent:
-            trials = []
-            for patches in self._larger(start.patches, harms, pieces):
-                if layout := self._laid_out(patches):
-                    network, found = self._fitted(layout)
-                    trials.append((self._judge.used(network), layout, found))
-                    if trials[-1][0] < least / 2:
-                        break
-            if not trials:
-                break
-            used, start, harms = min(trials, key=lambda trial: trial[0])
-            detours = 0 if used < GAIN * least else detours + 1
-            if not detours:
-                self._layout, least = start, used
-
-    def solve(self) -> Network:
-        """Fitted to the points that the targets have now."""
-        assert self._layout
-        return self._fitted(self._layout)[0]
-
-    def raise_to_bound(self, targets: Sequence[Target], enough: float) -> bool:
-        """Strengthen the corrections until one pass of CROWN proves each of these targets. False if it never does.
-
-        A stronger correction reaches further, so it may need more faces.
-        """
-        if not self._raise(targets):
-            return False
-        self.grow(enough, pieces=False)
-        return self._raise(targets)
-
-    def _raise(self, targets: Sequence[Target]) -> bool:
-        from vere_spec.repairer.auto.certify import bound_shortfalls
-
-        task = self._task
-        for _ in range(RAISES):
-            network = task.network.with_layers_of(self.solve(), self._chain)
-            gaps = {target: float(bound_shortfalls(task, network, target).max()) for target in targets}
-            if not any(gaps.values()):
-                return True
-            if task.budget.spent or not all(target.violated and gap < np.inf for target, gap in gaps.items() if gap):
-                break
-            for target, gap in gaps.items():
-                self._raised[target.region] = (
-                    1.3 * self._raised[target.region] + gap if gap else self._raised[target.region]
-                )
-        return False
-
-    def _patch(self, owner: int, target: Target) -> _Patch:
-        region, unit = target.region, np.eye(self._body.inputs)
-        normals = np.vstack([unit, -unit, region.normals])
-        limits = np.concatenate([region.upper, -region.lower, region.limits])
-        spreads = np.concatenate([self._spreads, self._spreads, (self._gauge.x @ region.normals.T).std(axis=0) + 1e-30])
-        spreads = np.maximum(spreads, 1e-3 * np.abs(limits) + 1e-9)  # so that rounding does not cross a face
-        normals, limits = (normals / spreads[:, None]).astype(self._gauge.x.dtype), limits / spreads + RAMP / 10
-        return _Patch(owner, _pushes(region.condition.on_outputs), normals, limits, region.lower[None])
-
-    def _larger(self, patches: list[_Patch], harms: list[np.ndarray], pieces: bool) -> Iterator[list[_Patch]]:
-        """The patch that does most harm, with the face that shields most of it, and with another piece."""
-        from scipy.cluster.vq import kmeans
-
-        worst = int(np.argmax([harm.sum() for harm in harms]))
-        patch, harmed = patches[worst], np.flatnonzero(harms[worst])
-        shielded = harms[worst][harmed] @ (self._gauge.x[harmed] @ patch.normals.T > patch.limits)
-        if len(self._chain) > 2 and shielded.any():
-            faces = *patch.faces, int(shielded.argmax())
-            yield [replace(each, faces=faces) if each is patch else each for each in patches]
-        x = self._margins.goal.targets[patch.owner].counterexamples[:512] / self._spreads
-        if pieces and len(x) > len(patch.centres):
-            centres = kmeans(x, len(patch.centres) + 1, iter=2, rng=self._task.rng)[0] * self._spreads
-            yield [replace(each, centres=centres) if each is patch else each for each in patches]
-
-    def _laid_out(self, patches: list[_Patch]) -> _Layout | None:
-        """None if there are no patches, or if they need too many neurons."""
-        chain, body = self._chain, self._body
-        faces, sums = sum(len(patch.faces) for patch in patches), sum(bool(patch.faces) for patch in patches)
-        counts = [
-            *[faces, *[sums] * len(chain)][: len(chain) - 2],
-            sum(len(p.pushes) * len(p.centres) for p in patches),
-        ]
-        if not patches or any(n > SPARED * body.nodes[node].size for n, node in zip(counts, chain, strict=False)):
+    def wire(self, parts: list[_Part]) -> Correction | None:
+        """Free the neurons that the parts need, and connect those for the faces. None if they are too many."""
+        chain, body = self.chain, self.body
+        faces, sums = sum(len(part.faces) for part in parts), sum(bool(part.faces) for part in parts)
+        counts = [faces, *[sums] * len(chain)][: len(chain) - 2]
+        counts.append(sum(len(part.directions) * len(part.centres) for part in parts))
+        if any(count > MAX_PRUNED * body.nodes[node].size for count, node in zip(counts, chain, strict=False)):
             return None
-        parameters, freed = self._spare.free(counts)
-        unused, distances = [iter(neurons) for neurons in freed], []
-        images = body(np.vstack([np.zeros(body.inputs), np.eye(body.inputs)]), chain[0] - 1)
-        for patch in patches:
-            neurons = [next(unused[0]) for _ in patch.faces]
+        parameters, freed = self.pruner.free(counts)
+        unused, gates = [iter(neurons) for neurons in freed], []
+        images = body(np.vstack([np.zeros(body.inputs), np.eye(body.inputs)]), chain[0] - 1)  # behind the scaling
+        for part in parts:
+            neurons = [next(unused[0]) for _ in part.faces]
             if neurons:
-                normals = np.linalg.lstsq(images[1:] - images[0], patch.normals[list(patch.faces)].T)[0].T
+                normals = np.linalg.lstsq(images[1:] - images[0], part.normals[list(part.faces)].T)[0].T
                 weight, bias = parameters[chain[0]]
-                weight[neurons], bias[neurons] = normals, -patch.limits[list(patch.faces)] - normals @ images[0]
+                weight[neurons], bias[neurons] = normals, -part.limits[list(part.faces)] - normals @ images[0]
                 for node, spare in zip(chain[1:-2], unused[1:], strict=False):
                     carrier = next(spare)
                     parameters[node][0][carrier, neurons] = 1
                     neurons = [carrier]
-            distances.append(neurons)
-        return _Layout(patches, body.with_parameters(parameters), freed, distances)
+            gates.append(neurons)
+        return Correction(self, parts, body.with_parameters(parameters), freed[-1], gates)
 
-    def _fitted(self, layout: _Layout) -> tuple[Network, list[np.ndarray]]:
-        """The corrected network, and for each patch about how much damage it does at each of the gauge's points."""
-        hidden, last = self._chain[-2:]
-        weight, bias, outgoing = map(
-            np.copy, (*layout.network.parameters(hidden), layout.network.weighted(last).weight)
-        )
-        features, unused, harms = self._gauge.values(layout.network, hidden - 1), iter(layout.freed[-1]), []
-        for patch, distances in zip(layout.patches, layout.distances, strict=True):
-            reached, harm = ~patch.beyond(self._gauge.x), np.zeros(len(features))
-            for number, x, heights in self._demands(patch, layout.network):
-                costs, loud = self._costs[patch.owner][number] * reached, layout.network(x, hidden - 1)
-                offsets = (x[:, None] - patch.centres) / self._spreads
-                pieces = np.square(offsets).sum(axis=2).argmin(axis=1)
-                for piece in range(len(patch.centres)):
-                    if (own := (pieces == piece) & (heights > 0)).any():
-                        a, b = self._hinges.fit(features, costs, loud[own], heights[own], distances)
-                        neuron, raised = next(unused), self._raised[self._task.goal.targets[patch.owner].region]
-                        heights = heights - np.maximum(loud @ a + b, 0)
-                        harm += costs * np.maximum(features @ a.astype(features.dtype) + b + raised, 0) ** 2
-                        weight[neuron], bias[neuron], outgoing[:, neuron] = a, b + raised, patch.pushes[number]
-                        weight[neuron, distances] = -((loud @ a).max() + b + raised) / RAMP
-            harms.append(harm)
-        changed = {hidden: (weight, bias), last: (outgoing, layout.network.weighted(last).bias)}
-        return layout.network.with_parameters(changed), harms
 
-    def _demands(self, patch: _Patch, network: Network) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """The number of each push, the points that need it, and how much of it."""
-        x = self._margins.goal.targets[patch.owner].points.astype(network.working_type)
-        points, z = Points(x, np.full(len(x), patch.owner)), network(x)
-        clauses, rows = np.nonzero(self._margins.reached(points, z) < 1)
+@dataclass(frozen=True, eq=False)
+class Correction:
+    builder: _Builder
+    parts: list[_Part]
+    network: Network
+    """Pruned and with the faces connected, but correcting nothing yet."""
+    neurons: list[int]
+    """The free ones of the last hidden layer."""
+    gates: list[list[int]]
+    """For each part, the neurons in front of the last hidden layer whose sum is the distance beyond its faces."""
+
+    def solve(self, problem: Problem) -> Candidate:
+        """The output layer does what the correction leaves, such as mending a kept property."""
+        return replace(OutputLayer(self._fit(problem)[0]).solve(problem), solver=self)
+
+    def grown(self, problem: Problem, clusters: bool = True) -> Correction:
+        """With faces and clusters added greedily, while each gains more than its neuron loses."""
+        network, losses = self._fit(problem)
+        best, latest, least, failures = self, self, problem.reference.cost(network), 0
+        while least > problem.negligible and failures < PATIENCE and not problem.task.budget.spent:
+            trials = []
+            for larger in filter(None, map(self.builder.wire, latest._extended(problem, losses, clusters))):
+                network, found = larger._fit(problem)
+                trials.append((problem.reference.cost(network), larger, found))
+                if trials[-1][0] < least / 2:
+                    break
+            if not trials:
+                break
+            cost, latest, losses = min(trials, key=lambda trial: trial[0])
+            failures += 1
+            if cost < GAIN * least:
+                best, least, failures = latest, cost, 0
+        return best
+
+    def boosted(self, problem: Problem) -> Correction | None:
+        """Strong enough for one pass of CROWN to prove the certified regions, or None."""
+        from vere_spec.repairer.auto.certified import bound_shortfalls  # it loads torch
+
+        task, targets, correction = problem.task, problem.goal.targets, self
+        for _ in range(BOOSTS):
+            network = problem.whole(correction._fit(problem)[0])
+            gaps = {t: float(bound_shortfalls(task, network, t).max()) for t in problem.certified_targets}
+            if not any(gaps.values()):
+                return correction
+            if task.budget.spent or not all(target.violated and gap < np.inf for target, gap in gaps.items() if gap):
+                break
+            parts = [
+                replace(part, boost=BOOST_GROWTH * part.boost + gap) if (gap := gaps.get(targets[part.owner])) else part
+                for part in correction.parts
+            ]
+            correction = replace(correction, parts=parts)
+        return None
+
+    def _extended(self, problem: Problem, losses: list[np.ndarray], clusters: bool) -> Iterator[list[_Part]]:
+        """The part with the highest loss gets the face that shields most of it, or else another cluster."""
+        from scipy.cluster.vq import kmeans
+
+        builder, worst = self.builder, int(np.argmax([loss.sum() for loss in losses]))
+        part, rows = self.parts[worst], np.flatnonzero(losses[worst])
+        shielded = losses[worst][rows] @ (builder.sample.x[rows] @ part.normals.T > part.limits)
+        if len(builder.chain) > 2 and shielded.any():
+            faces = *part.faces, int(shielded.argmax())
+            yield [replace(each, faces=faces) if each is part else each for each in self.parts]
+        x = problem.goal.targets[part.owner].counterexamples[:512] / builder.spreads
+        if clusters and len(x) > len(part.centres):
+            centres = kmeans(x, len(part.centres) + 1, iter=2, rng=problem.task.rng)[0] * builder.spreads
+            yield [replace(each, centres=centres) if each is part else each for each in self.parts]
+
+    def _fit(self, problem: Problem) -> tuple[Network, list[np.ndarray]]:
+        """The network corrected at the goal's points, and for each part about its loss at each point of the sample."""
+        builder, network, (hidden, last) = self.builder, self.network, self.builder.chain[-2:]
+        weight, bias, outgoing, offset = map(np.copy, (*network.parameters(hidden), *network.parameters(last)))
+        features, unused, losses = builder.sample.values(network, hidden - 1), iter(self.neurons), []
+        for part, gates in zip(self.parts, self.gates, strict=True):
+            faces, loss = list(part.faces), np.zeros(len(features))
+            exposed = (builder.sample.x @ part.normals[faces].T <= part.limits[faces]).all(axis=1)
+            for number, x, heights in self._needs(problem, part):
+                costs, high = part.losses[number] * exposed, network(x, hidden - 1)
+                nearest = np.square((x[:, None] - part.centres) / builder.spreads).sum(axis=2).argmin(axis=1)
+                for cluster in range(len(part.centres)):
+                    if (own := (nearest == cluster) & (heights > 0)).any():
+                        a, b = builder.svm.fit(features, costs, high[own], heights[own], gates)
+                        heights = heights - np.maximum(high @ a + b, 0)
+                        neuron, b = next(unused), b + part.boost
+                        loss += costs * np.maximum(features @ a.astype(features.dtype) + b, 0) ** 2
+                        weight[neuron], bias[neuron], outgoing[:, neuron] = a, b, part.directions[number]
+                        weight[neuron, gates] = -((high @ a).max() + b) / RAMP
+            losses.append(loss)
+        return network.with_parameters({hidden: (weight, bias), last: (outgoing, offset)}), losses
+
+    def _needs(self, problem: Problem, part: _Part) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The number of each direction, the points that need a move in it, and how far."""
+        x = problem.goal.targets[part.owner].points.astype(self.network.working_type)
+        points, z = Points(x, np.full(len(x), part.owner)), self.network(x)
+        clauses, rows = np.nonzero(problem.constraints.reached(points, z) < 1)
         if len(rows):
-            directions, shortfalls = self._margins.linearise(points[rows], clauses, z[rows])
-            slopes = directions @ patch.pushes.T
-            for number in range(len(patch.pushes)):
+            gradients, shortfalls = problem.constraints.linearise(points[rows], clauses, z[rows])
+            slopes = gradients @ part.directions.T
+            for number in range(len(part.directions)):
                 if (own := (slopes.argmax(axis=1) == number) & (slopes[:, number] > 0) & (shortfalls > 0)).any():
                     yield number, x[rows[own]], shortfalls[own] / slopes[own, number]
 
 
-def _pushes(on_outputs: np.ndarray) -> np.ndarray:
+def _directions(on_outputs: np.ndarray) -> np.ndarray:
     """One direction that makes every atom less true, if there is one. Otherwise one for each atom."""
     atoms = on_outputs[on_outputs.any(axis=1)]
-    push = np.linalg.lstsq(atoms, np.ones(len(atoms)))[0]
-    if (atoms @ push).min() > 0.5:
-        return push[None]
+    direction = np.linalg.lstsq(atoms, np.ones(len(atoms)))[0]
+    if (atoms @ direction).min() > 0.5:
+        return direction[None]
     return np.unique(atoms / np.square(atoms).sum(axis=1, keepdims=True), axis=0)

@@ -1,4 +1,4 @@
-"""How far points are from their targets' margins, measured on the network before its last activation."""
+"""What the targets ask of a body's outputs at given points: how far each is from its margin, and in which direction."""
 
 from __future__ import annotations
 
@@ -8,17 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.operators import Affine
-from vere_spec.repairer.goal import Goal
+from vere_spec.repairer.goal import Target
 from vere_spec.spec.region import Condition
-
-
-def split_off_activation(network: Network) -> tuple[Network, Network | None]:
-    """The body up to an activation that follows the last layer, and the tail from there on."""
-    after = range(network.layers[-1] + 1, len(network.nodes))
-    end = next((i - 1 for i in after if not isinstance(network.nodes[i].operator, Affine)), None)
-    tail = None if end is None or network.nodes[end].size != network.outputs else network.tail(end)
-    return (network, None) if end is None or tail is None else (network.head(end), tail)
 
 
 @dataclass(frozen=True)
@@ -41,13 +32,11 @@ class Points:
         return Points(np.concatenate([self.x, other.x]), np.concatenate([self.owners, other.owners]))
 
 
-class Margins:
+class Constraints:
     """Each clause must be false at each point, through the atom that is nearest to false. `z` is the body's output."""
 
-    def __init__(self, goal: Goal, tail: Network | None) -> None:
-        self.goal = goal
-        """`Auto` replaces it with the current one, for all its stages."""
-        self._tail, targets = tail, goal.targets
+    def __init__(self, targets: Sequence[Target], activation: Network | None) -> None:
+        self._activation, self._margins = activation, np.array([target.margin for target in targets])
         self._conditions = list(dict.fromkeys(target.region.condition for target in targets))
         numbers = {condition: i for i, condition in enumerate(self._conditions)}
         self._condition_of = np.array([numbers[target.region.condition] for target in targets])
@@ -57,40 +46,36 @@ class Margins:
         numbers = self._condition_of[points.owners]
         return ((self._conditions[number], np.flatnonzero(numbers == number)) for number in np.unique(numbers))
 
-    def _wanted(self, points: Points) -> np.ndarray:
-        return np.array([target.margin for target in self.goal.targets])[points.owners]
-
     def reached(self, points: Points, z: np.ndarray) -> np.ndarray:
         """[clauses, points]: the share of its margin that each point has; infinite for a clause that it lacks."""
-        y, shares = self._tail(z) if self._tail else z, np.full((self._clauses, len(z)), np.inf)
+        y = self._activation(z) if self._activation else z
+        shares = np.full((self._clauses, len(z)), np.inf)
         for condition, rows in self._groups(points):
             shares[: len(condition.clauses), rows] = condition.clause_margins(points.x[rows], y[rows])
-        return np.nan_to_num(shares / self._wanted(points), nan=np.inf, posinf=np.inf)
+        return np.nan_to_num(shares / self._margins[points.owners], nan=np.inf, posinf=np.inf)
 
     def linearise(self, points: Points, clauses: np.ndarray, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For one clause of each point, `direction @ change of z >= shortfall` gives it its margin."""
-        y = self._tail(z) if self._tail else z
-        on_outputs, rest = np.zeros(y.shape), -self._wanted(points)
+        y = self._activation(z) if self._activation else z
+        on_outputs, rest = np.zeros(y.shape), -self._margins[points.owners]
         for condition, rows in self._groups(points):
             atoms = condition.deciding_atoms(points.x[rows], y[rows])[clauses[rows], np.arange(len(rows))]
             on_outputs[rows] = condition.on_outputs[atoms]
             rest[rows] += condition.offset[atoms]
             if condition.on_inputs is not None:
                 rest[rows] += (condition.on_inputs[atoms] * points.x[rows]).sum(axis=1)
-        if self._tail:
-            return _through_tail(self._tail, z.astype(np.float64), on_outputs, rest)
+        if self._activation:
+            return _bisect(self._activation, z.astype(np.float64), on_outputs, rest)
         return on_outputs, -(on_outputs * y).sum(axis=1) - rest
 
 
-def _through_tail(
-    tail: Network, z: np.ndarray, on_outputs: np.ndarray, rest: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _bisect(tail: Network, z: np.ndarray, on_outputs: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where an activation is flat its tangent says nothing, so bisect for the distance to the margin instead."""
     direction = tail.gradients(tail.trace(z), on_outputs)[0]
     flat = np.abs(direction).max(axis=1, keepdims=True) < 1e-12
     direction = np.where(flat, tail.gradients(tail.trace(np.full_like(z, 1e-3)), on_outputs)[0], direction)
     direction /= np.linalg.norm(direction, axis=1, keepdims=True) + 1e-300
-    reach = 4 * np.abs(z).max(axis=1) + 2 * np.abs(rest) + 20
+    reach = 4 * np.abs(z).max(axis=1) + 2 * np.abs(rest) + 20  # a sigmoid has saturated by 20
     near, far = -reach, reach
     for _ in range(32):
         middle = (near + far) / 2

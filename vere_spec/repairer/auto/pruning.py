@@ -1,4 +1,4 @@
-"""Freeing hidden neurons for another use, by Optimal Brain Surgeon: the others take over what each one did."""
+"""Freeing neurons by Optimal Brain Surgeon (Hassibi and Stork, NeurIPS 1992): the others take over their work."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.operators import Affine, Dense, Relu
-from vere_spec.repairer.auto.damage import Damage
-from vere_spec.repairer.auto.metric import FULL_FACTOR_LIMIT
+from vere_spec.repairer.auto.distillation import Distillation
+from vere_spec.repairer.auto.kfac import FULL_FACTOR_LIMIT
 
 RIDGE = 1e-7
 PROBES = 3
+"""How many random vectors estimate the loss's curvature."""
 SHORTLIST = 4, 16
 """So many of the least salient neurons are tried for real: in most layers, and in the last, where a trial is cheap."""
 
 
 def relu_chain(body: Network) -> list[int]:
     """The layers, if the body is dense layers with biases and a Relu between each two, behind a scaling at most."""
-    layers, nodes = list(body.layers), body.nodes
-    layers = [node for node in layers if isinstance(nodes[node].operator, Dense)]
+    nodes = body.nodes
+    layers = [node for node in body.layers if isinstance(nodes[node].operator, Dense)]
     if len(layers) < 2 or not body.is_sequential or layers != list(range(layers[0], len(nodes), 2)):
         return []
     scaling = all(isinstance(node.operator, Affine) and node.size == body.inputs for node in nodes[1 : layers[0]])
@@ -31,12 +32,12 @@ def relu_chain(body: Network) -> list[int]:
 
 
 class _Layer:
-    """One hidden layer's neurons in the order in which they are missed least. A constant is the last neuron."""
+    """One hidden layer's neurons in the order in which pruning them costs least. The bias is the last neuron."""
 
-    def __init__(self, top: Network, damage: Damage, gradients: np.ndarray) -> None:
-        """`top` starts at its values, which are `damage.x`. `gradients` are [probes, anchors, next layer's sums]."""
-        self._top, self._damage, self._gradients = top, damage, gradients
-        rows = np.column_stack([damage.x, np.ones(len(damage.x))])
+    def __init__(self, top: Network, loss: Distillation, gradients: np.ndarray) -> None:
+        """`top` starts at its values, which are `loss.x`. `gradients` are [probes, points, next layer's sums]."""
+        self._top, self._loss, self._gradients = top, loss, gradients
+        rows = np.column_stack([loss.x, np.ones(len(loss.x))])
         sizes = np.sqrt(np.square(rows).mean(axis=0))
         self._sizes = np.maximum(sizes, 1e-3 * sizes[:-1].mean() + 1e-30)
         self._rows = rows / self._sizes
@@ -44,16 +45,16 @@ class _Layer:
         self._outgoing = [np.column_stack(top.parameters(1)) * self._sizes]
         flat = gradients.reshape(-1, gradients.shape[2])
         self._curvature = flat.T @ flat
-        self._gone: list[int] = []
+        self._pruned: list[int] = []
 
     def without(self, count: int) -> tuple[list[int], np.ndarray, np.ndarray]:
         """So many neurons, and the next layer's weight and bias once the others stand in for them."""
-        while len(self._gone) < count:
+        while len(self._pruned) < count:
             trials = {neuron: self._replaced(neuron) for neuron in self._shortlist()}
-            self._gone.append(min(trials, key=lambda neuron: self._loss(trials[neuron])))
-            self._outgoing.append(trials[self._gone[-1]])
+            self._pruned.append(min(trials, key=lambda neuron: self._trial(trials[neuron])))
+            self._outgoing.append(trials[self._pruned[-1]])
         outgoing = self._outgoing[count] / self._sizes
-        return self._gone[:count], outgoing[:, :-1], outgoing[:, -1]
+        return self._pruned[:count], outgoing[:, :-1], outgoing[:, -1]
 
     def _weighted_moment(self, sensitivity: np.ndarray) -> np.ndarray:
         weights = sensitivity.astype(float) + 0.1 * float(sensitivity.mean()) + 1e-30
@@ -61,7 +62,7 @@ class _Layer:
         return rows.T @ rows + RIDGE * np.eye(rows.shape[1])
 
     def _shortlist(self) -> list[int]:
-        left, outgoing = np.delete(np.arange(len(self._sizes)), self._gone), self._outgoing[-1]
+        left, outgoing = np.delete(np.arange(len(self._sizes)), self._pruned), self._outgoing[-1]
         effects = np.einsum("ij,ij->j", outgoing[:, left], self._curvature @ outgoing[:, left])
         saliencies = effects / np.diag(np.linalg.inv(self._moment[np.ix_(left, left)]))
         order = np.argsort(saliencies[:-1])[: SHORTLIST[len(self._top.layers) == 1]]
@@ -69,27 +70,26 @@ class _Layer:
 
     def _replaced(self, neuron: int) -> np.ndarray:
         """The outgoing weights, with the neuron's regression on the others in its place."""
-        outgoing, others = self._outgoing[-1].copy(), np.delete(np.arange(len(self._sizes)), [*self._gone, neuron])
-        moment = self._weighted_moment(
-            np.linalg.norm(self._gradients @ outgoing[:, neuron].astype(self._gradients.dtype), axis=0)
-        )
+        outgoing, others = self._outgoing[-1].copy(), np.delete(np.arange(len(self._sizes)), [*self._pruned, neuron])
+        effects = self._gradients @ outgoing[:, neuron].astype(self._gradients.dtype)
+        moment = self._weighted_moment(np.linalg.norm(effects, axis=0))  # where this neuron matters
         shares = np.linalg.solve(moment[np.ix_(others, others)], moment[others, neuron])
         outgoing[:, others] += np.outer(outgoing[:, neuron], shares)
         outgoing[:, neuron] = 0
         return outgoing
 
-    def _loss(self, outgoing: np.ndarray) -> float:
+    def _trial(self, outgoing: np.ndarray) -> float:
         weights = outgoing / self._sizes
         top = self._top.with_parameters({1: (weights[:, :-1], weights[:, -1])})
-        return float(np.nan_to_num(self._damage.loss(top(self._damage.x))[0], nan=np.inf))
+        return float(np.nan_to_num(self._loss(top(self._loss.x))[0], nan=np.inf))
 
 
-class Spare:
+class Pruner:
     """The neurons that each hidden layer of a `relu_chain` can do without."""
 
-    def __init__(self, body: Network, chain: list[int], damage: Damage, rng: np.random.Generator) -> None:
-        self._body, self._chain, self._damage, self._values = body, chain, damage, body.trace(damage.x)
-        self._probes = [damage.probes(rng) for _ in range(PROBES)]
+    def __init__(self, body: Network, chain: list[int], loss: Distillation, rng: np.random.Generator) -> None:
+        self._body, self._chain, self._loss, self._values = body, chain, loss, body.trace(loss.x)
+        self._probes = [loss.probes(rng) for _ in range(PROBES)]
         self._layers: dict[int, _Layer] = {}
 
     def _layer(self, following: int) -> _Layer:
@@ -98,7 +98,7 @@ class Spare:
             body, values, top = self._body, self._values, self._body.tail(following - 1)
             assert top
             gradients = np.array([body.gradients(values, probe, until=following)[following] for probe in self._probes])
-            self._layers[following] = _Layer(top, replace(self._damage, x=values[following - 1]), gradients)
+            self._layers[following] = _Layer(top, replace(self._loss, x=values[following - 1]), gradients)
         return self._layers[following]
 
     def free(self, counts: list[int]) -> tuple[dict[int, tuple[np.ndarray, np.ndarray]], list[list[int]]]:

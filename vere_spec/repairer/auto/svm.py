@@ -1,4 +1,4 @@
-"""Fitting one Relu: as low as it can be at some points, and at least so high at others."""
+"""Fitting one ReLU as a squared-hinge SVM: as low as it can be at some points, and at least so high at others."""
 
 from __future__ import annotations
 
@@ -7,48 +7,50 @@ import numpy as np
 PENALTIES = 1.0, 100.0
 """The weight of each point that must be reached, beside 1 for all those that should stay at zero."""
 RIDGE = 1e-5
-NEWTON_STEPS = 20
-WATCHED = 1000
-"""How many points a fit starts from, and how many it takes in at once."""
+FITS, NEWTON_STEPS = 3, 20
+WORKING_SET = 1000
+"""How many points a fit takes in at once. It starts from twice as many."""
+OVERLOOKED = 0.2
+"""The share of the loss that may lie outside the working set."""
 
 
-class HingeFitter:
-    """Fits on a working set of the points, to which it adds those where a fit turns out to do harm."""
+class Svm:
+    """Fits on a working set of the points, to which it adds those where the neuron fires but should not."""
 
     def __init__(self, points: int, rng: np.random.Generator) -> None:
-        self._watched = rng.random(points) < 2 * WATCHED / points
+        self._working = rng.random(points) < 2 * WORKING_SET / points
 
     def fit(
-        self, quiet: np.ndarray, costs: np.ndarray, loud: np.ndarray, heights: np.ndarray, unused: list[int]
+        self, low: np.ndarray, costs: np.ndarray, high: np.ndarray, heights: np.ndarray, unused: list[int]
     ) -> tuple[np.ndarray, float]:
-        """`a` and `b` with `loud @ a + b >= heights`, for which `costs @ relu(quiet @ a + b) ** 2` is about least.
+        """`a` and `b` with `high @ a + b >= heights`, for which `costs @ relu(low @ a + b) ** 2` is about least.
 
         `a` is zero in the `unused` columns.
         """
-        for _ in range(3):
-            rows = np.flatnonzero(self._watched & (costs > 0))
-            a = _slopes(quiet[rows], costs[rows], loud, heights)
+        for _ in range(FITS):
+            rows = np.flatnonzero(self._working & (costs > 0))
+            a = _slopes(low[rows], costs[rows], high, heights)
             a[unused] = 0
-            b = float((heights - loud @ a).max())
-            harms = costs * np.maximum(quiet @ a.astype(quiet.dtype) + b, 0) ** 2
-            if harms[~self._watched].sum() <= 0.2 * harms.sum():
+            b = float((heights - high @ a).max())
+            losses = costs * np.maximum(low @ a.astype(low.dtype) + b, 0) ** 2
+            if losses[~self._working].sum() <= OVERLOOKED * losses.sum():
                 break
-            missed = np.flatnonzero(~self._watched & (harms > 0))
-            self._watched[missed[np.argsort(-harms[missed])[:WATCHED]]] = True
+            missed = np.flatnonzero(~self._working & (losses > 0))
+            self._working[missed[np.argsort(-losses[missed])[:WORKING_SET]]] = True
         return a, b
 
 
-def _slopes(quiet: np.ndarray, weights: np.ndarray, loud: np.ndarray, heights: np.ndarray) -> np.ndarray:
-    """With the demands as penalties this is a squared-hinge SVM, which Newton's method solves in a few steps."""
-    rows = np.concatenate([quiet, loud]).astype(float)
+def _slopes(low: np.ndarray, weights: np.ndarray, high: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """Newton's method on the primal problem (Keerthi and DeCoste, JMLR 2005), with standardised features."""
+    rows = np.concatenate([low, high]).astype(float)
     centre, spread, unit = rows.mean(axis=0), rows.std(axis=0), heights.max()
     scale = np.where(spread > 1e-6 * np.abs(centre), 1 / np.maximum(spread, 1e-2 * spread.mean() + 1e-30), 0)
-    signs = np.repeat([1.0, -1.0], [len(quiet), len(loud)])
+    signs = np.repeat([1.0, -1.0], [len(low), len(high)])
     rows = np.column_stack([(rows - centre) * scale, np.ones(len(rows))]) * signs[:, None]
-    offsets, solution = np.append(np.zeros(len(quiet)), heights / unit), np.zeros(rows.shape[1])
+    offsets, solution = np.append(np.zeros(len(low)), heights / unit), np.zeros(rows.shape[1])
     solution[-1] = 0.5
     for penalty in PENALTIES:
-        costs = np.append(weights / weights.sum(), np.full(len(loud), penalty / len(loud) ** 0.5))
+        costs = np.append(weights / weights.sum(), np.full(len(high), penalty / len(high) ** 0.5))
         solution = _minimise(rows, offsets, costs, solution)
     return unit * solution[:-1] * scale
 

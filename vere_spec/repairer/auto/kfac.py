@@ -1,19 +1,18 @@
-"""Coordinates for weight changes in which squared length approximates damage.
+"""K-FAC (Martens and Grosse, ICML 2015): coordinates for weight changes in which squared length approximates the loss.
 
-The Gauss-Newton matrix of the damage is taken as one Kronecker product per layer: of its inputs' second moment, and of
-the gradients at its neurons. Whitening both turns "least damage" into "least distance".
+The loss's Gauss-Newton matrix is taken as one Kronecker product for each layer: of the second moments of its inputs,
+and of the gradients at its neurons. Whitening both turns least loss into least distance.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.operators import Conv, Dense
-from vere_spec.repairer.auto.damage import Damage
+from vere_spec.repairer.auto.distillation import Distillation
+from vere_spec.repairer.layer import rounded
 
 HIDDEN_DAMPING = 0.5, 1e-3
 """What is added to the neurons' and the inputs' factor, relative to their unweighted diagonals.
@@ -22,20 +21,21 @@ A hidden neuron that is off has no gradient, yet a large step would switch it on
 LAST_DAMPING = 1e-4, 1e-4
 FULL_FACTOR_LIMIT = 1100
 """A wider factor is approximated by its diagonal."""
+MAX_BATCH, MAX_ENTRIES = 4096, 2**25
+"""The most points in a batch, and inputs of its layers. A convolution has a copy of its window for each position."""
 
-Freed = Mapping[int, np.ndarray]
-"""For each node that may change, which of its neurons or filters."""
 Step = list[np.ndarray]
-"""One whitened [neurons, inputs + 1] matrix for each freed layer."""
+"""One whitened [neurons, inputs + 1] matrix for each layer."""
 
 
 def length(step: Step) -> float:
     return sum(float(np.vdot(part, part)) for part in step) ** 0.5 + 1e-30
 
 
-def can_change(network: Network, node: int) -> bool:
-    operator = network.nodes[node].operator
-    return isinstance(operator, Dense) or (isinstance(operator, Conv) and operator.groups == 1)
+def batch_limit(network: Network, layers: list[int]) -> int:
+    operators = ((network.nodes[node].size, network.weighted(node)) for node in layers)
+    entries = sum(size // len(layer.bias) * layer.weight[0].size for size, layer in operators)
+    return min(MAX_BATCH, max(64, MAX_ENTRIES // entries))
 
 
 def _whitener(rows: np.ndarray, damping: np.ndarray) -> np.ndarray:
@@ -86,63 +86,50 @@ def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, array.shape[-1])
 
 
-class Metric:
-    def __init__(self, network: Network, freed: Freed, damage: Damage, rng: np.random.Generator) -> None:
-        self.freed = freed
-        self._whiteners = []
-        values = network.trace(damage.x)
-        gradients = network.gradients(values, damage.probes(rng), until=min(freed))
-        for (node, neurons), (left, right) in zip(
-            freed.items(), self._factors(network, values, gradients), strict=True
-        ):
+class Kfac:
+    def __init__(self, network: Network, layers: list[int], loss: Distillation, rng: np.random.Generator) -> None:
+        self._layers, self._whiteners = layers, []
+        values = network.trace(loss.x)
+        gradients = network.gradients(values, loss.probes(rng), until=layers[0])
+        for node in layers:
+            left, right = _factors(network, node, values, gradients)
             hidden = node != network.layers[-1]
             of_neurons, of_inputs = HIDDEN_DAMPING if hidden else LAST_DAMPING
             activation = node + hidden if gradients[node + hidden].shape == gradients[node].shape else node
-            outer = gradients[activation].reshape(len(left), len(network.weighted(node).bias), -1)[:, neurons]
+            outer = gradients[activation].reshape(len(left), left.shape[2], -1)
             sensitivity = np.linalg.norm(left, axis=2, keepdims=True)
             sensitivity += 0.1 * sensitivity.mean() + 1e-20
             weighted = _flat(right * (sensitivity / np.linalg.norm(sensitivity.astype(float)).astype(left.dtype)))
-            self._whiteners.append(
-                (
-                    _whitener(_flat(left), of_neurons * (outer * outer).sum(axis=(0, 2))),
-                    _whitener(weighted, of_inputs * (_flat(right) ** 2).mean(axis=0)),
-                )
-            )
-
-    def _factors(
-        self, network: Network, values: list[np.ndarray], gradients: list[np.ndarray]
-    ) -> list[tuple[np.ndarray, ...]]:
-        factors: list[tuple[np.ndarray, ...]] = []
-        for node, neurons in self.freed.items():
-            layer = network.nodes[node].operator
-            assert isinstance(layer, Dense | Conv)
-            seen = layer.patches(values[network.nodes[node].inputs[0]])
-            constant = np.full((*seen.shape[:2], 1), layer.bias_slot is not None, seen.dtype)
-            left = gradients[node].reshape(len(seen), len(layer.bias), -1)[:, neurons].transpose(0, 2, 1)
-            factors.append((left, np.concatenate([seen, constant], axis=2)))
-        return factors
+            on_neurons = _whitener(_flat(left), of_neurons * (outer * outer).sum(axis=(0, 2)))
+            on_inputs = _whitener(weighted, of_inputs * (_flat(right) ** 2).mean(axis=0))
+            self._whiteners.append((on_neurons, on_inputs))
 
     def jacobian(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Jacobian:
         """One row for each point of a trace: the derivative of `at_end[point] @ output`."""
-        factors = self._factors(network, values, network.gradients(values, at_end, until=min(self.freed)))
-        pairs = zip(factors, self._whiteners, strict=True)
+        gradients = network.gradients(values, at_end, until=self._layers[0])
+        pairs = zip((_factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
         return Jacobian([(_whiten(left, g), _whiten(right, a)) for (left, right), (g, a) in pairs])
 
     def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Step:
         """The sum of the rows that `jacobian` would give."""
-        factors = self._factors(network, values, network.gradients(values, at_end, until=min(self.freed)))
-        pairs = zip(factors, self._whiteners, strict=True)
+        gradients = network.gradients(values, at_end, until=self._layers[0])
+        pairs = zip((_factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
         return [_times(_times(_flat(left).T @ _flat(right), a).T, g).T for (left, right), (g, a) in pairs]
 
     def moved(self, network: Network, step: Step) -> Network:
-        parameters = {}
-        for (node, neurons), (g, a), part in zip(self.freed.items(), self._whiteners, step, strict=True):
-            layer, change = network.weighted(node), _times(_times(part, a.T).T, g.T).T
-            weight, bias = layer.weight.copy(), layer.bias.copy()
-            weight[neurons] += change[:, :-1].reshape(len(neurons), *weight.shape[1:])
-            bias[neurons] += change[:, -1]
-            parameters[node] = weight, bias
-        return network.with_parameters(parameters)
+        parts = zip(self._layers, self._whiteners, step, strict=True)
+        return rounded(network, {node: _times(_times(part, a.T).T, g.T).T for node, (g, a), part in parts})
+
+
+def _factors(
+    network: Network, node: int, values: list[np.ndarray], gradients: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients at a layer's neurons [points, positions, neurons], and its inputs [points, positions, inputs]."""
+    layer = network.weighted(node)
+    seen = layer.patches(values[network.nodes[node].inputs[0]])
+    constant = np.full((*seen.shape[:2], 1), layer.bias_slot is not None, seen.dtype)
+    left = gradients[node].reshape(len(seen), len(layer.bias), -1).transpose(0, 2, 1)
+    return left, np.concatenate([seen, constant], axis=2)
 
 
 def _whiten(factor: np.ndarray, whitener: np.ndarray) -> np.ndarray:
