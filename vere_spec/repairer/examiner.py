@@ -28,7 +28,8 @@ WEAK_POINTS = 256
 PATIENCE, PATIENT_BOXES = 0.5, 100
 """Input splitting has stalled after this much work, or that of so many of the hardest boxes if that is more.
 
-The share of the region that it has proved raises this limit, up to five times."""
+The first stall often has a cheap remedy. After it, the share of the region that is proved raises this limit, up to
+five times."""
 FIRST_SECONDS = 5.0
 """The general prover's time for one property. It grows whenever it runs out."""
 
@@ -106,8 +107,10 @@ class Examiner:
         search, earlier_work = MarginSearch(network, obligation, margin, earlier), self._work.pop(region, 0.0)
         allowance = max(PATIENCE, PATIENT_BOXES * search.root_work) * 1.5 ** max(0, self._stalls[region] - 3)
 
+        extension = 4 if self._stalls[region] else 0
+
         def has_stalled() -> bool:
-            return search.work > 0 and earlier_work + search.work > allowance * (1 + 4 * search.share)
+            return search.work > 0 and earlier_work + search.work > allowance * (1 + extension * search.share)
 
         proof = search.run(until=lambda: len(search.failed) >= WEAK_POINTS or has_stalled())
         self.boxes, failed = obligation.branches, search.failed
