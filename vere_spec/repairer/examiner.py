@@ -20,6 +20,7 @@ from vere_spec.search.engines import SPLITTING_SUFFICES
 from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.search.proof import Obligation, ProvedRegion, Settings
 from vere_spec.search.verification import Decision
+from vere_spec.spec.narrowing import few_valued
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
@@ -96,7 +97,7 @@ class Examiner:
 
     def _splits(self, network: Network, target: Target) -> bool:
         hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target.region] < 2
-        return hopeful and compiled.applies(network, target.region)
+        return hopeful and not len(few_valued(target.region)) and compiled.applies(network, target.region)
 
     def _search(
         self, network: Network, proved: set[ProvedRegion], target: Target, earlier: MarginSearch | None, margin: float

@@ -64,6 +64,9 @@ class Attacker:
             pause()
         return Proof("violated", witness)
 
+    def margins(self, region: Region, x: np.ndarray) -> np.ndarray:
+        return self._falsifier(region, self._rng).margins(x)
+
     def from_points(self, region: Region, x: np.ndarray) -> Witness | None:
         """Replay a prover's worst points [points, inputs] in onnxruntime, and then descend from the best of them."""
         falsifier = self._falsifier(region, self._rng)

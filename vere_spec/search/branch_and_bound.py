@@ -39,6 +39,7 @@ class BranchAndBound(ABC):
         self.obstacle: Obstacle | None = None
         self.obstacle_is_final = True
         self._witness: Witness | None = None
+        self._stopped_at: np.ndarray | None = None
         self._next_attack, self._most_work, self._in_round = FIRST_ATTACK, math.inf, False
 
     @abstractmethod
@@ -59,6 +60,8 @@ class BranchAndBound(ABC):
         """The outcome so far."""
         if self._witness:
             return Proof("violated", self._witness)
+        if self._stopped_at is not None:
+            return Proof("undecided", point=self._stopped_at)
         if self._in_round or (len(self) and self.work < self._most_work):
             return Proof("timeout")
         return Proof(self.obstacle, is_final=self.obstacle_is_final) if self.obstacle else Proof("proved")
@@ -80,10 +83,14 @@ class BranchAndBound(ABC):
                 self._next_attack = ATTACK_SPACING * self.work
             if len(found.points) and (found.is_suspicious or is_due):
                 self._witness = obligation.find_witness(found.points)
+            worst = found.points[0] if len(found.points) and found.is_suspicious else obligation.region.lower
+            if len(self) and (obligation.work > obligation.patience or len(obligation.region.fractional(worst))):
+                self._stopped_at = worst
         return self.proof
 
     def _charge(self, work: float) -> None:
         self.work += work
+        self.obligation.work += work
         charge(work)
 
     def _give_up(self, obstacle: Obstacle, at_once: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -47,6 +48,9 @@ class Obligation:
     budget: Budget
     find_witness: Callable[[np.ndarray], Witness | None] = lambda x: None
     """Attacks from suspicious points [points, inputs], and returns a witness if onnxruntime confirms one."""
+    patience: float = math.inf
+    """After this much work, a search stops as `undecided`."""
+    work: float = 0.0
     branches: int = 0
     """How many subproblems were bounded."""
     share: float = 0.0
@@ -69,6 +73,8 @@ class Proof:
     witness: Witness | None = None
     is_final: bool = True
     """False for an obstacle that another engine, or tighter bounds, may overcome."""
+    point: np.ndarray | None = None
+    """[inputs]: where it stopped, if a whole input should be branched on instead."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Settings, Witness
 from vere_spec.search.scheduler import Task, take_turns
 from vere_spec.spec.covering import covering
-from vere_spec.spec.narrowing import halves
+from vere_spec.spec.narrowing import few_valued, halves
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
@@ -151,18 +151,23 @@ class Verification:
     def _prove_regions(self, attacker: Attacker, prover: Prover) -> Proof:
         """After an obstacle the other regions are still searched, since they may hold a violation.
 
-        The obstacle may lie between whole numbers, so a region with a whole input that is free is halved instead.
+        The obstacle may lie between whole numbers, so a region with a whole input that is free is halved instead. So
+        is one with flags, once it has taken twice the work of the last part that was proved.
         """
-        outcome = Proof("proved")
+        outcome, patience = Proof("proved"), 0.0
         for region in attacker.prop.regions:
             parts = [] if self._is_proved(attacker.model, region) else [region]
+            attack, margins = partial(attacker.from_points, region), partial(attacker.margins, region)
             while parts:
-                part, attack = parts.pop(), partial(attacker.from_points, region)
-                self._obligations.append(Obligation(part, self._settings, self._budget, attack))
-                proof = prover(self._obligations[-1])
+                part = parts.pop()
+                limit = patience if len(few_valued(part)) else np.inf
+                self._obligations.append(obligation := Obligation(part, self._settings, self._budget, attack, limit))
+                proof = prover(obligation)
                 if proof.status in ("violated", "timeout"):
                     return proof
-                if proof.status != "proved" and (smaller := halves(part)):
+                if proof.status == "proved":
+                    patience = 2 * obligation.work
+                elif smaller := halves(part, part.lower if proof.point is None else proof.point, margins):
                     parts += smaller
                 elif outcome.status == "proved":
                     outcome = proof

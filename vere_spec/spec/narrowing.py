@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,13 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.spec.discrete import MOST_CASES
 from vere_spec.spec.formula import Atom, Formula, Junction
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.witness import WrittenRegion
-
-MOST_CASES = 32
-"""Whole inputs get a region for each of their values, those with the fewest first, up to this many regions in all."""
 
 
 def named_outputs(formula: Formula) -> set[int]:
@@ -94,20 +92,41 @@ def _cases(region: Region, most: int) -> Iterator[Region]:
         yield from _cases(_between(region, index, value, value), most // count)
 
 
-def halves(region: Region) -> list[Region]:
-    """The two sides of its widest whole input, or none if all are fixed. Their constraints may leave them empty."""
+def few_valued(region: Region) -> np.ndarray:
+    """Indices of the whole inputs that are free, but have so few values that each could get a proof."""
+    widths = (region.upper - region.lower)[region.whole]
+    return np.asarray(region.whole[(widths > 0) & (widths < MOST_CASES)])
+
+
+def halves(region: Region, x: np.ndarray, margins: Callable[[np.ndarray], np.ndarray]) -> list[Region]:
+    """The two sides of one whole input, or none if all are fixed. Their constraints may leave them empty.
+
+    It is the input whose rounding raises the margin most, by the product score of Achterberg (2007): at the point `x`
+    if that is fractional, or else at the centre. If all have many values, it is the widest.
+    """
     widths = (region.upper - region.lower)[region.whole]
     if not widths.any():
         return []
-    index = region.whole[widths.argmax()]
-    middle = region.lower[index] + widths.max() // 2
+    index, candidates = region.whole[widths.argmax()], region.fractional(x)
+    if not len(candidates):
+        x, candidates = region.lower / 2 + region.upper / 2, few_valued(region)
+    if len(candidates):
+        moved, below = np.tile(x, (2, len(candidates), 1)), np.floor(x[candidates])
+        moved[:, np.arange(len(candidates)), candidates] = below, below + 1
+        reached = np.nan_to_num(margins(np.vstack([x, *moved])), posinf=0, neginf=0)
+        gains = (reached[1:] - reached[0]).reshape(2, -1)
+        index = candidates[np.maximum(gains, 1e-6 * np.abs(gains).max()).prod(axis=0).argmax()]
     return [
-        _between(region, index, middle + 1, region.upper[index]),
-        _between(region, index, region.lower[index], middle),
+        _between(region, index, np.floor(x[index]) + 1, region.upper[index]),
+        _between(region, index, region.lower[index], np.floor(x[index])),
     ]
 
 
 def _between(region: Region, index: int, least: float, greatest: float) -> Region:
     lower, upper = region.lower.copy(), region.upper.copy()
     lower[index], upper[index] = least, greatest
+    for group in (group for group in region.one_hot_groups if index in group):
+        chosen = group[lower[group] == 1] if lower[group].any() else group[upper[group] == 1]
+        if len(chosen) == 1:
+            lower[group] = upper[group] = group == chosen[0]
     return replace(region, lower=lower, upper=upper)

@@ -13,10 +13,12 @@ import numpy as np
 
 from vere_spec.errors import InputError
 from vere_spec.spec.constraints import dense, narrow
+from vere_spec.spec.discrete import without_choices
 from vere_spec.spec.formula import Atom, Bounds, Formula, Junction, Terms, restricts_inputs
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_NUMBERS, MAX_STEPS
+from vere_spec.spec.narrowing import whole_regions
 from vere_spec.spec.query import Query
-from vere_spec.spec.region import Condition
+from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.witness import WrittenRegion
 
 Branch = tuple[Formula, ...]
@@ -41,7 +43,8 @@ class _Cell(NamedTuple):
 class NormalForm:
     def __init__(self, query: Query, formula: Formula | None = None) -> None:
         """`formula` takes the place of the query's own."""
-        self.query, self._formula = query, formula or query.formula
+        self.query = query
+        self._formula, self._whole = without_choices(formula or query.formula)
         self._skipped: list[tuple[int | None, str]] = []
         self._steps = self._numbers = 0
         self._atom_numbers: dict[tuple[int, Fraction], int] = {}
@@ -51,7 +54,7 @@ class NormalForm:
         self._conditions: dict[frozenset[frozenset[int]], Condition] = {}
         self._conditions_by_identity: dict[tuple[tuple[int, ...], ...], Condition | None] = {}
 
-    def regions(self) -> tuple[WrittenRegion, ...]:
+    def regions(self) -> tuple[Region, ...]:
         groups = self._groups()
         self._allocate(len(groups) * 2 * self.query.inputs)
         cells: dict[object, _Cell] = {}
@@ -64,7 +67,7 @@ class NormalForm:
         regions = tuple(filter(None, map(self._region, cells.values())))
         if not regions:
             raise self._never_true()
-        return regions
+        return whole_regions(regions, self._whole, self.query.source.path) if len(self._whole) else regions
 
     def condition(self) -> Condition:
         """The one output condition that all branches share."""

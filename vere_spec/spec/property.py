@@ -52,6 +52,7 @@ class Property:
             found = ((region, rows[region.contains(x[rows])]) for region, rows in self._index.candidates(x))
         else:
             found = ((region, np.flatnonzero(region.contains(x))) for region in self.regions)
+        found = ((region, rows[~(x[np.ix_(rows, region.whole)] % 1).any(axis=1)]) for region, rows in found)
         return ((region, rows) for region, rows in found if len(rows))
 
     def contains(self, x: np.ndarray) -> np.ndarray:

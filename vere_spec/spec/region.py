@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -62,6 +63,25 @@ class Region:
     def free(self) -> np.ndarray:
         """Indices of the inputs that are not fixed."""
         return np.flatnonzero(self.lower < self.upper)
+
+    @cached_property
+    def one_hot_groups(self) -> list[np.ndarray]:
+        """The indices of each set of flags whose sum is constrained to be 1."""
+        is_flag = np.isin(np.arange(len(self.lower)), self.whole) & (self.lower >= 0) & (self.upper <= 1)
+        at_most, at_least = (
+            {
+                tuple(np.flatnonzero(row))
+                for row in self.normals[self.limits == sign]
+                if (row == sign * (is_flag & (row != 0))).all()
+            }
+            for sign in (1, -1)
+        )
+        return [np.array(group) for group in sorted(at_most & at_least)]
+
+    def fractional(self, x: np.ndarray) -> np.ndarray:
+        """Indices of the whole inputs that lie clearly between two of their values at the point `x`."""
+        values = np.clip(x, self.lower, self.upper)[self.whole]
+        return np.asarray(self.whole[np.abs(values - np.rint(values)) > 1e-4])
 
     def bad_case_on_box(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
         """The condition's four fields, with the input constraints as last atoms that join every clause."""

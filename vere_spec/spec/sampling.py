@@ -28,7 +28,7 @@ def sample(region: Region, count: int, rng: np.random.Generator, faces: bool = F
     if len(region.limits) and count:
         x = _in_polytope(region, x, rng)
     if not faces:
-        return made_whole(x, region.whole)
+        return _discrete(region, x)
     # The share of its inputs that a point has at a bound: none for half of them, all for an eighth.
     shares = rng.uniform(-4 / 3, 4 / 3, (count, 1))
     draws = rng.random(x.shape, dtype=np.float32)
@@ -40,6 +40,13 @@ def made_whole(x: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """`x` [..., inputs], changed in place. Rounding may take a point just outside a linear constraint."""
     x[..., whole] = np.rint(x[..., whole]) + 0.0
     return x
+
+
+def _discrete(region: Region, x: np.ndarray) -> np.ndarray:
+    """`x` [..., inputs] with whole values, and with the largest flag of each one-hot group set. In place."""
+    for group in region.one_hot_groups:
+        x[..., group] = np.eye(len(group))[(x[..., group] + region.upper[group]).argmax(axis=-1)]
+    return made_whole(x, region.whole)
 
 
 def sample_regions(regions: Sequence[Region], count: int, rng: np.random.Generator) -> np.ndarray:
@@ -73,7 +80,7 @@ def _in_polytope(region: Region, x: np.ndarray, rng: np.random.Generator) -> np.
 def pull_inside(region: Region, x: np.ndarray) -> np.ndarray:
     """[points, inputs]: each point of `x` if it is inside, or else one nearby that is."""
     x = np.clip(x, region.lower, region.upper)
-    return made_whole(_pulled(region, x) if len(region.limits) else x, region.whole)
+    return _discrete(region, _pulled(region, x) if len(region.limits) else x)
 
 
 def _pulled(region: Region, x: np.ndarray) -> np.ndarray:
@@ -89,7 +96,7 @@ def _pulled(region: Region, x: np.ndarray) -> np.ndarray:
 def round_inside(region: Region, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """`x` [points, inputs] in that type, inside the region as written wherever the type has a number there."""
     lower, upper = _typed_box(region, np.dtype(dtype))
-    x = made_whole(np.clip(x, region.lower, region.upper), region.whole)
+    x = _discrete(region, np.clip(x, region.lower, region.upper))
     with np.errstate(over="ignore"):
         rounded = np.clip(x.astype(dtype), lower, upper)
     if not len(region.limits):
@@ -98,7 +105,7 @@ def round_inside(region: Region, x: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     outside = np.flatnonzero(~_surely_inside(region, points).all(axis=1))
     if len(outside):
         points[outside] = np.clip(_with_room_to_round(region, x[outside], lower, upper).astype(dtype), lower, upper)
-    return made_whole(points, region.whole).reshape(rounded.shape)
+    return _discrete(region, points).reshape(rounded.shape)
 
 
 def _with_room_to_round(region: Region, x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
