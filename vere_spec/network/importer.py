@@ -40,6 +40,8 @@ class Reading(NamedTuple):
     network: Network
     calls: list[Call]
     """The nodes that it was read from."""
+    values: Mapping[str, Value]
+    """Their tensors."""
 
 
 class NoNetwork(Unsupported):
@@ -88,7 +90,7 @@ def read_graph(
         raise Unsupported("ArgMax")
     constants = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     everything = _nodes_between(model.graph, (), [value.name for value in model.graph.output])
-    return Reading(tied(network, [node for _, node in everything], constants), calls)
+    return Reading(tied(network, [node for _, node in everything], constants), calls, values)
 
 
 def _input(builder: Builder, port: Port, flat: np.dtype) -> Variable:

@@ -5,11 +5,12 @@ Most of its rewrites only reorder or fuse arithmetic, which `rounding.py` allows
 - It drops a float64 Mul or Div by a scalar that is 1 as a float32, and an Add or Sub of one that is 0.
 - It computes constants in its own way: float16 ones in float32 with no rounding between nodes, and fused in any type.
 - It fuses a Transpose into a MatMul with a vector, and that kernel gives a wrong result.
-- It fuses the nodes of a layer normalisation whatever the exponent of their Pow.
+- It fuses nodes that only resemble a layer normalisation, and forgets the axis of one that follows an Add.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import combinations
 
@@ -21,19 +22,21 @@ from vere_spec.network.graph import Network
 from vere_spec.network.importer import Reading, Rewrite, read_graph
 from vere_spec.network.runtime import Runtime, open_session, optimised_graph
 from vere_spec.operators.layout import LAYOUT
-from vere_spec.operators.table import FLOAT_TYPES, Call, Unsupported, Variable
+from vere_spec.operators.pooling import groups
+from vere_spec.operators.table import FLOAT_TYPES, Call, Unsupported, Value, Variable
 
 MAX_DROPPABLE = 6
 """Each subset of the nodes that may be dropped needs a proof of its own."""
 
 _COPYING = (*LAYOUT, "Constant", "ConstantOfShape", "Dropout", "Shape", "Size")
+_NORMALISING = ("LayerNormalization",)
 _SINGLE = np.finfo(np.float32)
 
 
 def rewritten_networks(model: onnx.ModelProto, runtime: Runtime, written: Reading) -> tuple[Network, ...]:
     """Empty for nearly every model. Raises `Unsupported` where the rewrites cannot be followed."""
     _check_vector_products(model, written.calls)
-    _check_moments(model, written.calls)
+    _check_normalisations(model, written)
 
     def read(rewrite: Rewrite) -> Reading:
         return read_graph(model, runtime.input_ports, runtime.output_names, rewrite)
@@ -55,13 +58,43 @@ def _check_vector_products(model: onnx.ModelProto, calls: list[Call]) -> None:
             raise Unsupported("a Transpose before a MatMul with a vector, a pair that onnxruntime fuses wrongly")
 
 
-def _check_moments(model: onnx.ModelProto, calls: list[Call]) -> None:
-    averaged = {call.proto.input[0] for call in calls if call.proto.op_type == "ReduceMean"}
-    powers = (call for call in calls if call.proto.op_type == "Pow" and call.proto.output[0] in averaged)
-    if any(call.depends_on_input and (call.constant(1) != 2).any() for call in powers):
-        nodes = optimised_graph(model.SerializeToString()).node
-        if any(node.op_type.endswith("LayerNormalization") for node in nodes):
-            raise Unsupported("a mean of powers other than squares, which onnxruntime may take for a variance")
+def _check_normalisations(model: onnx.ModelProto, written: Reading) -> None:
+    if doubts := list(_nearly_normalising(written)):
+        kinds = {node.op_type for node in optimised_graph(model.SerializeToString()).node}
+        for form, fused in doubts:
+            if any(kind.endswith(fused) for kind in kinds):
+                raise Unsupported(f"{form}, which onnxruntime may take for a usual layer normalisation")
+
+
+def _nearly_normalising(written: Reading) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The forms that onnxruntime's fusions do not tell from the usual one, and how the fused operators' names end."""
+    sources: dict[Variable, Variable | None] = {}
+    makers: dict[tuple[str, Variable | None], Call] = {}
+
+    def source(value: Value | None) -> Variable | None:
+        return sources.get(value, value) if isinstance(value, Variable) else None
+
+    def loses_rows(mean: Call) -> bool:
+        return not mean.attribute("keepdims", 1) and groups(mean)[..., 0].size > 1
+
+    for call in (call for call in written.calls if call.depends_on_input):
+        kind, inputs, result = call.proto.op_type, list(map(source, call.arguments)), call.proto.output[0]
+        if isinstance(y := written.values.get(result), Variable):
+            sources[y] = inputs[0] if kind in ("Cast", "Transpose") else source(y)
+            makers[kind, source(y)] = call
+        if kind == "LayerNormalization" and math.prod(call.variable().shape[call.attribute("axis", -1) : -1]) > 1:
+            yield "a LayerNormalization over several axes", ("SkipLayerNormalization", "EmbedLayerNormalization")
+        if kind == "ReduceMean" and (power := makers.get(("Pow", inputs[0]))):
+            if (power.constant(1) != 2).any():
+                yield "a mean of powers other than squares", _NORMALISING
+            if loses_rows(call):
+                yield "a mean of squares without keepdims", _NORMALISING
+        if kind == "Div" and all(inputs) and ("Sqrt", inputs[0]) in makers:
+            yield "a Div of a root", _NORMALISING
+        if kind == "Sub" and all(inputs):
+            first, second = (makers.get(("ReduceMean", x)) for x in inputs)
+            if first or (second and loses_rows(second)):
+                yield "a Sub with a mean that comes first or lacks keepdims", _NORMALISING
 
 
 def _droppable_sets(calls: list[Call]) -> Iterator[frozenset[int]]:
