@@ -122,7 +122,10 @@ def where(builder: Builder, call: Call) -> Variable:
     if not all(np.isfinite(side).all() for side in (chosen, otherwise) if not isinstance(side, Variable)):
         raise call.unsupported("with a constant that is not finite, on a condition that depends on the input")
     if not isinstance(chosen, Variable) and not isinstance(otherwise, Variable):
-        return builder.scale(Variable(condition.node, condition.shape), chosen - otherwise, otherwise)
+        truth = Variable(condition.node, condition.shape)
+        if (chosen - otherwise + otherwise == chosen).all():  # an output's limits are read off this Scale
+            return builder.scale(truth, chosen - otherwise, otherwise)
+        return plus(builder, builder.scale(truth, chosen), builder.scale(_negated(builder, truth), otherwise))
     return _sum(builder, times(builder, condition, _sum(builder, chosen, otherwise, -1.0)), otherwise)
 
 
