@@ -44,7 +44,8 @@ class Rounding:
     def of(cls, network: Network, arithmetic: Arithmetic) -> Rounding:
         own = 4 * DOUBLE_UNIT * (sum(node.size for node in network.nodes) + sum(network.roundings) + 64)
         if arithmetic == "real":
-            return cls(0.0, own, 1e-150, 1e150, None)
+            ceilings = (node.operator.ceiling for node in network.nodes if isinstance(node.operator, Affine))
+            return cls(0.0, own, 1e-150, min([1e150, *ceilings]), None)
         limits = np.finfo(network.precision)
         unit = float(limits.eps) / 2
         # Hardware may flush float32 and float64 subnormals to zero. It keeps those of float16.

@@ -115,6 +115,8 @@ class Operator:
 class Affine(Operator):
     roundings: int = field(default=0, kw_only=True)
     """How many roundings one term can meet on its way to the result."""
+    ceiling: float = field(default=math.inf, kw_only=True)
+    """It stands for the file's nodes only while magnitudes stay below this, as they do wherever nothing overflows."""
     is_piecewise_linear = True
 
     @property

@@ -183,9 +183,9 @@ def masked_logits(builder: Builder, x: Variable, rows: np.ndarray) -> Variable:
     # Nothing that is in range makes up for the lowest number of a type, and so such a mask need not be added.
     lowest = np.finfo(max(builder.types, key=lambda kind: kind.itemsize)).min
     if is_total := bool((mask.bias[masked] <= lowest).all()):
-        bias = mask.bias.copy()
+        bias, ceiling = mask.bias.copy(), -float(mask.bias[masked].max()) / 2 - _CERTAIN
         bias[masked] = 0
-        x = builder.add(replace(mask, bias=bias), Variable(node.inputs[0], x.shape))
+        x = builder.add(replace(mask, bias=bias, ceiling=ceiling), Variable(node.inputs[0], x.shape))
     raised = builder.scale(builder.select(firsts, x), shift=-_CERTAIN)
     if not is_total:
         pairs = builder.stack(raised, builder.select(masked, x))
