@@ -16,6 +16,9 @@ from vere_spec.operators.pooling import groups, summed
 from vere_spec.operators.power import Power
 from vere_spec.operators.table import Call, Variable, imports
 
+LARGEST_SCALE = 1e15
+"""A kernel may form `scale / deviation`, and the mean times that. Up to here neither overflows if nothing else does."""
+
 
 @dataclass(frozen=True, eq=False)
 class Roundoff(Activation):
@@ -98,6 +101,8 @@ def _normalised(builder: Builder, call: Call, rows: int, is_centred: bool = True
 def _scaled(builder: Builder, call: Call, x: Variable, trailing: int = 0) -> Variable:
     """With the node's scale and bias, which stand before so many trailing axes. A runtime may apply the scale first."""
     scale, bias = call.constant(1), np.zeros(()) if call.optional(2) is None else call.constant(2)
+    if np.abs(scale).max() > LARGEST_SCALE:
+        raise call.unsupported(f"with a scale above {LARGEST_SCALE:g}")
     ones = (1,) * trailing
     return builder.scale(x, scale.reshape(scale.shape + ones), bias.reshape(bias.shape + ones), roundings=6)
 
