@@ -51,7 +51,9 @@ class Power(_Growing):
     """Neither 0 nor 1."""
 
     def __call__(self, x: Array) -> Array:
-        return x**self.exponent
+        if library(x) is np or not 0 < self.exponent < 1:
+            return x**self.exponent
+        return (x + (x == 0)) ** self.exponent * (x != 0)  # so that torch's gradient is that of `backward`
 
     def derivative(self, x: Array) -> Array:
         return self.exponent * x ** (self.exponent - 1)
