@@ -1,9 +1,12 @@
 """Small properties, as VNN-LIB files and as regions."""
 
+from pathlib import Path
+
 import numpy as np
 
 from vere_spec.spec.region import Condition, Region
 
+SPECS = Path(__file__).resolve().parents[1] / "specs" / "acasxu"
 SQUARE = "(assert (<= -1 X_0 1)) (assert (<= -1 X_1 1))"
 BAD = "(assert (>= Y_0 0))"
 

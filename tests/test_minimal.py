@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from models import random_layers, save_dense
-from properties import region
+from properties import SPECS, region
 from scipy import sparse
 from scipy.optimize import linprog
 
@@ -102,11 +102,12 @@ def test_the_method_keeps_to_the_agreement_floor(shared, tmp_path):
     files = folder / "onnx/ACASXU_run2a_2_1_batch_2000.onnx", folder / "vnnlib/prop_2.vnnlib"
 
     def agreement(floor):
-        result = repair(*files, output=tmp_path / "out.onnx", method="lp", decision="argmin", min_agreement=floor)
+        behaviour = {"domain": SPECS / "domain.vnnlib", "decision": "argmin", "min_agreement": floor}
+        result = repair(*files, output=tmp_path / "out.onnx", method="lp", **behaviour)
         assert result.verdict == "holds"
         return result.drift.agreements[0].outside.percent
 
-    assert agreement(0) < 95 < agreement(95)
+    assert agreement(0) < 97 < agreement(97)
 
 
 @pytest.mark.parametrize(("options", "message"), [({"layer": 1}, "only the output layer"), ({"last": "Relu"}, "Relu")])

@@ -1,11 +1,11 @@
 """The VeRe engine: its bounds, its two rules, folding a mini-network back, and `--method vere`."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from models import differences, random_layers, run, save_dense, save_graph, with_squares
+from properties import SPECS
 
 import vere_spec
 from vere_spec.budget import Budget
@@ -19,7 +19,6 @@ from vere_spec.repairer.vere.intervals import RULES, highest, ideal
 from vere_spec.repairer.vere.localise import cut_ranges, significance
 from vere_spec.spec.region import Condition
 
-SPECS = Path(__file__).resolve().parents[1] / "specs" / "acasxu"
 ACTIVATIONS = ["Relu", "LeakyRelu", "Sigmoid", "Tanh"]
 
 
