@@ -10,12 +10,14 @@ from typing import Any, get_args
 
 import numpy as np
 
+from vere_spec.api.binding import Binding, check_tensors
 from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, read_data
 from vere_spec.network.model import Model
 from vere_spec.network.rounding import Arithmetic
+from vere_spec.network.storage import named_models, read_model
 from vere_spec.search.decide import check_sizes, prepare
 from vere_spec.search.proof import Device, Settings
 from vere_spec.spec.property import Property
@@ -48,22 +50,33 @@ def require_range(name: str, value: float | None, least: float, most: float = fl
         )
 
 
-def load(model: PathLike, properties: Sequence[Path]) -> tuple[Model, list[Property]]:
-    """Every file is read before any work starts."""
+def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) -> tuple[Model, list[Property]]:
+    """Every file is read before any work starts. With `may_join`, a lone property may need more than one plain run."""
     if not properties:
         raise InputError("give at least one property file")
-    loaded = Model.load(Path(model))
+    files = named_models(Path(model))
+    stored = None if files else read_model(Path(model))
     read = [read_property(path) for path in properties]
-    ports = [port.name for port in (*loaded.runtime.input_ports, *loaded.runtime.output_ports)]
-    if len(ports) > 2 and (typed := next((prop for prop in read if prop.network), None)):
-        raise InputError(
-            f"{typed.path}: declares one input and one output, but {loaded.path} has {', '.join(map(repr, ports))}. "
-            "Write the property in VNN-LIB 1.0, whose X_i and Y_j count through several tensors."
-        )
-    if declared := next((prop.network for prop in read if prop.network and prop.inputs != loaded.runtime.inputs), None):
-        loaded = Model.of(loaded.stored, declared.input.shape)
+    for prop, declared in ((prop, prop.declared) for prop in read if prop.declared):
+        if what := declared.beyond_one_run or (files and "named models"):
+            if not may_join:
+                raise InputError(f"{prop.path}: has {what}, so it can be verified, but not repaired or used here.")
+            if len(read) > 1:
+                raise InputError(f"{prop.path}: has {what}, so it must be verified on its own.")
+            files = files or {declared.networks[0].name: Path(model)}
+            joined, prop = Binding.of(prop.path, declared, files, False).joined(prop)
+            return joined, [prop]
+    if stored is None:
+        raise InputError(f"{read[0].path}: a list of named models needs a VNN-LIB 2.0 file that declares them.")
+    loaded = Model.of(stored)
+    networks = {prop: prop.declared.networks[0] for prop in read if prop.declared}
+    if network := next((network for prop, network in networks.items() if prop.inputs != loaded.runtime.inputs), None):
+        loaded = Model.of(stored, network.inputs[0].shape)
     for prop in read:
         check_sizes(loaded, prop)
+    for prop, network in networks.items():
+        check_tensors(prop.path, loaded, network.inputs, loaded.runtime.input_ports, False)
+        check_tensors(prop.path, loaded, network.outputs, loaded.runtime.output_ports, False)
     read[0] = replace(read[0], notices=(*loaded.notices, *read[0].notices))
     return loaded, read
 

@@ -1,41 +1,95 @@
-"""Answers a VNN-LIB 2.0 query. As the solver interface requires, the model must match what the query declares."""
+"""Answers a VNN-LIB 2.0 query as the standard defines it, with none of the errors that protect a safety property."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from pathlib import Path
 
-from vere_spec.api.inputs import load, start_clock
+import numpy as np
+
+from vere_spec.api.binding import Binding
+from vere_spec.api.inputs import start_clock
 from vere_spec.api.results import PropertyResult
+from vere_spec.budget import Budget
 from vere_spec.errors import InputError
-from vere_spec.network.model import Model
+from vere_spec.network.graph import Network
+from vere_spec.operators.lookup import LARGEST_INTEGER
 from vere_spec.search.decide import decide
+from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import Settings
-from vere_spec.spec.variables import DeclaredNetwork
+from vere_spec.spec.covering import written_sizes
+from vere_spec.spec.declaration import FLOAT_TYPES, INTEGER_TYPES, Declaration
+from vere_spec.spec.formula import Bounds, join
+from vere_spec.spec.query import Query
+from vere_spec.spec.region import EmptyRegion, UnboundedRegion
+from vere_spec.spec.vnnlib import as_property, read_query
+
+REACHES = (2.0, 2.0**10, 2.0**20, 2.0**60)
+"""An unbounded region is searched within these multiples of the largest bound that the file has."""
+UNBOUNDED = "no violation was found, but only a bounded part of the region can be searched"
 
 
-def solve(query: Path, name: str, model: Path, timeout: float | None) -> tuple[PropertyResult, DeclaredNetwork]:
-    """`model` stands for the network `name`. The proof covers rounding unless the query's types are `real`."""
-    loaded, (prop,) = load(model, [query])
-    if prop.network is None:
-        raise InputError(f"{query}: not a VNN-LIB 2.0 query. For a 1.0 file, use `vere-spec verify MODEL PROP`.")
-    if prop.network.name != name:
-        raise InputError(f"--network names {name!r}, but {query} declares the network {prop.network.name!r}")
-    _check_tensors(loaded, prop.network, query)
-    settings = Settings("real" if prop.element_type == "real" else "float")
-    decision = decide(loaded, prop, settings, start_clock(loaded, [prop], timeout, None, None))
-    return PropertyResult.of(prop, decision), prop.network
+def read_declared(path: Path) -> tuple[Query, Declaration]:
+    query = read_query(path)
+    if (declared := query.variables.declaration) is None:
+        raise InputError(f"{path}: not a VNN-LIB 2.0 query. For a 1.0 file, use `vere-spec verify MODEL PROP`.")
+    return query, declared
 
 
-def _check_tensors(model: Model, declared: DeclaredNetwork, query: Path) -> None:
-    ports = (*model.runtime.input_ports, *model.runtime.output_ports)
-    for tensor, port in zip((declared.input, declared.output), ports, strict=True):
-        kind, shape = port.kind.name, port.shape
-        if tensor.element_type not in ("real", kind):
-            raise InputError(
-                f"{query}: declares {tensor.name} as {tensor.element_type}, but it is {kind} in {model.path}. "
-                f"Declare {kind}, or real."
-            )
-        if tensor.shape != shape:
-            raise InputError(
-                f"{query}: gives {tensor.name} the shape {list(tensor.shape)}, but it is {list(shape)} in {model.path}"
-            )
+def solve(query: Query, declared: Declaration, models: Mapping[str, Path], timeout: float | None) -> PropertyResult:
+    """`models` has a file for each network's name. The proof covers rounding unless the query's types are `real`."""
+    solver = _Solver(Binding.of(query.source.path, declared, models, True), timeout)
+    query = _within(query, declared, np.inf)
+    try:
+        return solver.answer(query)
+    except UnboundedRegion:
+        largest = max(1.0, float(written_sizes(query).max()))
+    for reach in REACHES:
+        try:
+            result = solver.answer(_within(query, declared, min(reach * largest, 1e300)))
+        except UnboundedRegion:
+            break
+        if result.verdict == "violated" or result.timed_out:
+            return result
+    return PropertyResult(query.source.path, "unknown", reason=UNBOUNDED)
+
+
+class _Solver:
+    def __init__(self, binding: Binding, timeout: float | None) -> None:
+        self._binding, self._timeout = binding, timeout
+        self._budget: Budget | None = None
+
+    def answer(self, query: Query) -> PropertyResult:
+        prop = None
+        try:
+            model, prop = self._binding.models[0], as_property(query)
+            is_plain = not self._binding.declared.beyond_one_run and model.runtime.complete is model.runtime
+            if not is_plain or (len(model.whole_inputs) and not isinstance(narrowed(model, [prop])[0].graph, Network)):
+                model, prop = self._binding.joined(prop)
+            self._budget = self._budget or start_clock(model, [prop], self._timeout, None, None)
+            settings = Settings("real" if prop.element_type == "real" else "float")
+            return PropertyResult.of(prop, decide(model, prop, settings, self._budget))
+        except EmptyRegion as error:
+            is_certain = prop is None or not query.rounds_arithmetic  # or else only the exact regions were looked at
+            return PropertyResult(query.source.path, "holds" if is_certain else "unknown", reason=str(error))
+
+
+def _within(query: Query, declared: Declaration, reach: float) -> Query:
+    """The query with each input no larger than `reach`, and within the range of its type if that is small."""
+    rows = []
+    for tensor in declared.inputs:
+        lower, upper = -reach, reach
+        if tensor.element_type in INTEGER_TYPES:
+            limits, most = np.iinfo(tensor.element_type), min(reach, LARGEST_INTEGER)
+            if np.isfinite(reach) or limits.max <= LARGEST_INTEGER:
+                lower, upper = max(-most, limits.min), min(most, limits.max)
+        elif np.isfinite(reach) and tensor.element_type in FLOAT_TYPES:
+            upper = min(reach, float(np.finfo(FLOAT_TYPES[tensor.element_type]).max))
+            lower = -upper
+        for index in declared.sources[tensor.indices].tolist() if np.isfinite(upper) else ():
+            rows += [(index, False, False, lower, 0, float(lower)), (index, True, False, upper, 0, float(upper))]
+    query, box = copy.copy(query), [Bounds.of(rows)] if rows else []
+    query.written, query.formula = (join(True, [formula, *box]) for formula in (query.written, query.formula))
+    query.skips_empty_boxes = True
+    return query

@@ -44,7 +44,8 @@ class PropertyResult:
 
     @classmethod
     def of(cls, prop: Property, decision: Decision, kept: bool = False) -> PropertyResult:
-        witness = Counterexample(found.x.tolist(), found.y.tolist()) if (found := decision.witness) else None
+        declared = prop.declared.sources if prop.declared else slice(None)
+        witness = Counterexample(found.x[declared].tolist(), found.y.tolist()) if (found := decision.witness) else None
         details = decision.reason, decision.timed_out, kept, decision.branches, decision.seconds
         return cls(prop.path, decision.verdict, witness, *details, prop.notices)
 

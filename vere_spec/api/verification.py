@@ -14,6 +14,7 @@ from vere_spec.api.inputs import PathLike, Paths, as_paths, load, make_settings,
 from vere_spec.api.results import OUT_OF_TIME, FalsifyResult, PropertyResult, VerifyResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.files.writing import check_output, write_atomically
+from vere_spec.network.storage import named_models
 from vere_spec.search.collect import collect, confirmed
 from vere_spec.search.decide import decide, decide_all
 from vere_spec.search.narrowing import narrowed
@@ -48,8 +49,8 @@ def verify(
 
     watchdog.on_timeout(result)
     settings = make_settings(arithmetic, device, seed, attack)
-    loaded, read = load(model, paths)
-    model, paths = loaded.path, [prop.path for prop in read]
+    loaded, read = load(model, paths, may_join=True)
+    model, paths = model if named_models(Path(model)) else loaded.path, [prop.path for prop in read]
     decide_all(loaded, read, settings, start_clock(loaded, read, timeout, threads, progress), decisions)
     return result()
 

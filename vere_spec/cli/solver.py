@@ -34,24 +34,30 @@ def _opsets() -> Iterable[int]:
     return LOWEST_OPSET, version
 
 
+def _element_types() -> Iterable[str]:
+    from vere_spec.spec.declaration import ELEMENT_TYPES
+
+    return ELEMENT_TYPES
+
+
 def _operators() -> Iterable[str]:
     from onnx import defs
 
     from vere_spec.operators import RULES
 
-    return sorted(filter(defs.has, RULES))
+    return sorted({*filter(defs.has, RULES), "ConstantOfShape"})  # whose shape is always a constant
 
 
 CAPABILITIES: dict[str, Iterable[str] | Callable[[], Iterable[object]]] = {
     "--onnx-opset-versions": _opsets,
-    "--onnx-element-types": ("real", "float16", "float32", "float64"),
+    "--onnx-element-types": _element_types,
     "--onnx-operators": _operators,
     "--vnnlib-versions": ("2.0", "2.0"),
-    "--hidden-node-theories": ("NH",),
-    "--multiple-input-output-theories": ("SIO",),
-    "--multiple-network-theories": ("SNET",),
+    "--hidden-node-theories": ("NH", "H"),
+    "--multiple-input-output-theories": ("SIO", "MIO"),
+    "--multiple-network-theories": ("SNET", "MENET", "MINET", "MNET"),
     "--multiple-node-comparison-theories": ("SNC", "MNC"),
-    "--arithmetic-complexity-theories": ("BND", "OUTC", "LIN"),
+    "--arithmetic-complexity-theories": ("BND", "OUTC", "LIN", "POLY"),
     "--optimised-disjunctive-reasoning": ("true",),
     "--serialise-assignments": ("true",),
 }
@@ -79,7 +85,7 @@ def supports(flag: str) -> None:
 
 _VERIFY_PARAMETERS = [
     Argument("query", "QUERY", "A VNN-LIB 2.0 file."),
-    option("--network", "NAME=MODEL", "The ONNX file for the declared network.", str, multiple=True, required=True),
+    option("--network", "NAME=MODEL", "The ONNX file of a declared network.", str, multiple=True, required=True),
     option("--timeout", "SECONDS", "[default: none]", click.FloatRange(0)),
     option("--serialise-assignments folder", "DIR", "Write NAME.pb files, not a listing."),
 ]
@@ -93,24 +99,25 @@ def verify(query: Path, network: tuple[str, ...], timeout: float | None, folder:
     Example:
       vere-spec-solver verify query.vnnlib --network acas=model.onnx
     """
-    from vere_spec.api.queries import solve
+    from vere_spec.api.queries import read_declared, solve
     from vere_spec.files.writing import check_output
     from vere_spec.network.storage import model_files
     from vere_spec.reports.competition import answer, assignment, write_tensors
     from vere_spec.reports.text import printable
-    from vere_spec.spec.vnnlib import read_property
 
-    name, _, model = network[0].partition("=")
-    if len(network) > 1 or not model:
-        raise InputError("give --network NAME=MODEL once: several networks in one query are not supported")
+    models = {name: Path(model) for name, _, model in (pair.partition("=") for pair in network) if model}
+    if len(models) < len(network):
+        raise InputError("give --network NAME=MODEL once for each network")
     with watchdog.limit(timeout, _timed_out):
         watchdog.on_timeout(OutOfTime)
-        if folder and (declared := read_property(query).network):
-            for tensor in (declared.input, declared.output):
+        read, declared = read_declared(query)
+        if folder:
+            inputs = [query, *(file for model in models.values() for file in model_files(model))]
+            for tensor in declared.tensors:
                 if Path(tensor.name).name != tensor.name:
                     raise InputError(f"{query}: the tensor's name {tensor.name!r} cannot be a file's. Rename it.")
-                check_output(folder / f"{tensor.name}.pb", [query, *model_files(Path(model))])
-        result, declared = solve(query, name, Path(model), timeout)
+                check_output(folder / f"{tensor.name}.pb", inputs)
+        result = solve(read, declared, models, timeout)
     print(answer([result], "timed-out"), flush=True)
     if result.counterexample and folder:
         write_tensors(result.counterexample, declared, folder)

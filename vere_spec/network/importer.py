@@ -75,9 +75,14 @@ def read_graph(
         except (ValueError, TypeError, IndexError) as error:  # onnxruntime lets some invalid shapes and attributes pass
             raise call.unsupported("in this form") from error
 
-    ends = [end for name in outputs if isinstance(end := values.get(name), Variable)]
-    if len(ends) < len(outputs):
-        raise Unsupported("an output that does not depend on the input")
+    ends = []
+    for name in outputs:
+        if isinstance(end := values.get(name), np.ndarray):  # it meets the input here, as far as rewrites go
+            calls.append(Call(-1, helper.make_node("Identity", [name, ""], []), [end, builder.input]))
+            end = builder.variable(rewrite.constants.get(name, end) if rewrite else end)
+        if not isinstance(end, Variable) or not end.size:
+            raise Unsupported("an empty output")
+        ends.append(end)
     output = _as_two_classes(builder, builder.select(np.arange(sum(end.size for end in ends)), *ends))
     precision = min(builder.types, key=lambda kind: kind.itemsize)
     network = Network(tuple(builder.nodes), dtype, precision, tuple(inputs), ()).head(output.node)

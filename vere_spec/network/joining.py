@@ -14,11 +14,15 @@ from vere_spec.network.ties import merge_layers
 from vere_spec.operators import Node, Operator, Scale, Select
 
 
-def join(runs: Mapping[str, Network], shared: Mapping[str, str] | None = None) -> Network:
+def join(
+    runs: Mapping[str, Network], shared: Mapping[str, str] | None = None, sources: np.ndarray | None = None
+) -> Network:
     """The named runs side by side, with their ports in order and named `run.port`.
 
     `shared` gives, for some input ports, the port that they read instead. Runs of one `Network` object have their
     parameters tied: each of its layers is one layer of the result.
+
+    `sources` shares single entries: for each of those input ports' entries, the entry of one flat input that it reads.
     """
     shared, networks = shared or {}, runs.values()
     inputs = {f"{run}.{port.name}": port for run, network in runs.items() for port in network.input_ports}
@@ -29,13 +33,14 @@ def join(runs: Mapping[str, Network], shared: Mapping[str, str] | None = None) -
             raise ValueError(f"{name} cannot read {other}: they must be inputs of one shape, the second not shared")
 
     input_type = np.result_type(*(network.input_type for network in networks))
-    nodes, ends = [Node(Operator(), (), sum(port.size for port in ports.values()))], []
+    input_ports = tuple(ports.values()) if sources is None else (Port("inputs", (int(sources.max()) + 1,)),)
+    nodes, ends = [Node(Operator(), (), sum(port.size for port in input_ports))], []
     # A changed copy of a network has the same objects for its unchanged layers, and must not be tied to it.
     operators = {network: [copy.copy(node.operator) for node in network.nodes] for network in networks}
     for run, network in runs.items():
         names = (f"{run}.{port.name}" for port in network.input_ports)
         index = np.concatenate([ports[shared.get(name, name)].indices for name in names])
-        nodes.append(Node(Select(index), (0,), len(index)))
+        nodes.append(Node(Select(index if sources is None else sources[index]), (0,), len(index)))
         if network.input_type != input_type:  # its own cast, after that to the finer type
             cast = Scale(np.ones(len(index)), np.zeros(len(index)), roundings=2)
             nodes.append(Node(cast, (len(nodes) - 1,), len(index)))
@@ -47,7 +52,7 @@ def join(runs: Mapping[str, Network], shared: Mapping[str, str] | None = None) -
     nodes.append(Node(Select(np.arange(size)), tuple(ends), size))
 
     precision = min((network.precision for network in networks), key=lambda kind: kind.itemsize)
-    joined = Network(tuple(nodes), input_type, precision, tuple(ports.values()), tuple(_end_to_end(outputs).values()))
+    joined = Network(tuple(nodes), input_type, precision, input_ports, tuple(_end_to_end(outputs).values()))
     return merge_layers(joined, lambda layer: layer.weight_slot and layer)
 
 

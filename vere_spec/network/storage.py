@@ -24,6 +24,7 @@ from vere_spec.network.graph import Network
 
 _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".h5", ".keras", ".safetensors")
 _POINTER_BYTES = 1024
+_PAIR = r"""[(\[]\s*['"]([^'"]+)['"]\s*,\s*['"]([^'"]+)['"]\s*[)\]]"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +65,16 @@ def read_model(path: Path) -> Stored:
     return Stored(path, proto, tuple(dict.fromkeys(side_files)), frozenset(external), None if external else content)
 
 
+def named_models(path: Path) -> dict[str, Path]:
+    """The files of VNN-COMP's `[('f', 'a.onnx'), ('g', 'b.onnx')]`, which may follow a folder. Empty for any other."""
+    match = re.fullmatch(rf"(.*?)\[\s*((?:{_PAIR}\s*,?\s*)+)\]", str(path))
+    return {name: Path(match[1], file) for name, file in re.findall(_PAIR, match[2])} if match else {}
+
+
 def model_files(path: Path) -> tuple[Path, ...]:
     """The model and its side files. What is wrong with a model is for whoever runs it to say."""
+    if named := named_models(path):
+        return tuple(dict.fromkeys(file for model in named.values() for file in model_files(model)))
     with suppress(Exception):
         if b"location" in read_bytes(path):  # the key that names a side file; parsing a large model takes seconds
             return read_model(path).files

@@ -13,11 +13,13 @@ import numpy as np
 from onnx import helper
 
 from vere_spec.operators.activation import Array, Curve, library
+from vere_spec.operators.arithmetic import plus
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.layers import rows_times
 from vere_spec.operators.layout import LAYOUT, Select
 from vere_spec.operators.logic import TESTS
-from vere_spec.operators.stairs import UnitStep
+from vere_spec.operators.relu import Relu
+from vere_spec.operators.stairs import UnitStep, Whole
 from vere_spec.operators.table import FLOAT_TYPES, Call, Value, Variable
 
 LARGEST_INTEGER = 2**24
@@ -69,6 +71,14 @@ class Guard(Curve):
 
 class Truncation(Select):
     """Floating-point inputs that are cast to integers. It is exact for whole numbers, so only those may be given."""
+
+
+def truncate(builder: Builder, x: Variable) -> Variable:
+    """A cast to integers of any numbers that a float32 can count to: `relu(floor(x)) - relu(floor(-x))`."""
+    x = builder.add(Guard(((-np.inf, -LARGEST_INTEGER), (LARGEST_INTEGER, np.inf))), x)
+    sides = (builder.scale(x, sign, roundings=0) for sign in (1.0, -1.0))
+    above, below = (builder.add(Relu(), builder.add(Whole("floor", 0.0), side)) for side in sides)
+    return plus(builder, above, builder.scale(below, -1.0, roundings=0))
 
 
 def lower_integers(builder: Builder, call: Call) -> Value | list[Value] | None:

@@ -11,8 +11,8 @@ from onnx import numpy_helper
 from vere_spec.api.results import Counterexample, PropertyResult, VerifyResult, joint_verdict
 from vere_spec.files.reading import read_text
 from vere_spec.files.writing import write_atomically
-from vere_spec.spec.variables import DeclaredNetwork
-from vere_spec.spec.vnnlib import read_property
+from vere_spec.spec.declaration import INTEGER_TYPES, Declaration, Tensor
+from vere_spec.spec.vnnlib import read_query
 
 
 def answer(results: Sequence[PropertyResult], timeout: str) -> str:
@@ -26,20 +26,27 @@ def to_result_file(result: VerifyResult) -> str:
     lines = [answer(result.properties, "timeout")]
     violated = next((prop for prop in result.properties if prop.counterexample), None)
     if violated and violated.counterexample:
-        declared = read_property(violated.path).network if "declare-network" in read_text(violated.path) else None
+        is_typed = "declare-network" in read_text(violated.path)
+        declared = read_query(violated.path).variables.declaration if is_typed else None
         lines += assignment(violated.counterexample, declared) if declared else [_pairs(violated.counterexample)]
     return "\n".join(lines) + "\n"
 
 
-def assignment(witness: Counterexample, declared: DeclaredNetwork) -> Iterator[str]:
-    for tensor, values in ((declared.input, witness.x), (declared.output, witness.y)):
+def _tensors(witness: Counterexample, declared: Declaration) -> Iterator[tuple[Tensor, list[float]]]:
+    for network in declared.networks:
+        for tensors, values in ((network.inputs, witness.x), (network.computed, witness.y)):
+            yield from ((tensor, values[tensor.start : tensor.start + tensor.size]) for tensor in tensors)
+
+
+def assignment(witness: Counterexample, declared: Declaration) -> Iterator[str]:
+    for tensor, values in _tensors(witness, declared):
         yield f"{tensor.name} {tensor.element_type} [{','.join(map(str, tensor.shape))}]"
-        yield from _numbers(values)
+        yield from (f"{int(value)}" for value in values) if tensor.element_type in INTEGER_TYPES else _numbers(values)
 
 
-def write_tensors(witness: Counterexample, declared: DeclaredNetwork, folder: Path) -> None:
+def write_tensors(witness: Counterexample, declared: Declaration, folder: Path) -> None:
     """One TensorProto file for each tensor. A `real` one is stored as float64."""
-    for tensor, values in ((declared.input, witness.x), (declared.output, witness.y)):
+    for tensor, values in _tensors(witness, declared):
         array = np.array(values, tensor.element_type.replace("real", "float64")).reshape(tensor.shape)
         write_atomically(folder / f"{tensor.name}.pb", numpy_helper.from_array(array, tensor.name).SerializeToString())
 

@@ -154,6 +154,7 @@ def confirm(model: Model, prop: Property, region: Region, x: np.ndarray, margins
     Positive margins are replayed too, because the runtime's rounding is not ours.
     """
     points = round_inside(region, x[np.argsort(margins)[:16]], model.runtime.input_type)
+    points = prop.declared.in_own_types(points) if prop.declared else points
     outputs = model.runtime.replay(points)
     with np.errstate(invalid="ignore"):
         replayed = region.condition.margin(points.astype(float), outputs.astype(float))

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from vere_spec.errors import InputError
 from vere_spec.network.model import Model
 from vere_spec.operators import Unsupported
 from vere_spec.operators.lookup import LARGEST_INTEGER
 from vere_spec.spec.narrowing import named_outputs, on_outputs, whole_box, with_whole_inputs
 from vere_spec.spec.property import Property
+from vere_spec.spec.region import UnboundedRegion
 
 
 def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[Property]]:
@@ -22,7 +22,7 @@ def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[
     """
     ports = model.runtime.output_ports
     if len(ports) > 1:
-        named = [index for prop in properties for index in named_outputs(prop.formula)]
+        named = [index for prop in properties for index in named_outputs(prop)]
         if 0 < len(kept := [port for port in ports if np.isin(named, port.indices).any()]) < len(ports):
             model, outputs = model.part([port.name for port in kept]), np.concatenate([port.indices for port in kept])
             properties = [on_outputs(prop, outputs) for prop in properties]
@@ -55,7 +55,7 @@ def _check_ranges(model: Model, prop: Property) -> None:
         least, greatest = (0, 1) if port.kind.kind == "b" else (np.iinfo(port.kind).min, np.iinfo(port.kind).max)
         least, greatest = max(least, -LARGEST_INTEGER), min(greatest, LARGEST_INTEGER)
         for index in port.indices[(lower[port.indices] < least) | (upper[port.indices] > greatest)]:
-            raise InputError(
+            raise UnboundedRegion(
                 f"{prop.path}: X_{index} is in the {port.kind} input {port.name!r}, so its bounds must lie between "
                 f"{least:,} and {greatest:,}."
             )

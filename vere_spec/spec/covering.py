@@ -19,8 +19,8 @@ from vere_spec.spec.narrowing import with_whole_inputs
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
 from vere_spec.spec.query import Query
-from vere_spec.spec.region import Region
-from vere_spec.spec.typed import RoundedAtom
+from vere_spec.spec.region import EmptyRegion, Region
+from vere_spec.spec.typed import RoundedAtom, computed_outputs
 
 Limit = Callable[[int, int], float]
 """Given an output's index and a sign, what their product cannot exceed."""
@@ -60,7 +60,7 @@ def covering(prop: Property, outputs: np.ndarray, limit: Limit) -> Property:
 
         if not output_sizes:
             return query.with_atoms(loosened)
-        inputs = query.with_atoms(lambda atom: TRUE if atom.outputs or _named_outputs(atom) else loosened(atom))
+        inputs = query.with_atoms(lambda atom: TRUE if atom.outputs or computed_outputs(atom) else loosened(atom))
         return join(False, [query.with_atoms(loosened), join(True, [inputs, beyond])])
 
     return with_whole_inputs(replace(prop, regions=_regions(query, formula), query=None), prop.regions[0].whole)
@@ -103,14 +103,8 @@ def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray) -> dict[int, f
     return {
         index: min(seen * (float(np.finfo(atom.kind).eps) / 2) ** -0.25, float(np.finfo(atom.kind).max))
         for atom in atoms
-        for index in _named_outputs(atom)
+        for index in computed_outputs(atom)
     }
-
-
-def _named_outputs(atom: Atom) -> list[int]:
-    """The outputs that a rounded atom computes with, even if they cancel in exact arithmetic."""
-    items = atom.smaller + atom.larger if isinstance(atom, RoundedAtom) else ()
-    return [~item for item in items if isinstance(item, int) and item < 0]
 
 
 def _regions(query: Query, formula: Callable[[np.ndarray], Formula]) -> tuple[Region, ...]:
@@ -118,15 +112,31 @@ def _regions(query: Query, formula: Callable[[np.ndarray], Formula]) -> tuple[Re
 
     The written bounds give the sizes. Where only constraints bound an input, its size doubles until they fit inside.
     """
+    sizes = written_sizes(query)
+    while True:
+        try:
+            regions = NormalForm(query, formula(sizes)).regions()
+        except EmptyRegion:  # which stands only if the sizes hold without the help of any rounded atom
+            exact = query.with_atoms(lambda atom: TRUE if isinstance(atom, RoundedAtom) else atom)
+            if (sizes >= (reached := _sizes(NormalForm(query, exact).regions()))).all():
+                raise
+            sizes = np.maximum(sizes, reached)
+            continue
+        if (sizes >= (reached := _sizes(regions))).all():
+            return regions
+        sizes = np.where(reached > sizes, 2 * reached, sizes)
+
+
+def written_sizes(query: Query) -> np.ndarray:
+    """[inputs]: the largest magnitude of a bound on each."""
     sizes = np.zeros(query.inputs)
     for bounds in (part for part in _leaves(query.written) if isinstance(part, Bounds)):
         np.maximum.at(sizes, bounds.index, np.abs(bounds.nearest))
-    while True:
-        regions = NormalForm(query, formula(sizes)).regions()
-        reached = np.max([np.maximum(-region.lower, region.upper) for region in regions], axis=0)
-        if (reached <= sizes).all():
-            return regions
-        sizes = np.where(reached > sizes, 2 * reached, sizes)
+    return sizes
+
+
+def _sizes(regions: tuple[Region, ...]) -> np.ndarray:
+    return np.asarray(np.max([np.maximum(-region.lower, region.upper) for region in regions], axis=0))
 
 
 def _leaves(formula: Formula) -> Iterator[Atom | Bounds]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,9 +29,16 @@ class Point:
     x: np.ndarray  # [inputs], the float64 nearest to each exact input
     y: np.ndarray  # [outputs], float64
     moved: dict[int, Exact] = field(default_factory=dict)  # the exact inputs, where they may differ from `x`
+    monomials: tuple[tuple[int, ...], ...] = ()  # the variables whose products the last outputs stand for
 
     def input(self, index: int) -> Exact:
         return self.moved[index] if index in self.moved else Decimal(self.x.item(index))
+
+    def output(self, index: int) -> Fraction:
+        if index < len(self.y) - len(self.monomials):
+            return Fraction(self.y.item(index))
+        factors = (Fraction(self.input(i)) if i >= 0 else self.output(~i) for i in self.monomials[index - len(self.y)])
+        return math.prod(factors, start=Fraction(1))
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Atom:
 
     def value(self, point: Point) -> Fraction:
         on_inputs = sum(factor * Fraction(point.input(index)) for index, factor in self.inputs)
-        return self.offset + on_inputs + sum(factor * Fraction(point.y.item(index)) for index, factor in self.outputs)
+        return self.offset + on_inputs + sum(factor * point.output(index) for index, factor in self.outputs)
 
     def holds(self, point: Point) -> bool:
         return self.value(point) < 0 if self.strict else self.value(point) <= 0

@@ -16,3 +16,5 @@ MAX_STEPS = 5_000_000
 MAX_NUMBERS = 100_000_000
 """Entries in the arrays of the normal form."""
 MAX_DIGITS = 2_000
+MAX_MONOMIALS, MAX_DEGREE = 10_000, 16
+"""Distinct products of variables in a file, and the factors in one."""

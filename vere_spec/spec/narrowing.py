@@ -7,37 +7,43 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from vere_spec.errors import InputError
 from vere_spec.spec.formula import Atom, Formula, Junction
 from vere_spec.spec.property import Property
-from vere_spec.spec.region import Condition, Region
+from vere_spec.spec.region import Condition, EmptyRegion, Region
+from vere_spec.spec.typed import RoundedAtom, computed_outputs
 from vere_spec.spec.witness import WrittenRegion
 
 MOST_CASES = 32
 """Whole inputs get a region for each of their values, those with the fewest first, up to this many regions in all."""
 
 
-def named_outputs(formula: Formula) -> set[int]:
+def named_outputs(prop: Property) -> set[int]:
     @cache
     def named(part: Formula) -> frozenset[int]:
         if isinstance(part, Junction):
             return frozenset().union(*map(named, part.parts))
-        return frozenset(index for index, _ in part.outputs) if isinstance(part, Atom) else frozenset()
+        return frozenset([*dict(part.outputs), *computed_outputs(part)] if isinstance(part, Atom) else ())
 
-    return set(named(formula))
+    return {*named(prop.formula), *(~i for monomial in prop.monomials for i in monomial if i < 0)}
 
 
 def on_outputs(prop: Property, kept: np.ndarray) -> Property:
     """With the outputs `kept`, which ascend and include all that it names, numbered from zero."""
     numbers = {index: number for number, index in enumerate(kept.tolist())}
 
+    def moved(items: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(~numbers[~item] if isinstance(item, int) and item < 0 else item for item in items)
+
     @cache
     def renumbered(part: Formula) -> Formula:
         if isinstance(part, Junction):
             return Junction(part.is_and, tuple(map(renumbered, part.parts)))
+        if isinstance(part, RoundedAtom):
+            part = replace(part, smaller=moved(part.smaller), larger=moved(part.larger))
         if isinstance(part, Atom):
             return replace(part, outputs=tuple((numbers[index], factor) for index, factor in part.outputs))
         return part
@@ -47,10 +53,11 @@ def on_outputs(prop: Property, kept: np.ndarray) -> Property:
         return replace(condition, on_outputs=condition.on_outputs[:, kept])
 
     formula, query = renumbered(prop.formula), copy.copy(prop.query)
-    if query:  # only a typed file has two formulas, and it has one output tensor
-        query.written, query.formula, query.outputs = formula, formula, len(kept)
+    if query:
+        query.written, query.formula, query.outputs = formula, renumbered(query.formula), len(kept)
+    declared = prop.declared and replace(prop.declared, monomials=tuple(map(moved, prop.monomials)))
     regions = tuple(replace(region, condition=narrowed(region.condition)) for region in prop.regions)
-    return replace(prop, outputs=len(kept), regions=regions, formula=formula, query=query)
+    return replace(prop, outputs=len(kept), regions=regions, formula=formula, declared=declared, query=query)
 
 
 def whole_box(region: Region, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +85,7 @@ def whole_regions(regions: Sequence[Region], whole: np.ndarray, path: Path) -> t
         if (lower <= upper).all():
             found.append(replace(region, lower=lower, upper=upper, whole=np.union1d(region.whole, whole)))
     if not found:
-        raise InputError(f"{path}: X_{(lower > upper).argmax()} is an integer, and its bounds hold no whole number.")
+        raise EmptyRegion(f"{path}: X_{(lower > upper).argmax()} is an integer, and its bounds hold no whole number.")
     return tuple(found)
 
 

@@ -16,7 +16,7 @@ from vere_spec.spec.constraints import dense, narrow
 from vere_spec.spec.formula import Atom, Bounds, Formula, Junction, Terms, restricts_inputs
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_NUMBERS, MAX_STEPS
 from vere_spec.spec.query import Query
-from vere_spec.spec.region import Condition
+from vere_spec.spec.region import Condition, EmptyRegion, UnboundedRegion
 from vere_spec.spec.witness import WrittenRegion
 
 Branch = tuple[Formula, ...]
@@ -60,7 +60,7 @@ class NormalForm:
                 cells.setdefault(cell.key, cell).alternatives.extend(alternatives)
         if self._skipped and not cells:
             place, cause = self._skipped[0]
-            raise self.query.source.error(place, f"the input region is empty: {cause}.")
+            raise self.query.source.error(place, f"the input region is empty: {cause}.", EmptyRegion)
         regions = tuple(filter(None, map(self._region, cells.values())))
         if not regions:
             raise self._never_true()
@@ -84,7 +84,8 @@ class NormalForm:
         return (*notices, f"{source.path}: skipped {more} more empty branches.") if more > 0 else tuple(notices)
 
     def _never_true(self) -> InputError:
-        return self.query.source.error(None, "the asserts are false whatever the network does, so they test nothing.")
+        cause = "the asserts are false whatever the network does, so they test nothing."
+        return self.query.source.error(None, cause, EmptyRegion)
 
     def _groups(self) -> list[tuple[Branch, list[Branch]]]:
         """Each branch's input parts, with the output parts that go with them."""
@@ -131,7 +132,7 @@ class NormalForm:
         lower, upper = bounds.box(self.query.inputs)
         place = int(boxes[-1].place[0]) if len(boxes) > 1 else None
         if (index := bounds.contradiction(lower, upper)) is not None:
-            for box in boxes:
+            for box in () if self.query.skips_empty_boxes else boxes:
                 if (own := box.contradiction(*box.box(self.query.inputs))) is not None:
                     where, cause = self._clash(box, own)
                     raise self.query.source.error(where, f"the box is empty: {cause}. Are the bounds swapped?")
@@ -146,7 +147,8 @@ class NormalForm:
         for side, ends in (("lower", lower), ("upper", upper)):
             if not np.isfinite(ends).all():
                 name = self.query.variables.input_name(int(np.isfinite(ends).argmin()))
-                raise self.query.source.error(place, f"{name} has no {side} bound. Every input needs both bounds.")
+                cause = f"{name} has no {side} bound. Every input needs both bounds."
+                raise self.query.source.error(place, cause, UnboundedRegion)
         return _Cell(lower, upper, boxes, atoms, (_digest(bounds, lower, upper), frozenset(atoms)), [])
 
     def _clash(self, bounds: Bounds, index: int) -> tuple[int, str]:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from vere_spec.spec.declaration import Declaration, Monomial
 from vere_spec.spec.formula import Formula, Point
 from vere_spec.spec.index import RegionIndex
 from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
-from vere_spec.spec.variables import DeclaredNetwork
 from vere_spec.spec.witness import WrittenRegion
 
 FEW_REGIONS = 8
@@ -29,18 +29,21 @@ class Property:
     formula: Formula = field(repr=False)
     """The asserts with their exact numbers, not multiplied out."""
     notices: tuple[str, ...] = ()
-    network: DeclaredNetwork | None = None
+    declared: Declaration | None = None
     """What a VNN-LIB 2.0 file declares; None for 1.0."""
     query: Query | None = field(default=None, repr=False)
     """Kept where a proof may need other regions than these: see `covering.py`."""
 
     @property
     def element_type(self) -> str | None:
-        """The type that a VNN-LIB 2.0 file declares: `real` only if both its tensors are."""
-        if self.network is None:
+        """The first type other than `real` that a VNN-LIB 2.0 file declares, or else `real`."""
+        if self.declared is None:
             return None
-        first, second = self.network.input.element_type, self.network.output.element_type
-        return second if first == "real" else first
+        return next((t.element_type for t in self.declared.tensors if t.element_type != "real"), "real")
+
+    @property
+    def monomials(self) -> tuple[Monomial, ...]:
+        return self.declared.monomials if self.declared else ()
 
     @cached_property
     def _index(self) -> RegionIndex:
@@ -78,10 +81,16 @@ class Property:
         whole = self.regions[0].whole
         if not (np.isfinite(x).all() and np.isfinite(y).all()) or (x[whole] % 1).any():
             return False
-        if self.formula.holds(Point(x.astype(np.float64), y)):
+        if self.declared and (self.declared.in_own_types(x) != x).any():
+            return False
+        if self._holds(Point(x.astype(np.float64), y)):
             return True
-        if self.network and self.network.input.element_type == x.dtype.name:
+        types = {tensor.element_type for tensor in self.declared.inputs} if self.declared else set()
+        if x.dtype.name in types or len(types) > 1:
             return False
         real_points = (region.real_point(x, y) for region in self.regions if isinstance(region, WrittenRegion))
         points = (point for point in real_points if point and all(point.input(i) == x.item(i) for i in whole.tolist()))
-        return any(map(self.formula.holds, points))
+        return any(map(self._holds, points))
+
+    def _holds(self, point: Point) -> bool:
+        return self.formula.holds(replace(point, monomials=self.monomials))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
 
+from vere_spec.spec.declaration import FLOAT_TYPES, INTEGER_TYPES
 from vere_spec.spec.formula import FALSE, LARGEST, SMALLEST, TRUE, Atom, Bounds, Formula, Junction, exact, join
 from vere_spec.spec.limits import MAX_BRANCHES, MAX_DIGITS, MAX_TERMS
 from vere_spec.spec.syntax import COMPARISON, Form, Run, Source, Term, Word, comparison_form, one_by_one, parse
@@ -23,7 +25,8 @@ _MODEST_NUMBER = re.compile(r"[+-]?[0-9]{1,40}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?[
 _IGNORED = {"set-logic", "set-info", "set-option", "get-model", "get-value", "get-info", "echo", "exit"}
 _COMPARISONS = {"<=", "<", ">=", ">", "=", "==", "!=", "distinct"}
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
-_FLOAT_TYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
+_INTEGER_WEIGHT = 2**32
+"""Bounded integers stay far below 2^31, so an int64 term whose coefficients add up to less than this cannot overflow."""
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 
@@ -31,6 +34,8 @@ class Query:
     """Reads a file's commands into `formula`. With `inputs_only`, every atom over an output counts as true."""
 
     def __init__(self, source: Source, inputs_only: bool = False) -> None:
+        self.skips_empty_boxes = False
+        """Otherwise an `and` whose own bounds contradict each other is taken for a mistake."""
         self.source = source
         self.inputs_only = inputs_only
         self.variables = Variables(source, outputs_need_declaring=not inputs_only)
@@ -70,6 +75,7 @@ class Query:
     def _commands(self, terms: list[Term]) -> list[Formula]:
         asserted: list[Formula] = []
         asked = False
+        networks = [term for term in terms if isinstance(term, Form) and term.head == "declare-network"]
         for term in terms:
             count = len(asserted)
             match term:
@@ -83,6 +89,8 @@ class Query:
                     asked = True
                 case _:
                     self._other_command(term)
+                    if len(networks) > 1 and term is networks[-1]:
+                        self.variables.identify(_equated(terms, "assert"))
             if asked and len(asserted) > count:
                 raise self.source.error(term.place, "an assert after check-sat. Put each query in a file of its own.")
         return asserted
@@ -158,7 +166,6 @@ class Query:
         """A run of comparisons that all hold. Plain bounds on inputs skip the arithmetic."""
         rows = []
         parts: list[Formula] = []
-        kind = _FLOAT_TYPES.get(self.variables.element_type(0))
         for match in COMPARISON.finditer(run.text):
             operator, name, limit = match.groups()
             is_upper, place = operator[0] == "<", run.place + match.start()
@@ -168,6 +175,7 @@ class Query:
                 limit = "-" + limit[2:-1].strip()
             variable = self.variables.find(name, place)
             if variable is not None and variable >= 0 and _MODEST_NUMBER.fullmatch(limit):
+                kind = FLOAT_TYPES.get(self.variables.element_type(variable))
                 number = limit if kind is None else self._rounded(limit, kind)
                 rows.append((variable, is_upper, len(operator) == 1, float(number), place, number))
             else:
@@ -183,16 +191,34 @@ class Query:
             raise self.source.error(form.place, f"{operator} takes two operands, not {len(operands)}.")
         is_and = positive != unequal
         relations = [operator] if operator in _OPPOSITE else ["<=", ">="]
-        terms = [self._postfix(operand) for operand in operands] if self.variables.network else []
-        kind = self._type_of(terms)
+        terms = [self._postfix(operand) for operand in operands] if self.variables.networks else []
+        types = {self.variables.element_type(item) for term in terms for item in term if isinstance(item, int)}
+        is_whole = not types.isdisjoint(INTEGER_TYPES)
+        kind = FLOAT_TYPES[max(types)] if types and types <= FLOAT_TYPES.keys() else None  # the finest; None is exact
         values = [self._linear(operand, kind) for operand in operands]
+        if is_whole:
+            self._check_integers(types, terms, values, form.place)
         terms = [self._in_type(term, kind) for term in terms] if kind is not None else [()] * len(values)
         atoms = [
-            self._atom(left, relation if is_and else _OPPOSITE[relation], right, kind, form.place)
+            self._atom(left, relation if is_and else _OPPOSITE[relation], right, kind, is_whole, form.place)
             for left, right in pairwise(zip(values, terms, strict=True))
             for relation in relations
         ]
         return join(is_and, atoms)
+
+    def _check_integers(self, types: set[str], terms: list[Postfix], values: list[Linear], place: int) -> None:
+        """Integer terms are read exactly, so none may wrap round or be divided."""
+        if not types <= {*INTEGER_TYPES}:
+            raise self.source.error(place, "a comparison cannot mix integers with other types.")
+        for term, value in zip(terms, values, strict=True):
+            if not any(isinstance(item, int) for item in term) or len(term) == 1:
+                continue
+            is_linear = all(len(self.variables.factors(variable)) == 1 for variable in value if variable is not None)
+            is_whole = "/" not in term and all(factor.denominator == 1 for factor in value.values())
+            if types != {"int64"} or not (is_linear and is_whole) or sum(map(abs, value.values())) >= _INTEGER_WEIGHT:
+                raise self.source.error(
+                    place, "integer arithmetic is supported only for int64: linear, with whole factors under 2^32."
+                )
 
     def _atom(
         self,
@@ -200,6 +226,7 @@ class Query:
         relation: str,
         right: tuple[Linear, Postfix],
         kind: np.dtype | None,
+        is_whole: bool,
         place: int,
     ) -> Formula:
         smaller, larger = (left, right) if relation[0] == "<" else (right, left)
@@ -209,8 +236,10 @@ class Query:
         terms = sorted((variable, factor) for variable, factor in difference.items() if variable is not None)
         inputs = tuple(term for term in terms if term[0] >= 0)
         outputs = tuple((~variable, factor) for variable, factor in reversed(terms) if variable < 0)
+        if is_whole and strict:  # provers read `<` as `<=`
+            offset, strict = Fraction(math.floor(offset) + 1), False
         if outputs:
-            self.names_an_output = True
+            self.names_an_output |= any(self.variables.factors(~index)[0] < 0 for index, _ in outputs)
             self.has_strict_outputs |= strict
             if self.inputs_only:
                 return TRUE
@@ -228,11 +257,6 @@ class Query:
         [(index, factor)] = atom.inputs
         limit = self._checked({None: -atom.offset / factor}, place).get(None, _ZERO)
         return Bounds.of([(index, factor > 0, atom.strict, float(limit), place, limit)])
-
-    def _type_of(self, terms: list[Postfix]) -> np.dtype | None:
-        """The type of a comparison is that of its variables, or the finest of them. None stands for `real`."""
-        names = {self.variables.element_type(item) for term in terms for item in term if isinstance(item, int)}
-        return _FLOAT_TYPES[max(names)] if names and "real" not in names else None
 
     def _rounded(self, number: str | Fraction, kind: np.dtype) -> float:
         rounded = nearest(number, kind)
@@ -318,8 +342,11 @@ class Query:
             if form.head == "*" and product.keys() <= {None}:
                 product, value = value, product
             if not value.keys() <= {None}:
+                if form.head == "*" and self.variables.networks and not self.inputs_only:
+                    product = self._multiplied_out(product, value, form.place)
+                    continue
                 kind = "a product of variables" if form.head == "*" else "a division by a variable"
-                raise self.source.error(form.place, f"{kind} is non-linear, and only linear terms are supported.")
+                raise self.source.error(form.place, f"{kind} is non-linear, and only linear terms are supported here.")
             scale = value.get(None, _ZERO)
             if form.head == "/":
                 if not scale:
@@ -327,6 +354,15 @@ class Query:
                 scale = 1 / scale
             product = self._checked({variable: factor * scale for variable, factor in product.items()}, form.place)
         return product
+
+    def _multiplied_out(self, left: Linear, right: Linear, place: int) -> Linear:
+        def times(first: int | None, second: int | None) -> int | None:
+            if first is None or second is None:
+                return second if first is None else first
+            return self.variables.product(first, second, place)
+
+        self._steps = self._limited(self._steps + len(left) * len(right), place)
+        return self._sum([{times(i, j): a * b} for i, a in left.items() for j, b in right.items()], [], place)
 
     def _checked(self, value: Linear, place: int) -> Linear:
         """The sum without its zero terms, if float64 can stand in for each of its numbers."""
@@ -346,3 +382,14 @@ class Query:
         if number.denominator.bit_length() > 4 * MAX_DIGITS:
             raise self.source.error(place, f"this number needs more than the limit of {MAX_DIGITS:,} digits.")
         return number
+
+
+def _equated(terms: Iterable[Term], head: str) -> Iterator[tuple[Word, Word]]:
+    """The pairs of words that the forms with this head require to be equal, outside any `or`."""
+    for form in (term for term in terms if isinstance(term, Form) and term.head == head):
+        arguments = list(form.arguments())
+        yield from _equated(arguments, "and")
+        for argument in arguments:
+            match argument:
+                case Form([Word("==" | "="), Word() as first, Word() as second]):
+                    yield first, second

@@ -6,6 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from vere_spec.errors import InputError
+
+
+class EmptyRegion(InputError):
+    """No point can meet the asserts. In a safety property that is a mistake; for a solver it is `unsat`."""
+
+
+class UnboundedRegion(InputError):
+    """The inputs reach further than a proof can."""
+
 
 @dataclass(frozen=True, eq=False)
 class Condition:

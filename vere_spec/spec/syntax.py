@@ -25,12 +25,12 @@ class Source:
     path: Path
     text: str
 
-    def error(self, place: int | None, cause: str) -> InputError:
+    def error(self, place: int | None, cause: str, kind: type[InputError] = InputError) -> InputError:
         if place is None:
-            return InputError(f"{self.path}: {cause}")
+            return kind(f"{self.path}: {cause}")
         line = self.text.count("\n", 0, place) + 1
         column = place - self.text.rfind("\n", 0, place)
-        return InputError(f"{self.path}:{line}:{column}: {cause}")
+        return kind(f"{self.path}:{line}:{column}: {cause}")
 
 
 class Word(NamedTuple):

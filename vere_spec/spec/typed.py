@@ -73,6 +73,12 @@ class RoundedAtom(Atom):
         return sum(map(Fraction, sides), Fraction(0)) if math.isfinite(sum(sides)) else None
 
 
+def computed_outputs(atom: Atom) -> list[int]:
+    """The outputs that a rounded atom computes with, even if they cancel in exact arithmetic."""
+    items = atom.smaller + atom.larger if isinstance(atom, RoundedAtom) else ()
+    return [~item for item in items if isinstance(item, int) and item < 0]
+
+
 def _error(term: Postfix, kind: np.dtype, size_of: Callable[[int], float]) -> float:
     """`((1 + u)^n - 1) * m`, where a leaf meets at most `n` roundings and `m` is the term with every sign positive.
 

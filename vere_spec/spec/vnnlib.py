@@ -14,11 +14,18 @@ from vere_spec.spec.syntax import Source
 
 
 def read_property(path: Path) -> Property:
-    query = _with_outputs(_with_inputs(Query(Source(path, read_text(path)))))
-    regions, notices = searched_regions(query)
-    name, network = Path(path.name.removesuffix(".gz")).stem, query.variables.network
+    return as_property(_with_outputs(read_query(path)))
+
+
+def read_query(path: Path) -> Query:
+    return _with_inputs(Query(Source(path, read_text(path))))
+
+
+def as_property(query: Query) -> Property:
+    path, (regions, notices) = query.source.path, searched_regions(query)
+    name, declared = Path(path.name.removesuffix(".gz")).stem, query.variables.declaration
     kept = query if query.rounds_arithmetic or query.has_strict_outputs else None
-    return Property(path, name, query.inputs, query.outputs, regions, query.written, notices, network, kept)
+    return Property(path, name, query.inputs, query.outputs, regions, query.written, notices, declared, kept)
 
 
 def depends_on_types(path: Path) -> bool:
@@ -30,12 +37,18 @@ def depends_on_types(path: Path) -> bool:
 
 def read_domain(path: Path) -> tuple[Region, ...]:
     """The file's input regions. Whatever it says of outputs is ignored, and each condition is always true."""
-    return NormalForm(_with_inputs(Query(Source(path, read_text(path)), inputs_only=True))).regions()
+    return NormalForm(_of_one_run(_with_inputs(Query(Source(path, read_text(path)), inputs_only=True)))).regions()
 
 
 def read_condition(path: Path) -> Condition:
     """The file's output condition. Its input bounds are ignored, and may be missing."""
-    return NormalForm(_with_outputs(Query(Source(path, read_text(path))))).condition()
+    return NormalForm(_of_one_run(_with_outputs(Query(Source(path, read_text(path)))))).condition()
+
+
+def _of_one_run(query: Query) -> Query:
+    if (declared := query.variables.declaration) and declared.beyond_one_run:
+        raise query.source.error(None, f"has {declared.beyond_one_run}, which only a property to verify may have.")
+    return query
 
 
 def _with_inputs(query: Query) -> Query:
