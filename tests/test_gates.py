@@ -118,7 +118,7 @@ def test_the_querys_type_chooses_the_arithmetic(kind, threshold, words, answer):
         ({"shape": "2"}, "net=toy.onnx", [], "shape [2]"),
         ({}, "other=toy.onnx", [], "declares the network 'net'"),
         ({}, "toy.onnx", [], "NAME=MODEL"),
-        ({}, "net=toy.onnx", ["--network", "second=toy.onnx"], "several networks"),
+        ({}, "net=toy.onnx", ["--network", "second=toy.onnx"], "one for each network"),
         (None, "net=toy.onnx", [], "not a VNN-LIB 2.0"),
     ],
 )

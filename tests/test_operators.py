@@ -240,7 +240,6 @@ def dilated_pool(g, x):
         (lambda g, x: g.node("Dropout", x, g.constant(0.5), g.constant(True, bool)), "Dropout in training mode"),
         (lambda g, x: g.node("Cast", g.node("Cast", g.node("Neg", x), to=7), to=1), "Cast to int64"),
         (dilated_pool, "MaxPool with both dilation and SAME padding"),
-        (lambda g, x: g.node("Neg", g.weights(2)), "does not depend on the input"),
     ],
 )
 def test_what_cannot_be_bounded_is_named_and_still_runs(build, named):

@@ -75,8 +75,8 @@ def test_only_the_named_outputs_need_bounds_and_a_counterexample_has_them_all(ve
         verify([0, 2], [1, 3], 5, "(>= Y_0 5)")
 
 
-def test_vnnlib_2_is_refused_for_several_ports(tmp_path):
-    with pytest.raises(InputError, match=r"Write the property in VNN-LIB 1\.0"):
+def test_vnnlib_2_must_declare_every_port(tmp_path):
+    with pytest.raises(InputError, match=r"declares \d+ |Declare each"):
         vere_spec.verify(save_policy(), write_query(tmp_path / "q.vnnlib", 1))
 
 

@@ -102,7 +102,8 @@ def test_version_2_means_the_same(read):
     )
     old = read("".join(f"(assert (= X_{i} {i}))" for i in range(6)) + "(assert (or (< Y_1 0) (> Y_1 0)))", inputs=6)
     assert meaning(prop) == meaning(old) and old.element_type is None
-    assert (prop.element_type, prop.network.name, prop.network.input.shape) == ("float32", "n", (2, 3))
+    [network] = prop.declared.networks
+    assert (prop.element_type, network.name, network.inputs[0].shape) == ("float32", "n", (2, 3))
     assert prop.is_witness(np.arange(6.0), ONES) and not prop.is_witness(np.arange(6.0), 0 * ONES)
 
 
@@ -112,10 +113,12 @@ def test_version_2_means_the_same(read):
         (NETWORK + "(assert (>= y 0.0)) (assert (<= 0 x[0,0] 1))", r"x\[0,1\] has no lower bound"),
         (NETWORK + "(assert (>= x[0,2] 0.0))", "no element"),
         (NETWORK + "(assert (>= x[1] 0.0))", "no element"),
-        (NETWORK + NETWORK, "several networks"),
-        (NETWORK[:-1] + '(declare-hidden h float32 [3] "h"))', "declare-hidden"),
-        (NETWORK[:-1] + "(declare-input z float32 [3]))", "several inputs"),
-        (NETWORK.replace("float32", "int8"), "int8"),
+        (NETWORK + NETWORK, "already declared"),
+        (NETWORK[:-1] + "(declare-hidden h float32 [3]))", "declare-hidden"),
+        (NETWORK[:-1] + "(declare-input x float32 [3]))", "declared twice"),
+        (NETWORK + "(declare-network m (equal-to k))", "declared before"),
+        (NETWORK.replace("float32", "bfloat16"), "bfloat16"),
+        (NETWORK.replace("float32", "int8") + "(assert (>= (+ x[0,0] x[0,1]) 0))", "only for int64"),
         (NETWORK.replace("2.0", "3.0"), "3.0"),
         ("", "declares no input"),
     ],

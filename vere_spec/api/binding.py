@@ -84,9 +84,8 @@ def check_tensors(path: Path, model: Model, tensors: Sequence[Tensor], ports: Se
                 f"Declare {kind}, or real."
             )
         if tensor.size != port.size or (is_strict and tensor.shape != port.shape):
-            raise InputError(
-                f"{path}: gives {tensor.name} the shape {list(tensor.shape)}, but it is {list(port.shape)} in {model.path}"
-            )
+            given, found = list(tensor.shape), list(port.shape)
+            raise InputError(f"{path}: gives {tensor.name} the shape {given}, but it is {found} in {model.path}")
 
 
 def _structure(stored: Stored) -> list[object]:

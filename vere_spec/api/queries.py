@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,13 +15,16 @@ from vere_spec.api.results import PropertyResult
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
+from vere_spec.network.model import Model
 from vere_spec.operators.lookup import LARGEST_INTEGER
 from vere_spec.search.decide import decide
 from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import Settings
+from vere_spec.search.verification import Decision, of_empty_region
 from vere_spec.spec.covering import written_sizes
 from vere_spec.spec.declaration import FLOAT_TYPES, INTEGER_TYPES, Declaration
-from vere_spec.spec.formula import Bounds, join
+from vere_spec.spec.formula import BoundRow, Bounds, join
+from vere_spec.spec.property import Property
 from vere_spec.spec.query import Query
 from vere_spec.spec.region import EmptyRegion, UnboundedRegion
 from vere_spec.spec.vnnlib import as_property, read_query
@@ -64,32 +68,40 @@ class _Solver:
         prop = None
         try:
             model, prop = self._binding.models[0], as_property(query)
-            is_plain = not self._binding.declared.beyond_one_run and model.runtime.complete is model.runtime
-            if not is_plain or (len(model.whole_inputs) and not isinstance(narrowed(model, [prop])[0].graph, Network)):
+            if self._binding.declared.beyond_one_run or _casts_fractions(model, prop):
                 model, prop = self._binding.joined(prop)
             self._budget = self._budget or start_clock(model, [prop], self._timeout, None, None)
             settings = Settings("real" if prop.element_type == "real" else "float")
             return PropertyResult.of(prop, decide(model, prop, settings, self._budget))
         except EmptyRegion as error:
             is_certain = prop is None or not query.rounds_arithmetic  # or else only the exact regions were looked at
-            return PropertyResult(query.source.path, "holds" if is_certain else "unknown", reason=str(error))
+            decision = of_empty_region(str(error)) if is_certain else Decision("unknown", reason=str(error))
+            return PropertyResult(query.source.path, decision.verdict, reason=decision.reason)
+
+
+def _casts_fractions(model: Model, prop: Property) -> bool:
+    """Whether the model casts inputs to integers that the property does not let us take for whole numbers."""
+    return bool(len(model.whole_inputs)) and not isinstance(narrowed(model, [prop])[0].graph, Network)
 
 
 def _within(query: Query, declared: Declaration, reach: float) -> Query:
-    """The query with each input no larger than `reach`, and within the range of its type if that is small."""
-    rows = []
+    """The query with each input in the range of its type, where a proof can reach that far, and within `reach`."""
+    rows: list[BoundRow] = []
     for tensor in declared.inputs:
-        lower, upper = -reach, reach
-        if tensor.element_type in INTEGER_TYPES:
-            limits, most = np.iinfo(tensor.element_type), min(reach, LARGEST_INTEGER)
-            if np.isfinite(reach) or limits.max <= LARGEST_INTEGER:
-                lower, upper = max(-most, limits.min), min(most, limits.max)
-        elif np.isfinite(reach) and tensor.element_type in FLOAT_TYPES:
-            upper = min(reach, float(np.finfo(FLOAT_TYPES[tensor.element_type]).max))
-            lower = -upper
-        for index in declared.sources[tensor.indices].tolist() if np.isfinite(upper) else ():
-            rows += [(index, False, False, lower, 0, float(lower)), (index, True, False, upper, 0, float(upper))]
+        for is_upper, end in zip((False, True), _range(tensor.element_type, reach), strict=True):
+            indices = declared.sources[tensor.indices].tolist() if np.isfinite(end) else []
+            rows += [(index, is_upper, False, end, 0, end) for index in indices]
     query, box = copy.copy(query), [Bounds.of(rows)] if rows else []
     query.written, query.formula = (join(True, [formula, *box]) for formula in (query.written, query.formula))
     query.skips_empty_boxes = True
     return query
+
+
+def _range(element_type: str, reach: float) -> tuple[float, float]:
+    if element_type in INTEGER_TYPES:
+        far, limits = reach if np.isinf(reach) else min(reach, LARGEST_INTEGER), np.iinfo(element_type)
+        lower, upper = (end if abs(end) <= LARGEST_INTEGER else math.inf * end for end in (limits.min, limits.max))
+        return float(max(lower, -far)), float(min(upper, far))
+    if element_type in FLOAT_TYPES and np.isfinite(reach):
+        reach = min(reach, float(np.finfo(FLOAT_TYPES[element_type]).max))
+    return -reach, reach

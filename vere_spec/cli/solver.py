@@ -85,7 +85,7 @@ def supports(flag: str) -> None:
 
 _VERIFY_PARAMETERS = [
     Argument("query", "QUERY", "A VNN-LIB 2.0 file."),
-    option("--network", "NAME=MODEL", "The ONNX file of a declared network.", str, multiple=True, required=True),
+    option("--network", "NAME=MODEL", "A declared network's ONNX file.", str, multiple=True, required=True),
     option("--timeout", "SECONDS", "[default: none]", click.FloatRange(0)),
     option("--serialise-assignments folder", "DIR", "Write NAME.pb files, not a listing."),
 ]

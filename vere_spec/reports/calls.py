@@ -15,7 +15,7 @@ from vere_spec.api.inputs import as_paths
 from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import read_instances
-from vere_spec.network.storage import model_files
+from vere_spec.network.storage import model_files, named_models
 from vere_spec.suites import acasxu
 from vere_spec.suites.checkpoint import RESULTS, STATE
 from vere_spec.suites.jobs import Row
@@ -116,9 +116,10 @@ class Call:
         return model, [acasxu.SPECS / name for name in row.vnnlib.split()]
 
     def _with_side_files(self, models: Files) -> Iterator[tuple[Path, str]]:
-        for path, role in models.items():
-            yield path, role
-            yield from ((side_file, "weights") for side_file in self._model_files(path)[1:])
+        for given, role in models.items():
+            for path in named_models(given).values() or [given]:
+                yield path, role
+                yield from ((side_file, "weights") for side_file in self._model_files(path)[1:])
 
 
 def digests(files: Files) -> dict[Path, str]:

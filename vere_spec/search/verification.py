@@ -57,6 +57,11 @@ class Decision:
     seconds: float = 0.0
 
 
+def of_empty_region(reason: str) -> Decision:
+    """For a solver, once the asserts are known to leave no point."""
+    return Decision("holds", reason=reason)
+
+
 class Verification:
     """It can be advanced in turns, until `budget` is spent. One that is left unfinished has to be closed."""
 

@@ -26,7 +26,7 @@ _IGNORED = {"set-logic", "set-info", "set-option", "get-model", "get-value", "ge
 _COMPARISONS = {"<=", "<", ">=", ">", "=", "==", "!=", "distinct"}
 _OPPOSITE = {"<=": ">", "<": ">=", ">=": "<", ">": "<="}
 _INTEGER_WEIGHT = 2**32
-"""Bounded integers stay far below 2^31, so an int64 term whose coefficients add up to less than this cannot overflow."""
+"""Bounded integers stay far below 2^31, so an int64 term whose factors add up to less cannot overflow."""
 _ZERO, _ONE = Fraction(0), Fraction(1)
 
 

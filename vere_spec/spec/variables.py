@@ -107,7 +107,7 @@ class Variables:
                     return head, Tensor(name, kind.lower(), shape, onnx_name=onnx_name)
         raise self.source.error(
             term.place,
-            'expected a tensor, such as (declare-input x float32 [1,5]) or (declare-hidden h float32 [1,5] "onnx_name").',
+            'expected a tensor, such as (declare-input x float32 [1,5]) or (declare-hidden h real [3] "name").',
         )
 
     def _placed(self, tensor: Tensor, is_input: bool, place: int) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 
 from vere_spec.api.inputs import PathLike
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
+from vere_spec.errors import InputError
 from vere_spec.files.tables import Instance, read_instances
-from vere_spec.network.storage import format_of
+from vere_spec.network.storage import format_of, named_models
 from vere_spec.suites.jobs import BatchResult, Job
 from vere_spec.suites.running import REPAIRED, repeats, run_jobs, split_options
 
@@ -34,6 +35,8 @@ def batch(
     table, folder = Path(instances), Path(output)
     shared, options = split_options("repair" if repair else "verify", options)
     rows, work = read_instances(table), []
+    for row in (row for row in rows if scheduler and named_models(Path(row.onnx))):
+        raise InputError(f"{table}:{row.line}: a row with a list of models cannot be sent to a --scheduler.")
     for row, repeat in zip(rows, repeats((row.onnx, row.vnnlib) for row in rows), strict=True):
         files = {"model": [table.parent / row.onnx], "properties": [table.parent / row.vnnlib], **shared}
         limit = float(row.timeout or DEFAULT_TIMEOUT if timeout is None else timeout)

@@ -14,7 +14,7 @@ from vere_spec.files.json_values import json_value
 from vere_spec.files.reading import resolve, sha256
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.network.storage import model_files, read_model
+from vere_spec.network.storage import model_files, named_models, read_model
 from vere_spec.spec.vnnlib import depends_on_types
 from vere_spec.suites.jobs import Job, Row
 
@@ -54,9 +54,10 @@ class Sources:
         self._may_be_rewritten = cache(_may_be_rewritten)
 
     def of(self, job: Job) -> Iterator[Path]:
-        yield from self.model_files(job.files["model"][0])[1:]
+        [model] = job.files["model"]
+        yield from self.model_files(model)[0 if named_models(model) else 1 :]
         for paths in job.files.values():
-            yield from paths
+            yield from (path for path in paths if not named_models(path))
 
     def key(self, job: Job, repeat: int, version: str = KEY_VERSION) -> str:
         """A hash of everything that could change the row's result. Raises `InputError` for an unreadable file.
