@@ -20,6 +20,7 @@ from vere_spec.search.engines import SPLITTING_SUFFICES
 from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
 from vere_spec.search.proof import Obligation, ProvedRegion, Settings
 from vere_spec.search.verification import Decision
+from vere_spec.spec.narrowing import few_valued
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
@@ -28,7 +29,8 @@ WEAK_POINTS = 256
 PATIENCE, PATIENT_BOXES = 0.5, 100
 """Input splitting has stalled after this much work, or that of so many of the hardest boxes if that is more.
 
-The share of the region that it has proved raises this limit, up to five times."""
+The first stall often has a cheap remedy. After it, the share of the region that is proved raises this limit, up to
+five times."""
 FIRST_SECONDS = 5.0
 """The general prover's time for one property. It grows whenever it runs out."""
 
@@ -95,7 +97,7 @@ class Examiner:
 
     def _splits(self, network: Network, target: Target) -> bool:
         hopeful = len(target.region.free) <= SPLITTING_SUFFICES or self._stalls[target.region] < 2
-        return hopeful and compiled.applies(network, target.region)
+        return hopeful and not len(few_valued(target.region)) and compiled.applies(network, target.region)
 
     def _search(
         self, network: Network, proved: set[ProvedRegion], target: Target, earlier: MarginSearch | None, margin: float
@@ -106,8 +108,10 @@ class Examiner:
         search, earlier_work = MarginSearch(network, obligation, margin, earlier), self._work.pop(region, 0.0)
         allowance = max(PATIENCE, PATIENT_BOXES * search.root_work) * 1.5 ** max(0, self._stalls[region] - 3)
 
+        extension = 4 if self._stalls[region] else 0
+
         def has_stalled() -> bool:
-            return search.work > 0 and earlier_work + search.work > allowance * (1 + 4 * search.share)
+            return search.work > 0 and earlier_work + search.work > allowance * (1 + extension * search.share)
 
         proof = search.run(until=lambda: len(search.failed) >= WEAK_POINTS or has_stalled())
         self.boxes, failed = obligation.branches, search.failed
