@@ -153,8 +153,9 @@ def test_several_runs_are_verified_but_not_repaired():
 def test_the_competitions_lists_of_models(tmp_path):
     listed = "[('f', 'double.onnx'), ('g', './triple.onnx')]"
     query = write(OTHER, f"{X} (== x[0] u[0]) (>= (- v[0] y[0]) 1.0)")
-    done = command("verify", listed, query, "--result", "result.txt", "--html", "report.html")
-    assert done.exit_code == 1 and Path("result.txt").read_text().split()[4::4] == ["1.0", "2.0", "1.0", "3.0"]
+    done = command("verify", listed, query, "--result", "result.txt", "--report", "report.html")
+    assert done.exit_code == 1, done.output
+    assert Path("result.txt").read_text().split()[4::4] == ["1.0", "2.0", "1.0", "3.0"]
     table = write_table(tmp_path, [listed, query, 30])
     vere_spec.batch(table, "out", jobs=1)
     assert read_results(Path("out"))[0]["verdict"] == "violated"

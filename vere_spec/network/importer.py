@@ -80,7 +80,7 @@ def read_graph(
     ends = []
     for name in outputs:
         if isinstance(end := values.get(name), np.ndarray):  # it meets the input here, as far as rewrites go
-            calls.append(Call(-1, helper.make_node("Identity", [name, ""], []), [end, builder.input]))
+            calls.append(Call(-1, helper.make_node("Identity", [name, ""], [""]), [end, builder.input]))
             end = builder.variable(rewrite.constants.get(name, end) if rewrite else end)
         if not isinstance(end, Variable) or not end.size:
             raise Unsupported("an empty output")

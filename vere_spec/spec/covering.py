@@ -48,7 +48,8 @@ def covering(prop: Property, outputs: np.ndarray, limit: Limit) -> Property:
     rounded = [atom for atom in atoms if isinstance(atom, RoundedAtom)]
     if not rounded and all(_within(atom, limit) is atom for atom in atoms):
         return prop
-    output_sizes = _guessed_sizes(rounded, outputs)
+    degree = max(map(len, prop.monomials), default=1)
+    output_sizes = _guessed_sizes(rounded, outputs[:, : prop.outputs - len(prop.monomials)], degree)
     too_large = (
         Atom((), ((j, Fraction(sign)),), Fraction(size), False) for j, size in output_sizes.items() for sign in (1, -1)
     )
@@ -94,14 +95,15 @@ def _loosened(query: Query, atom: Atom, input_sizes: np.ndarray, output_sizes: d
     return TRUE if error is None else query.linear_atom(atom, error)
 
 
-def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray) -> dict[int, float]:
+def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray, degree: int) -> dict[int, float]:
     """For each output in a rounded atom, well above the sample's largest: 7, 64 or 10,000 times, by its type.
 
-    The factor is the fourth root of 1 / u, so that the size is easy to prove and its error still small.
+    The factor is the fourth root of 1 / u, so that the size is easy to prove and its error still small. The factors of a
+    product share it.
     """
     seen = float(np.abs(outputs[np.isfinite(outputs)]).max(initial=0)) or 1.0
     return {
-        index: min(seen * (float(np.finfo(atom.kind).eps) / 2) ** -0.25, float(np.finfo(atom.kind).max))
+        index: min(seen * (float(np.finfo(atom.kind).eps) / 2) ** (-0.25 / degree), float(np.finfo(atom.kind).max))
         for atom in atoms
         for index in computed_outputs(atom)
     }
