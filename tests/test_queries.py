@@ -165,3 +165,12 @@ def test_the_competitions_lists_of_models(tmp_path):
 
 def test_space_before_a_bracket_is_free():
     assert solve(F.replace(" [1]", "[1]"), "double", "(<= 0.0 x [0] 1.0) (>= y [0] 2.5)").stdout == "unsat\n"
+
+
+def test_open_dimensions_take_the_declared_sizes_before_the_first_run():
+    graph = "(float[1,1,n] x) => (float[1,1,m] y) <float[1,1,2] w = {1, 1}> {y = Conv(x, w)}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}'), "open.onnx")
+    declared = "(declare-network f (declare-input x real [1,1,2]) (declare-output y real [1,1,1]))"
+    asserts = "(<= 0.0 x[0,0,0] 1.0) (<= 0.0 x[0,0,1] 1.0) (>= y[0,0,0] 2.1)"
+    assert solve(declared, "open", asserts).stdout == "unsat\n"
+    assert vere_spec.verify("open.onnx", "q.vnnlib").verdict == "holds"

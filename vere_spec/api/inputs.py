@@ -16,6 +16,7 @@ from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, read_data
 from vere_spec.network.model import Model
+from vere_spec.network.ports import input_ports
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.storage import named_models, read_model
 from vere_spec.search.decide import check_sizes, prepare
@@ -68,10 +69,9 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
             return joined, [prop]
     if stored is None:
         raise InputError(f"{read[0].path}: a list of named models needs a VNN-LIB 2.0 file that declares them.")
-    loaded = Model.of(stored)
     networks = {prop: prop.declared.networks[0] for prop in read if prop.declared}
-    if network := next((network for prop, network in networks.items() if prop.inputs != loaded.runtime.inputs), None):
-        loaded = Model.of(stored, network.inputs[0].shape)
+    size = sum(port.size for port in input_ports(stored.proto.graph, str(stored.path), None))
+    loaded = Model.of(stored, next((n.inputs[0].shape for prop, n in networks.items() if prop.inputs != size), None))
     for prop in read:
         check_sizes(loaded, prop)
     for prop, network in networks.items():
