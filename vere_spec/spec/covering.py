@@ -98,8 +98,8 @@ def _loosened(query: Query, atom: Atom, input_sizes: np.ndarray, output_sizes: d
 def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray, degree: int) -> dict[int, float]:
     """For each output in a rounded atom, well above the sample's largest: 7, 64 or 10,000 times, by its type.
 
-    The factor is the fourth root of 1 / u, so that the size is easy to prove and its error still small. The factors of a
-    product share it.
+    The factor is the fourth root of 1 / u, so that the size is easy to prove and its error still small.
+    The variables of a product share it.
     """
     seen = float(np.abs(outputs[np.isfinite(outputs)]).max(initial=0)) or 1.0
     return {
