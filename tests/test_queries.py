@@ -6,9 +6,12 @@ import numpy as np
 import onnx
 import pytest
 from commands import command, read_results, write_table
+from models import save_dense
+from properties import write_property
 
 import vere_spec
 from vere_spec.cli import solver
+from vere_spec.reports.competition import to_result_file
 from vere_spec.spec.vnnlib import read_property
 
 GRAPHS = {
@@ -174,3 +177,21 @@ def test_open_dimensions_take_the_declared_sizes_before_the_first_run():
     asserts = "(<= 0.0 x[0,0,0] 1.0) (<= 0.0 x[0,0,1] 1.0) (>= y[0,0,0] 2.1)"
     assert solve(declared, "open", asserts).stdout == "unsat\n"
     assert vere_spec.verify("open.onnx", "q.vnnlib").verdict == "holds"
+
+
+@pytest.mark.parametrize("inputs", [2, 5])
+def test_a_vnnlib_1_file_may_state_an_l2_ball(inputs, tmp_path):
+    """The output is the sum of |x_i|, which reaches the root of their number on the unit ball."""
+    both_signs = np.vstack([np.eye(inputs), -np.eye(inputs)]), np.zeros(2 * inputs)
+    model = save_dense(tmp_path / "m.onnx", [both_signs, (np.ones((1, 2 * inputs)), np.zeros(1))])
+    ball = f"(assert (<= (+ {' '.join(f'(* X_{i} X_{i})' for i in range(inputs))}) 1))"
+
+    def prop(factor):
+        bad = f"(>= Y_0 {factor * inputs**0.5})"
+        return write_property(tmp_path / "p.vnnlib", [-1] * inputs, [1] * inputs, 1, bad, ball)
+
+    assert vere_spec.verify(model, prop(1.05), timeout=30).verdict == "holds"
+    result = vere_spec.verify(model, prop(0.98), timeout=30)
+    x = np.array(result.counterexample.x)
+    assert x @ x <= 1 and np.abs(x).sum() >= 0.98 * inputs**0.5
+    assert to_result_file(result).startswith("sat\n((X_0 ")

@@ -55,7 +55,7 @@ def test_files_as_editors_save_them(tmp_path, read):
         (f"{SQUARE}(assert (>= Y_0 1e400))", "range of float64"),
         (f"{SQUARE}(assert (>= (* 1e-400 Y_0) 0))", "range of float64"),
         (f"{SQUARE}(assert (>= Y_0 1e999999999))", "not a number"),
-        (f"{SQUARE}(assert (>= (* Y_0 Y_1) 0))", "non-linear"),
+        (f"{SQUARE}(assert (>= (/ Y_0 Y_1) 0))", "non-linear"),
         (f"{SQUARE}(assert (>= Y_0 (/ 1 0)))", "division by zero"),
         (f"{SQUARE}(assert (>= (abs Y_0) 0))", "'abs' is not supported"),
         (f"{SQUARE}(assert (Y_0 >= 0))", "operator first"),

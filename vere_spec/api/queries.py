@@ -36,7 +36,7 @@ UNBOUNDED = "no violation was found, but only a bounded part of the region can b
 
 def read_declared(path: Path) -> tuple[Query, Declaration]:
     query = read_query(path)
-    if (declared := query.variables.declaration) is None:
+    if (declared := query.variables.declaration) is None or not query.variables.is_version_2:
         raise InputError(f"{path}: not a VNN-LIB 2.0 query. For a 1.0 file, use `vere-spec verify MODEL PROP`.")
     return query, declared
 

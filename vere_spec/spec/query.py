@@ -342,7 +342,7 @@ class Query:
             if form.head == "*" and product.keys() <= {None}:
                 product, value = value, product
             if not value.keys() <= {None}:
-                if form.head == "*" and self.variables.networks and not self.inputs_only:
+                if form.head == "*" and not self.inputs_only:
                     product = self._multiplied_out(product, value, form.place)
                     continue
                 kind = "a product of variables" if form.head == "*" else "a division by a variable"

@@ -34,8 +34,12 @@ class Variables:
         self._monomial_numbers: dict[Monomial, int] = {}
 
     @property
+    def is_version_2(self) -> bool:
+        return any(network.name for network in self.networks)
+
+    @property
     def declaration(self) -> Declaration | None:
-        """None for VNN-LIB 1.0."""
+        """None for VNN-LIB 1.0 without products."""
         return Declaration(tuple(self.networks), self._sources, tuple(self._monomials)) if self.networks else None
 
     def declare_run(self, run: Run) -> None:
@@ -58,6 +62,8 @@ class Variables:
 
     def _declare(self, name: str, place: int) -> None:
         variable = _scalar(name)
+        if self.networks and not self.is_version_2:
+            raise self.source.error(place, f"declare {name} in front of the first product of variables.")
         if self.networks:
             raise self.source.error(place, "declare-const belongs to VNN-LIB 1.0 and cannot follow declare-network.")
         if variable is None:
@@ -145,7 +151,13 @@ class Variables:
         return self._monomials[number] if self.networks and number >= 0 else (variable,)
 
     def product(self, first: int, second: int, place: int) -> int:
-        """The output that stands for a product of two variables."""
+        """The output that stands for a product of two variables. That takes a VNN-LIB 1.0 file for one real network."""
+        if not self.networks:
+            x, y = (
+                self._placed(Tensor(name, "real", (size,)), name == "X", place)
+                for name, size in zip("XY", self.counts(), strict=True)
+            )
+            self.networks, self._sources = [DeclaredNetwork("", (x,), (), (y,))], x.indices
         monomial = tuple(sorted(self.factors(first) + self.factors(second)))
         number = self._monomial_numbers.setdefault(monomial, len(self._monomials))
         if number >= MAX_MONOMIALS or len(monomial) > MAX_DEGREE:
@@ -184,7 +196,7 @@ class Variables:
         return self._input_types[variable] if variable >= 0 else self._output_types[~variable]
 
     def input_name(self, index: int) -> str:
-        if not self.networks:
+        if not self.is_version_2:
             return f"X_{index}"
         index = int((self._sources == index).argmax())
         tensor = next(t for t, is_input in self._tensors.values() if is_input and index < t.start + t.size)
