@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from engines import obligation
 from models import Graph
+from properties import at_most
 
 from vere_spec.bounds.batched.outputs import forward, output_bounds
 from vere_spec.operators import Unsupported
+from vere_spec.search.engines import prove
 
 WEIGHTS = np.arange(1.0, 5)
 
@@ -82,6 +85,14 @@ def test_a_scale_that_may_overflow_inside_a_normalisation_is_refused(tmp_path):
     model = g.load(tmp_path)
     assert not np.isfinite(model.runtime.replay(np.array([[100.0, 102.0]]))).any()
     assert isinstance(model.graph, Unsupported) and "with a scale above" in str(model.graph)
+
+
+def test_the_bounds_cover_a_scale_that_underflows_inside_a_normalisation(tmp_path):
+    g, x = Graph((1, 1, 2)), np.array([1e16, -1e16])
+    g("InstanceNormalization", "x", [1e-30], [0.0])
+    model = g.load(tmp_path)
+    assert not model.runtime.replay(x[None]).any()  # over the reals it is 1e-30 and -1e-30
+    assert prove(model.network, obligation(at_most([1, 0], 5e-31, x, x))).status != "proved"
 
 
 def test_a_norm_has_a_gradient_at_zero(tmp_path):
