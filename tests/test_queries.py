@@ -9,7 +9,8 @@ from commands import command, read_results, write_table
 
 import vere_spec
 from vere_spec.cli import solver
-from vere_spec.spec.vnnlib import read_property
+from vere_spec.spec.formula import Point
+from vere_spec.spec.vnnlib import read_property, read_query
 
 GRAPHS = {
     "double": "(float[1] x) => (float[1] y) <float[1] w = {2}> {h = Mul(x, w) y = Relu(h)}",
@@ -18,6 +19,7 @@ GRAPHS = {
     "ports": "(float[1] a, float[1] b) => (float[1] odd, float[1] y) {odd = Atan(a) y = Sub(a, b)}",
     "cast": "(float[1] x) => (int64[1] y) {y = Cast<to = 7>(x)}",
     "shape": "(float[1] x) => (int64[1] y) {y = Shape(x)}",
+    "large": "(float[1] x) => (int64[1] y) <int64[1] c = {1099511627776}> {y = Identity(c)}",
     "count": "(uint8[1] x) => (float[1] y) {y = Cast<to = 1>(x)}",
 }
 
@@ -90,6 +92,21 @@ def test_a_region_that_only_rounding_fills_is_not_empty():
     assert done.stdout.startswith("sat")
 
 
+@pytest.mark.parametrize("bound", ["", "(<= x[0] u[0] 1e9)"])
+@pytest.mark.parametrize("distant", ["(<= (+ x[0] 1.0) x[0])", "(<= (+ x[0] 1.0) u[0] x[0])"])
+def test_a_branch_that_only_distant_rounding_fills_is_kept(bound, distant):
+    near = "(and (<= x[0] 1.0) (<= u[0] 1.0))"
+    asserts = f"(>= x[0] 0.0) (>= u[0] 0.0) {bound} (or {near} {distant}) (>= y[0] 100.0)"
+    assert read_query(write(TWICE, asserts)).written.holds(Point(np.full(2, 1e8), np.full(2, 2e8)))
+    done = solve(TWICE, "double", asserts, "--timeout", 1)
+    assert done.stdout.split()[0] in ("sat", "unknown", "timed-out")
+
+
+def test_rounded_constraints_alone_can_bound_the_inputs():
+    asserts = "(>= x[0] 0.0) (>= u[0] 0.0) (<= (+ x[0] u[0]) 1.0) (>= (+ y[0] v[0]) 2.1)"
+    assert solve(TWICE, "double", asserts).stdout == "unsat\n"
+
+
 def test_a_product_is_rounded_in_its_type_and_exact_if_real():
     x = 1 + 2.0**-12  # its square is 1 + 2^-11 + 2^-24, and a float32 drops the last term
     asserts = f"(== x[0] {x}) (<= (* x[0] x[0]) {1 + 2.0**-11})"
@@ -122,6 +139,7 @@ def test_an_assignment_lists_every_tensor_in_declared_order():
         (HIDDEN.replace('"h"', '"k"'), "double", "no tensor 'k'"),
         (F, "cast", "but it is int64"),
         (F, "ports", "Declare each"),
+        (WHOLE, "large", "too large"),
     ],
 )
 def test_models_must_match_even_an_empty_query(networks, models, message):

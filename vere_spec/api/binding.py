@@ -135,11 +135,13 @@ def _as_declared(path: Path, network: DeclaredNetwork, stored: Stored) -> tuple[
     graph.output.extend([*shown, *originals.values()])
     model = Model.of(stored if proto == stored.proto else replace(stored, proto=proto, content=None))
     given = {port.name: port for port in model.runtime.output_ports}
-    ports = []
+    ports, at_zero = [], model.runtime.replay(np.zeros((1, model.runtime.inputs)))[0]
     for name, value in zip(wanted, shown, strict=True):
         if (port := given.get(value.name)) is None:
             raise InputError(
                 f"{path}: {name!r} in {stored.path} holds strings, or integers of a type it does not state."
             )
+        if types.get(name) in _WHOLE and (np.abs(at_zero[port.indices]) >= 2**31).any():  # a term could wrap round
+            raise InputError(f"{path}: {name!r} in {stored.path} holds integers of 2^31 or more, which is too large.")
         ports.append(replace(port, name=name, kind=_WHOLE.get(types.get(name, 0), port.kind)))
     return model.part([value.name for value in shown]), ports

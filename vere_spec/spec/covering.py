@@ -8,6 +8,7 @@ guessed, and the proof confirms the guess: an output beyond its guessed magnitud
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -19,7 +20,7 @@ from vere_spec.spec.narrowing import with_whole_inputs
 from vere_spec.spec.normal_form import NormalForm
 from vere_spec.spec.property import Property
 from vere_spec.spec.query import Query
-from vere_spec.spec.region import EmptyRegion, Region
+from vere_spec.spec.region import EmptyRegion, Region, UnboundedRegion
 from vere_spec.spec.typed import RoundedAtom, computed_outputs
 
 Limit = Callable[[int, int], float]
@@ -112,21 +113,27 @@ def _guessed_sizes(atoms: list[RoundedAtom], outputs: np.ndarray, degree: int) -
 def _regions(query: Query, formula: Callable[[np.ndarray], Formula]) -> tuple[Region, ...]:
     """The regions of `formula(sizes)`, for sizes [inputs] that no input of those regions exceeds.
 
-    The written bounds give the sizes. Where only constraints bound an input, its size doubles until they fit inside.
+    The sizes are those that hold without the help of any rounded atom. Where only such atoms bound an input, its size
+    doubles until they fit inside. Then no branch may be empty, since the errors at larger inputs could fill it.
     """
     sizes = written_sizes(query)
-    while True:
-        try:
-            regions = NormalForm(query, formula(sizes)).regions()
-        except EmptyRegion:  # which stands only if the sizes hold without the help of any rounded atom
+    with suppress(UnboundedRegion):
+        if query.rounds_arithmetic:
             exact = query.with_atoms(lambda atom: TRUE if isinstance(atom, RoundedAtom) else atom)
-            if (sizes >= (reached := _sizes(NormalForm(query, exact).regions()))).all():
-                raise
-            sizes = np.maximum(sizes, reached)
-            continue
-        if (sizes >= (reached := _sizes(regions))).all():
-            return regions
-        sizes = np.where(reached > sizes, 2 * reached, sizes)
+            sizes = _sizes(NormalForm(query, exact).regions())
+        return NormalForm(query, formula(sizes)).regions()
+    rounded = (atom for atom in _leaves(query.written) if isinstance(atom, RoundedAtom))
+    cancels = any(not atom.inputs and not atom.outputs for atom in rounded)
+    with suppress(EmptyRegion):
+        while True:
+            regions = (form := NormalForm(query, formula(sizes))).regions()
+            if cancels or form.notices():
+                break
+            if (sizes >= (reached := _sizes(regions))).all():
+                return regions
+            sizes = np.where(reached > sizes, 2 * reached, sizes)
+    cause = "rounding may let distant inputs meet a branch that is otherwise empty. Give every input both bounds."
+    raise query.source.error(None, cause, UnboundedRegion)
 
 
 def written_sizes(query: Query) -> np.ndarray:

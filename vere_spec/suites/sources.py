@@ -18,7 +18,7 @@ from vere_spec.network.storage import model_files, named_models, read_model
 from vere_spec.spec.vnnlib import depends_on_types
 from vere_spec.suites.jobs import Job, Row
 
-KEY_VERSION, OLD_KEY_VERSION = "2", "0.1.0"
+KEY_VERSION, OLD_KEY_VERSION = "3", "0.1.0"
 """Part of each row's key. Change it whenever a wrong verdict is fixed. Releases 0.1.0 and 0.2.0 wrote the old one."""
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
