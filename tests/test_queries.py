@@ -102,6 +102,12 @@ def test_a_branch_that_only_distant_rounding_fills_is_kept(bound, distant):
     assert done.stdout.split()[0] in ("sat", "unknown", "timed-out")
 
 
+def test_a_rounded_choice_does_not_make_its_input_whole():
+    points = " ".join(f"(== x[0] {-i}.0)" for i in range(1, 34))
+    asserts = f"(or {points} (== (+ x[0] 16777216.0) 16777216.0)) (<= 0.5 y[0] 1.0)"
+    assert solve(F, "double", asserts).stdout.startswith("sat")
+
+
 def test_rounded_constraints_alone_can_bound_the_inputs():
     asserts = "(>= x[0] 0.0) (>= u[0] 0.0) (<= (+ x[0] u[0]) 1.0) (>= (+ y[0] v[0]) 2.1)"
     assert solve(TWICE, "double", asserts).stdout == "unsat\n"

@@ -15,6 +15,7 @@ from fractions import Fraction
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.spec.discrete import without_choices
 from vere_spec.spec.formula import TRUE, Atom, Bounds, Formula, Junction, join
 from vere_spec.spec.narrowing import with_whole_inputs
 from vere_spec.spec.normal_form import NormalForm
@@ -65,7 +66,8 @@ def covering(prop: Property, outputs: np.ndarray, limit: Limit) -> Property:
         inputs = query.with_atoms(lambda atom: TRUE if atom.outputs or computed_outputs(atom) else loosened(atom))
         return join(False, [query.with_atoms(loosened), join(True, [inputs, beyond])])
 
-    return with_whole_inputs(replace(prop, regions=_regions(query, formula), query=None), prop.regions[0].whole)
+    whole = np.setdiff1d(prop.regions[0].whole, without_choices(query.formula)[1])  # a loosened choice is no point
+    return with_whole_inputs(replace(prop, regions=_regions(query, formula), query=None), whole)
 
 
 def reachable(prop: Property, limit: Limit) -> Property:
