@@ -74,7 +74,7 @@ def test_slow_pictures_cost_no_verdict(toys):
 )
 def test_the_limit_covers_loading(toys, words):
     before = set(toys.iterdir())
-    done = run(stalling("network.model.read_model"), f"{words} --json")
+    done = run(stalling("network.storage._parse"), f"{words} --json")
     assert done.returncode == json.loads(done.stdout)["exit_code"] == 3 and "time ran out" in done.stdout
     assert set(toys.iterdir()) == before
 
