@@ -9,6 +9,7 @@ from typing import Literal
 
 from vere_spec.metrics.drift import Drift, Safety
 from vere_spec.repairer.task import Neuron
+from vere_spec.search.proof import Witness
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 
@@ -27,6 +28,8 @@ class Counterexample:
 
     x: list[float]
     y: list[float]
+    second: Counterexample | None = None
+    """The other run, for a rule over two: at the changed input, or of the other model."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,12 @@ class PropertyResult:
     @classmethod
     def of(cls, prop: Property, decision: Decision, kept: bool = False) -> PropertyResult:
         declared = prop.declared.sources if prop.declared else slice(None)
-        witness = Counterexample(found.x[declared].tolist(), found.y.tolist()) if (found := decision.witness) else None
+
+        def listed(run: Witness | None) -> Counterexample | None:
+            return Counterexample(run.x[declared].tolist(), run.y.tolist(), listed(run.second)) if run else None
+
         details = decision.reason, decision.timed_out, kept, decision.branches, decision.seconds
-        return cls(prop.path, decision.verdict, witness, *details, prop.notices)
+        return cls(prop.path, decision.verdict, listed(decision.witness), *details, prop.notices)
 
     @classmethod
     def so_far(

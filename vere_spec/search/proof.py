@@ -37,6 +37,8 @@ class Witness:
 
     x: np.ndarray
     y: np.ndarray
+    second: Witness | None = None
+    """The other run, for a rule over two. For `rises` and `falls` it has the higher input."""
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from vere_spec.spec.formula import Formula, Point
 from vere_spec.spec.index import RegionIndex
 from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
+from vere_spec.spec.relation import Relation
 from vere_spec.spec.witness import WrittenRegion
 
 FEW_REGIONS = 8
@@ -33,6 +34,8 @@ class Property:
     """What a VNN-LIB 2.0 file declares; None for 1.0."""
     query: Query | None = field(default=None, repr=False)
     """Kept where a proof may need other regions than these: see `covering.py`."""
+    relation: Relation | None = None
+    """For a rule over two runs. Then `regions` and `formula` only give the inputs, and name no output."""
 
     @property
     def element_type(self) -> str | None:
