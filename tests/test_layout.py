@@ -5,8 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDER = (
-    *("errors", "watchdog", "budget", "files", "spec", "operators", "network", "bounds", "search", "metrics"),
-    *("repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
+    *("errors", "watchdog", "budget", "span", "files", "spec", "operators", "network", "bounds", "search"),
+    *("metrics", "repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
 )
 
 

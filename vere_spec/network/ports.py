@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,27 +9,20 @@ import numpy as np
 import onnx
 
 from vere_spec.errors import InputError
+from vere_spec.span import Span
 
 _RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "ZipMap")
 _ORDER_KEEPING = ("LogSoftmax", "Normalizer", "Sigmoid", "Softmax")
 
 
 @dataclass(frozen=True)
-class Port:
-    """A named tensor in a network's flat input or output, in row-major order from `start` on."""
+class Port(Span):
+    """A named tensor in a network's flat input or output."""
 
     name: str
     shape: tuple[int, ...]
     start: int = 0
     kind: np.dtype = field(default=np.dtype(np.float64), compare=False)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def indices(self) -> np.ndarray:
-        return self.start + np.arange(self.size)
 
     @property
     def is_integer(self) -> bool:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vere_spec.span import Span
+
 FLOAT_TYPES = {name: np.dtype(name) for name in ("float16", "float32", "float64")}
 INTEGER_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 ELEMENT_TYPES = ("real", *FLOAT_TYPES, *INTEGER_TYPES)
@@ -16,7 +18,7 @@ Monomial = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Tensor(Span):
     name: str
     element_type: str
     shape: tuple[int, ...]
@@ -24,14 +26,6 @@ class Tensor:
     """Its place among all declared inputs, or among all hidden and output tensors."""
     onnx_name: str = ""
     """Of a hidden tensor."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def indices(self) -> np.ndarray:
-        return self.start + np.arange(self.size)
 
     def element(self, index: int) -> str:
         """How the file writes the element at this row-major index."""
