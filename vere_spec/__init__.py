@@ -1,4 +1,4 @@
-"""Check an ONNX network against VNN-LIB properties, repair its weights, and prove the repair."""
+"""Check an ONNX network or a torch module against VNN-LIB properties, repair its weights, and prove the repair."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,8 +7,9 @@ from vere_spec.errors import InputError
 
 if TYPE_CHECKING:
     from vere_spec.api import backdoors, comparison, demonstration, repairing, verification
+    from vere_spec.api.modules import to_module
+    from vere_spec.api.objects import taking_objects
     from vere_spec.api.patching import patch
-    from vere_spec.api.verification import falsify
     from vere_spec.api.watermarks import watermark
     from vere_spec.reports.ci import write_reports
     from vere_spec.reports.recording import reporting
@@ -18,10 +19,11 @@ if TYPE_CHECKING:
     acasxu = reporting(acasxu_suite.acasxu)
     backdoor = reporting(backdoors.backdoor)
     batch = reporting(batch_suite.batch)
-    check = reporting(comparison.check)
+    check = taking_objects(comparison.check)
     demo = reporting(demonstration.demo)
-    repair = reporting(repairing.repair)
-    verify = reporting(verification.verify)
+    falsify = taking_objects(verification.falsify)
+    repair = taking_objects(repairing.repair)
+    verify = taking_objects(verification.verify)
 
 __version__ = "0.2.0"
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "falsify",
     "patch",
     "repair",
+    "to_module",
     "verify",
     "watermark",
     "write_reports",
@@ -49,11 +52,13 @@ _MODULES = {
     "falsify": "api.verification",
     "patch": "api.patching",
     "repair": "api.repairing",
+    "to_module": "api.modules",
     "verify": "api.verification",
     "watermark": "api.watermarks",
     "write_reports": "reports.ci",
 }
 _REPORTING = ("acasxu", "backdoor", "batch", "check", "demo", "repair", "verify")
+_TAKING_OBJECTS = ("check", "falsify", "repair", "verify")
 
 
 def __getattr__(name: str) -> Any:
@@ -62,4 +67,6 @@ def __getattr__(name: str) -> Any:
     function = getattr(import_module(f"vere_spec.{_MODULES[name]}"), name)
     if name in _REPORTING:
         function = import_module("vere_spec.reports.recording").reporting(function)
+    if name in _TAKING_OBJECTS:
+        function = import_module("vere_spec.api.objects").taking_objects(function)
     return globals().setdefault(name, function)

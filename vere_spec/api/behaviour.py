@@ -37,9 +37,9 @@ def make_domain(
     if domain is not None and data is not None:
         raise InputError("give either --domain or --data, not both")
     if data is not None:
-        points = read_rows(Path(data), model, columns)
+        points = read_rows(data, model, columns)
         if columns.labels and points.y is None:
-            raise InputError(f"{data}: has no column {columns.labels[0]!r}, which --label-column names")
+            raise InputError(f"{Path(data)}: has no column {columns.labels[0]!r}, which --label-column names")
         return replace(Points.split(points.x, points.y, shown, seed, Path(data).name), whole=model.whole_inputs)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None

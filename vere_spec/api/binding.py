@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,9 @@ class Binding:
     """For each network, a model whose outputs are its hidden and output tensors."""
 
     @classmethod
-    def of(cls, path: Path, declared: Declaration, files: Mapping[str, Path], is_strict: bool) -> Binding:
+    def of(
+        cls, path: Path, declared: Declaration, files: Mapping[str, str | PathLike[str]], is_strict: bool
+    ) -> Binding:
         """`is_strict` asks for the very types and shapes of the models, where otherwise their sizes will do."""
         names = [network.name for network in declared.networks if not network.equal_to]
         if sorted(files) != sorted(names):

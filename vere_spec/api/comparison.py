@@ -87,7 +87,7 @@ def check(
     watchdog.on_timeout(lambda: judged(None))
     settings = make_settings(arithmetic, device, seed)
     old, read = load(original, paths and every)
-    new = Model.load(Path(repaired), old.runtime.input_shape)
+    new = Model.load(repaired, old.runtime.input_shape)
     _check_alike(old, new, read[0])
     new, read = narrowed(new, read)
     old = old.part(old.runtime.names_like(new.runtime))
@@ -100,7 +100,7 @@ def check(
     )
     own = {}
     if counterexamples is not None:
-        x = read_rows(Path(counterexamples), old, columns).x.astype(old.runtime.input_type)
+        x = read_rows(counterexamples, old, columns).x.astype(old.runtime.input_type)
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
 
     budget = start_clock(new, read, timeout, threads, progress)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -55,8 +55,8 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
     """Every file is read before any work starts. With `may_join`, a lone property may need more than one plain run."""
     if not properties:
         raise InputError("give at least one property file")
-    files = named_models(Path(model))
-    stored = None if files else read_model(Path(model))
+    files: Mapping[str, PathLike] = named_models(Path(model))
+    stored = None if files else read_model(model)
     read = [read_property(path) for path in properties]
     for prop, declared in ((prop, prop.declared) for prop in read if prop.declared):
         if what := declared.beyond_one_run or (files and "named models"):
@@ -64,7 +64,7 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
                 raise InputError(f"{prop.path}: has {what}, so it can be verified, but not repaired or used here.")
             if len(read) > 1:
                 raise InputError(f"{prop.path}: has {what}, so it must be verified on its own.")
-            files = files or {declared.networks[0].name: Path(model)}
+            files = files or {declared.networks[0].name: model}
             joined, prop = Binding.of(prop.path, declared, files, False).joined(prop)
             return joined, [prop]
     if stored is None:
@@ -81,11 +81,11 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
     return loaded, read
 
 
-def read_rows(path: Path, model: Model, columns: Columns) -> Data:
+def read_rows(source: PathLike, model: Model, columns: Columns) -> Data:
     """A data file's points, with the columns found by name where the model has an input tensor for each."""
     ports, integers = model.runtime.input_ports, model.runtime.integer_inputs
     names = tuple(port.name for port in ports if len(ports) == model.runtime.inputs > 1)
-    data = read_data(path, model.runtime.inputs, replace(columns, inputs=names))
+    path, data = Path(source), read_data(source, model.runtime.inputs, replace(columns, inputs=names))
     for row, column in np.argwhere(data.x[:, integers] % 1)[:1].tolist():
         raise InputError(
             f"{path}: X_{integers[column]} is an integer, but x[{row}] has {data.x[row, integers[column]]:g} there. "

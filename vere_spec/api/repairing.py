@@ -67,7 +67,8 @@ def repair(
 ) -> RepairResult:
     """Change the model's weights until the properties, and those to `keep`, are proved; then write it to `output`.
 
-    A repair that fails, or that changes more behaviour than the limits allow, writes nothing.
+    A repair that fails, or that changes more behaviour than the limits allow, writes nothing. A torch module's
+    repaired copy is the result's `module`, and is written only if `output` is given.
     """
     started, paths = time.monotonic(), as_paths(*properties)
     nothing = RepairResult("unknown", "timeout", OUT_OF_TIME, 3, Path(model), None, arithmetic, 0.0, method=method)
@@ -120,9 +121,11 @@ def repair(
             if drift.shortfall:
                 result = replace(result, message=f"the best repair changes too much: {drift.shortfall}")
             else:
-                new.save(path)
+                if path:
+                    new.save(path)
                 results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)
-                result = _written(replace(result, output=path, properties=results), new is old)
+                module = new.stored.export.module if new.stored.export else None
+                result = _written(replace(result, output=path, properties=results, module=module), new is old)
             return replace(result, seconds=time.monotonic() - started)
 
         result = with_drift(result, drift)
@@ -133,19 +136,22 @@ def repair(
 
 def _written(result: RepairResult, unchanged: bool) -> RepairResult:
     verdict = joint_verdict(result.properties)
+    done = "written" if result.output else "returned"
     if unchanged:
         state = "already holds" if verdict == "holds" else "has no known violation"
-        message = f"the model {state}, and is written unchanged"
+        message = f"the model {state}, and is {done} unchanged"
         return replace(result, verdict=verdict, status="unchanged", message=message, exit_code=0)
     remarks = [GUESSED] if result.drift and result.drift.guessed else []
     if verdict == "holds":
         return replace(result, verdict=verdict, status="repaired", message="".join(remarks), exit_code=0)
     state = "still violates" if verdict == "violated" else "is not proved"
-    message = "; ".join([f"the best model is written, but it {state}", *remarks])
+    message = "; ".join([f"the best model is {done}, but it {state}", *remarks])
     return replace(result, verdict=verdict, status="unproved", message=message, exit_code=int(verdict == "violated"))
 
 
-def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> Path:
+def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> Path | None:
+    if model.stored.export and output is None:
+        return None
     stem = Path(model.path.name.removesuffix(".gz")).stem
     suffix = ".nnet" if format_of(model.path) == ".nnet" else ".onnx"
     path = model.path.with_name(f"{stem}.repaired{suffix}") if output is None else Path(output)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from vere_spec.metrics.drift import Drift, Safety
 from vere_spec.repairer.task import Neuron
 from vere_spec.search.proof import Witness
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 OUT_OF_TIME = "time ran out; try a longer --timeout"
 EXIT_CODES = {"holds": 0, "violated": 1, "error": 2, "unknown": 3, "fault": 4}
@@ -128,7 +131,7 @@ class RepairResult:
     """The result of `repair` and of `check`. The headline figures are percentages, or None without a sample."""
 
     verdict: Verdict
-    """The repaired model's verdict, or the original's if a repair wrote no model."""
+    """The repaired model's verdict, or the original's if a repair gave no model."""
     status: Status
     """For `repair`: repaired, unchanged, unproved, failed or timeout. For `check`: passed or missed."""
     message: str
@@ -153,3 +156,5 @@ class RepairResult:
     boxes: int = 0
     before: tuple[PropertyResult, ...] = ()
     """The violations that were found in the original."""
+    module: Module | None = field(default=None, repr=False, compare=False, metadata={"json": False})
+    """For a torch module, the repaired copy, in evaluation mode. The verdict is that of its export."""

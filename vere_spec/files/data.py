@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tokenize import TokenError
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.files.arrays import Arrays
 from vere_spec.files.columns import Columns
 from vere_spec.files.csv_data import read_csv
 from vere_spec.files.reading import MAX_BYTES, check_size, read_bytes
@@ -27,10 +29,13 @@ class Data:
     y: np.ndarray | None  # [points, ...], as stored
 
 
-def read_data(path: Path, inputs: int, columns: Columns = Columns()) -> Data:
-    """The points in `path`, for a model with this many inputs. Only a CSV file has `columns`."""
-    stored_as_arrays = path.name.lower().removesuffix(".gz").endswith((".npz", ".npy"))
-    x, y = _read_arrays(path) if stored_as_arrays else read_csv(path, inputs, columns)
+def read_data(source: str | os.PathLike[str], inputs: int, columns: Columns = Columns()) -> Data:
+    """The points in a file or in `Arrays`, for a model with this many inputs. Only a CSV file has `columns`."""
+    path = Path(source)
+    if isinstance(source, Arrays):
+        x, y = source.split(inputs)
+    else:
+        x, y = read_arrays(path) if holds_arrays(path) else read_csv(path, inputs, columns)
     x = _as_points(path, x, inputs)
     if y is not None:
         y = np.atleast_1d(y)
@@ -38,6 +43,10 @@ def read_data(path: Path, inputs: int, columns: Columns = Columns()) -> Data:
             raise InputError(f"{path}: x holds {len(x)} points, but y holds {len(y)} labels.")
         _check_numbers(path, "y", y)
     return Data(x, y)
+
+
+def holds_arrays(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".npz", ".npy"))
 
 
 def is_one_hot(rows: np.ndarray, classes: int) -> bool:
@@ -81,7 +90,7 @@ def _check_numbers(path: Path, name: str, values: np.ndarray) -> None:
         raise InputError(f"{path}: {name}[{finite.argmin()}] holds a NaN or an infinity.")
 
 
-def _read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+def read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     content = read_bytes(path, MAX_DATA_BYTES)
     try:
         stored = np.load(io.BytesIO(content), allow_pickle=False)

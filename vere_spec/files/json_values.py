@@ -11,7 +11,8 @@ from typing import Any
 def json_value(value: Any) -> Any:
     """Dataclasses become dictionaries, and a number that is not finite becomes None."""
     if dataclasses.is_dataclass(value):
-        return {field.name: json_value(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value) if field.metadata.get("json", True))
+        return {name: json_value(getattr(value, name)) for name in names}
     if hasattr(value, "tolist"):
         return json_value(value.tolist())
     if isinstance(value, dict):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -14,18 +16,23 @@ def with_weights(model: onnx.ModelProto, old: Network, new: Network) -> onnx.Mod
     """A copy of `model`, which was imported as `old`, that holds the parameters of `new`."""
     result = onnx.ModelProto()
     result.CopyFrom(model)
-    for node in old.layers:
-        before, after = old.weighted(node), new.weighted(node)
-        if before.weight_slot and not np.array_equal(before.weight, after.weight):
-            _store(result, before.weight_slot, after.weight)
-        if before.bias_slot and not np.array_equal(before.bias, after.bias):
-            _store(result, before.bias_slot, after.bias)
+    for slot, values in changed_tensors(old, new):
+        _store(result, slot, values)
     return result
 
 
-def _store(model: onnx.ModelProto, slot: Slot, parameter: np.ndarray) -> None:
+def changed_tensors(old: Network, new: Network) -> Iterator[tuple[Slot, np.ndarray]]:
+    """Each slot whose parameter differs in `new`, with the values for its tensor."""
+    for node in old.layers:
+        slots = old.weighted(node).weight_slot, old.weighted(node).bias_slot
+        for slot, before, after in zip(slots, old.parameters(node), new.parameters(node), strict=True):
+            if slot and not np.array_equal(before, after):
+                yield slot, slot.laid_out(after / slot.scale).astype(slot.dtype)
+
+
+def _store(model: onnx.ModelProto, slot: Slot, values: np.ndarray) -> None:
     """Change a stored tensor in place. A computed one gives way to a new initializer, for all that read it."""
-    graph, values = model.graph, slot.laid_out(parameter / slot.scale).astype(slot.dtype)
+    graph = model.graph
     if slot.attribute:
         node = next(node for node in graph.node if slot.tensor in node.output)
         attribute = next(part for part in node.attribute if part.name == slot.attribute)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,13 +14,14 @@ import onnx
 from vere_spec.errors import InputError
 from vere_spec.network import nnet
 from vere_spec.network.agreement import agrees
-from vere_spec.network.export import with_weights
+from vere_spec.network.export import changed_tensors, with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import read_graph, truncated_inputs
 from vere_spec.network.limits import output_limit
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
+from vere_spec.network.ties import changing_only
 from vere_spec.operators import Unsupported
 
 DISAGREEMENT = "a graph that onnxruntime computes differently from our reading"
@@ -34,7 +36,7 @@ class Model:
     """What onnxruntime may run in place of `graph`. A proof has to cover each of these too."""
 
     @classmethod
-    def load(cls, path: Path, shape: tuple[int, ...] | None = None) -> Model:
+    def load(cls, path: str | os.PathLike[str], shape: tuple[int, ...] | None = None) -> Model:
         """`shape` gives sizes to the input's open dimensions."""
         return cls.of(read_model(path), shape)
 
@@ -51,7 +53,8 @@ class Model:
         except Unsupported as reason:
             return cls(stored, runtime, reason)
         x = np.random.default_rng(0).uniform(-1, 1, (4, runtime.inputs)) * np.array([[0.1], [1], [1], [10]])
-        model = cls(stored, runtime, written.network, rewritten)
+        network = changing_only(written.network, stored.export.changeable) if stored.export else written.network
+        model = cls(stored, runtime, network, rewritten)
         x[:, model.whole_inputs] = np.abs(x[:, model.whole_inputs]).round()
         x = x.astype(runtime.input_type)
         if not agrees((written.network, *rewritten), x, runtime.replay(x)):
@@ -97,6 +100,12 @@ class Model:
         return (nnet.UNITS,) if format_of(self.path) == ".nnet" else ()
 
     @property
+    def left_alone(self) -> str:
+        """For the end of a message: which weights of a torch module no repair changes, if any."""
+        names = self.stored.export.left_alone(self.network) if self.stored.export else ()
+        return f" (frozen, shared or computed, and so left alone: {', '.join(names)})" * bool(names)
+
+    @property
     def network(self) -> Network:
         """For work that cannot do without our own reading of the graph."""
         if isinstance(self.graph, Unsupported):
@@ -113,14 +122,17 @@ class Model:
         return evaluate(self.function, x)
 
     def with_network(self, changed: Network, original: Network | None = None) -> Model:
-        """The model with `changed`'s parameters, serialised and loaded again.
+        """The model with `changed`'s parameters, serialised and loaded again. A module is exported again with them.
 
         `original` is the import that `changed` was made from, if that is not this model's own.
         """
-        proto = with_weights(self.stored.proto, original or self.network, changed)
-        content = proto.SerializeToString()
-        stored = replace(self.stored, proto=onnx.load_from_string(content), content=content)
-        runtime = Runtime(stored.proto, str(self.path), self.runtime.input_shape, content)
+        if export := self.stored.export:
+            tensors = changed_tensors(original or self.network, changed)
+            stored = export.with_tensors({slot.tensor: values for slot, values in tensors}).stored
+        else:
+            content = with_weights(self.stored.proto, original or self.network, changed).SerializeToString()
+            stored = replace(self.stored, proto=onnx.load_from_string(content), content=content)
+        runtime = Runtime(stored.proto, str(self.path), self.runtime.input_shape, stored.content)
         return Model._read(stored, runtime.only(self.runtime.output_names))
 
     def save(self, path: Path) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -22,7 +23,11 @@ from vere_spec.files.writing import write_atomically
 from vere_spec.network import nnet
 from vere_spec.network.graph import Network
 
-_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".h5", ".keras", ".safetensors")
+if TYPE_CHECKING:
+    from vere_spec.network.modules import Export
+
+TORCH_SUFFIXES = (".pt", ".pth")
+_PICKLE_SUFFIXES = (*TORCH_SUFFIXES, ".pkl", ".pickle", ".ckpt", ".h5", ".keras", ".safetensors")
 _POINTER_BYTES = 1024
 _PAIR = r"""[(\[]\s*['"]([^'"]+)['"]\s*,\s*['"]([^'"]+)['"]\s*[)\]]"""
 
@@ -37,6 +42,16 @@ class Stored:
     """The names of the tensors that the side files hold."""
     content: bytes | None = None
     """The bytes that `proto` was parsed from, if they hold all of it. Serialising a large model stalls every thread."""
+    export: Export | None = None
+    """For a torch module, whose `path` is only a label."""
+
+    def __post_init__(self) -> None:
+        if self.export and self.proto is not self.export.proto:  # a changed graph is no longer the module's
+            object.__setattr__(self, "export", None)
+
+    def __fspath__(self) -> str:
+        """It stands wherever a model's path does, and `read_model` hands it back."""
+        return str(self.path)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -48,8 +63,10 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_model(path: Path) -> Stored:
-    path = resolve(path)
+def read_model(source: str | os.PathLike[str]) -> Stored:
+    if isinstance(source, Stored):
+        return source
+    path = resolve(Path(source))
     if format_of(path) == ".nnet":
         return Stored(path, nnet.parse(read_text(path), str(path)))
     if format_of(path) in _PICKLE_SUFFIXES:
@@ -141,6 +158,8 @@ def write_model(stored: Stored, network: Network | None, path: Path) -> None:
     compressed, doubtful = path.suffix.lower() == ".gz", _own_side_files(path)
     if format_of(path) == ".nnet":
         data = nnet.render(stored.proto, network, str(path)).encode()
+    elif stored.export and format_of(path) in TORCH_SUFFIXES:
+        data = stored.export.state_file()
     elif stored.external and not compressed:
         data, side_file = _write_side_file(stored, path)
         doubtful.add(side_file)

@@ -7,7 +7,7 @@ Any other shared tensor loses its slots, and so stays as it is.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +36,10 @@ def tied(network: Network, graph: Sequence[onnx.NodeProto], constants: Mapping[s
         return slot if all(uses[name] == slot.uses for name in family) else None
 
     return _with_slots(network, if_sole_reader)
+
+
+def changing_only(network: Network, tensors: Container[str]) -> Network:
+    return _with_slots(network, lambda slot: slot if slot.tensor in tensors else None)
 
 
 def _with_slots(network: Network, change: Callable[[Slot], Slot | None]) -> Network:

@@ -77,7 +77,9 @@ def repair(
         if not options.rewrite_region and always_violated(model, prop, rng):
             raise InputError(f"{prop.path}: {ALWAYS_VIOLATED} If it is meant, pass --rewrite-region.")
     if not model.network.layers:
-        raise InputError(f"{model.path}: the model has no dense or convolutional layer whose weights could change")
+        raise InputError(
+            f"{model.path}: the model has no dense or convolutional layer whose weights could change{model.left_alone}"
+        )
     if loop.lack_of_evidence:
         return Repair(Outcome(failure=loop.lack_of_evidence), before, {})
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.api.demonstration import MODEL, demo_file
+from vere_spec.api.inputs import PathLike
 from vere_spec.files.reading import read_bytes
 from vere_spec.metrics.reading import Rule
+from vere_spec.network.storage import Stored
 from vere_spec.suites.acasxu import DOMAIN, entries
 
 
@@ -76,8 +78,10 @@ DEMO = Labels(
 )
 
 
-def labels_of(model: Path) -> Labels:
-    content = read_bytes(model)
+def labels_of(model: PathLike) -> Labels:
+    if isinstance(model, Stored):  # a torch module's export
+        return Labels()
+    content = read_bytes(Path(model))
     if hashlib.sha256(content).hexdigest() in {entry.sha256 for entry in entries()}:
         return ACAS_XU
     return DEMO if content == demo_file(MODEL) else Labels()

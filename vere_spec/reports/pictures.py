@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vere_spec.api.behaviour import DATA_SHOWN, make_domain
-from vere_spec.api.inputs import as_columns, load
+from vere_spec.api.inputs import PathLike, as_columns, load
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.json_values import json_value
@@ -56,7 +56,7 @@ def sections(call: Call, result: Any) -> list[Section]:
             _section(f"{row.onnx}, {row.vnnlib}", partial(_row_pictures, call, row, result.folder))
             for row in rows[:MAX_PICTURED]
         ]
-    model, output = call.paths("model", "original")[0], getattr(result, "output", None)
+    model, output = call.arguments.get("model") or call.arguments["original"], _repaired(call, result)
     if call.name == "backdoor":
         return [_section("", partial(_backdoor_pictures, call, model, output))]
     facts = json_value(result)
@@ -65,6 +65,13 @@ def sections(call: Call, result: Any) -> list[Section]:
         _section(path.name, partial(_pictures, call, facts, model, output, path, call.paths("properties")))
         for path in list(dict.fromkeys(violated or call.paths("properties")))[:MAX_PICTURED]
     ]
+
+
+def _repaired(call: Call, result: Any) -> PathLike | None:
+    """A module's copy is exported again, since no ONNX file of it need have been written."""
+    if getattr(result, "module", None) is not None:
+        return call.arguments["model"].export.of_copy(result.module).stored
+    return call.arguments.get("repaired") or getattr(result, "output", None)
 
 
 def _section(title: str, pictures: Callable[[], Iterator[Picture]]) -> Section:
@@ -77,7 +84,7 @@ def _section(title: str, pictures: Callable[[], Iterator[Picture]]) -> Section:
     return section
 
 
-def _titles(output: Path | None) -> tuple[str, ...]:
+def _titles(output: PathLike | None) -> tuple[str, ...]:
     return ("before", "after") if output else ("",)
 
 
@@ -104,7 +111,7 @@ def _row_pictures(call: Call, row: Row, folder: Path) -> Iterator[Picture]:
 
 
 def _pictures(
-    call: Call, facts: dict[str, Any], model: Path, output: Path | None, path: Path, given: Sequence[Path]
+    call: Call, facts: dict[str, Any], model: PathLike, output: PathLike | None, path: Path, given: Sequence[Path]
 ) -> Iterator[Picture]:
     """`facts` is the result as `--json` has it. `given` are the properties to which a guessed domain was fitted."""
     old, (prop,) = narrowed(*load(model, [path]))
@@ -135,7 +142,7 @@ def _columns(call: Call) -> Columns:
 def _measured_domain(call: Call, model: Model, given: Sequence[Path]) -> Domain:
     """The domain on which the result's metrics were measured."""
     box, data, shown = call.arguments["domain"], call.arguments["data"], 0 if call.name == "check" else DATA_SHOWN
-    properties = () if box or data else load(model.path, given)[1]
+    properties = () if box or data else load(model.stored, given)[1]
     return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown)
 
 
@@ -205,7 +212,7 @@ def _transition_picture(before: np.ndarray, after: np.ndarray, labels: Labels, p
     return Picture(png, "Changed decisions", f"{int((before != after).sum()):,} of {len(before):,} {points}.")
 
 
-def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator[Picture]:
+def _backdoor_pictures(call: Call, model: PathLike, output: PathLike | None) -> Iterator[Picture]:
     """The margin is the true class's lead over the best of the others."""
     runtimes = [Model.load(path).runtime for path in (model, output) if path]
     titles = _titles(output)
@@ -213,7 +220,7 @@ def _backdoor_pictures(call: Call, model: Path, output: Path | None) -> Iterator
         data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs, _columns(call))
         assert data.y is not None
         chosen = np.random.default_rng(call.arguments["seed"]).permutation(len(data.x))[: SAMPLES // 10]
-        truth = class_labels(model, data.y, runtimes[0].outputs)[chosen]
+        truth = class_labels(Path(model), data.y, runtimes[0].outputs)[chosen]
         outputs = [runtime(data.x[chosen]).astype(float) for runtime in runtimes]
         points = f"{kind} samples" + ("" if call.paths(f"test_{name}") else ", including some that the repair saw")
         yield _margin_picture([label_margins(y, truth) for y in outputs], titles, points, "misclassified")
