@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vere_spec.api.inputs import PathLike, read_rows, require_choice, require_range
+import numpy as np
+
+from vere_spec.api.inputs import PathLike, as_subject, read_rows, require_choice, require_range
 from vere_spec.errors import InputError
-from vere_spec.files.columns import Columns
+from vere_spec.files.columns import Columns, is_known_name
+from vere_spec.files.data import Data, is_one_hot
 from vere_spec.metrics.behaviour import Behaviour, default_limits
 from vere_spec.metrics.domain import Boxes, Domain, Points
 from vere_spec.metrics.guess import guess_domain
@@ -18,6 +22,9 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.narrowing import whole_regions
 from vere_spec.spec.property import Property
+from vere_spec.spec.rules.names import Names
+from vere_spec.spec.rules.properties import read_ranges
+from vere_spec.spec.rules.syntax import is_rule_file
 from vere_spec.spec.vnnlib import read_domain
 
 DATA_SHOWN = 0.5
@@ -32,23 +39,63 @@ def make_domain(
     columns: Columns,
     seed: int,
     shown: float,
+    kept: Sequence[Property] = (),
 ) -> Domain:
-    """`shown` is the share of `data` that a repair may see; the rest is held out."""
+    """`shown` is the share of `data` that a repair may see; the rest is held out.
+
+    The first rule file among the properties and those that are `kept` says how rows are read, and may give some.
+    """
     if domain is not None and data is not None:
         raise InputError("give either --domain or --data, not both")
+    files = [prop.rule.names for prop in (*properties, *kept) if prop.rule]
+    names = next((each for each in files if each.table), files[0] if files else None)
+    whole, groups = (np.union1d(model.whole_inputs, names.whole), names.groups) if names else (model.whole_inputs, ())
+    if names and domain is None and data is None:
+        data = names.table
     if data is not None:
-        points = read_rows(data, model, columns)
-        if columns.labels and points.y is None:
-            raise InputError(f"{Path(data)}: has no column {columns.labels[0]!r}, which --label-column names")
-        return replace(Points.split(points.x, points.y, shown, seed, Path(data).name), whole=model.whole_inputs)
+        points = _labelled_rows(data, model, columns, names)
+        rows = Points.split(points.x, points.y, shown, seed, Path(data).name)
+        is_whole = ~(rows.x[:, whole] % 1).any(axis=0)  # a rule may be about fewer inputs than the model is used on
+        groups = tuple(group for group in groups if is_one_hot(rows.x[:, group], len(group)))
+        return replace(rows, whole=whole[is_whole], groups=groups)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None
         guess = guess_domain(network, [region for prop in properties for region in prop.regions])
-        return replace(guess, whole=model.whole_inputs)
-    boxes = Boxes(read_domain(Path(domain)), f"the region of {Path(domain).name}")
-    if (inputs := len(boxes.regions[0].lower)) != model.runtime.inputs:
+        return replace(guess, whole=whole, groups=groups)
+    path = Path(domain)
+    regions = read_ranges(path, as_subject(model)) if is_rule_file(path) else read_domain(path)
+    if (inputs := len(regions[0].lower)) != model.runtime.inputs:
         raise InputError(f"{domain}: declares {inputs} inputs, but {model.path} has {model.runtime.inputs}")
-    return replace(boxes, regions=whole_regions(boxes.regions, model.whole_inputs, Path(domain)))
+    return Boxes(whole_regions(regions, model.whole_inputs, path), f"the region of {path.name}")
+
+
+def _labelled_rows(data: PathLike, model: Model, columns: Columns, names: Names | None) -> Data:
+    """Of a rule file's `except` columns, the labels are those that are named like labels or that the model predicts."""
+    excepted = tuple(name for name in names.columns.skipped if name not in columns.labels) if names else ()
+
+    def read(labels: tuple[str, ...]) -> Data:
+        skipped = (*columns.skipped, *(name for name in excepted if name not in labels))
+        return read_rows(data, model, replace(names.columns if names else columns, labels=labels, skipped=skipped))
+
+    candidates = () if columns.labels else tuple(name for name in excepted if name not in columns.skipped)
+    named = tuple(name for name in candidates if is_known_name(name, Columns()))
+    for labels in filter(None, dict.fromkeys([named, *((name,) for name in candidates), candidates])):
+        with suppress(InputError):  # a column of ids or dates need not hold numbers
+            rows = read(labels)
+            if labels == named or predicts(model, rows.x, rows.y):
+                return rows
+    rows = read(columns.labels)
+    if columns.labels and rows.y is None:
+        raise InputError(f"{Path(data)}: has no column {columns.labels[0]!r}, which --label-column names")
+    return rows
+
+
+def _stated_decision(properties: Sequence[Property]) -> str | None:
+    stated = {prop.rule.names.decision: prop.path for prop in properties if prop.rule and prop.rule.names.decision}
+    if len(stated) > 1:
+        first, second, *_ = stated.values()
+        raise InputError(f"{first} and {second} take the decision in different ways. Choose one with --decision.")
+    return next(iter(stated), None)
 
 
 def make_behaviour(
@@ -68,12 +115,15 @@ def make_behaviour(
     require_range("max-deviation", max_deviation, 0)
     require_range("max-accuracy-loss", max_accuracy_loss, 0, 100)
     options = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
+    from_rules = None if decision else _stated_decision(properties)
     rest = [name for name in model.runtime.complete.output_names if name not in model.runtime.output_names]
     parts = [model, *(model.black_box([name]) for name in rest)]
     main, *others = (
         _of_part(part, properties if part is model else (), *evidence, *options)
-        for part, evidence in zip(parts, _shared_out(parts, domain, decision), strict=True)
+        for part, evidence in zip(parts, _shared_out(parts, domain, decision or from_rules), strict=True)
     )
+    if from_rules and main.reading.source == "--decision":
+        main = replace(main, reading=replace(main.reading, source="the rule file"))
     if max_accuracy_loss is not None and not any(map(_has_accuracy, parts, (main, *others))):
         raise InputError("--max-accuracy-loss needs --data with class labels, and a decision")
     covered = (own_labels(part) for part, kept in zip(parts, (main, *others), strict=True) if "argmax" in kept.rules)
@@ -89,7 +139,7 @@ def _shared_out(parts: Sequence[Model], domain: Domain, decision: str | None) ->
     fitting = next((part for part in parts if (part.runtime.outputs == 1) == (decision == "sign")), parts[0])
     return [
         (
-            domain if isinstance(domain, Points) and predicts(part, domain) else _unlabelled(domain),
+            domain if isinstance(domain, Points) and predicts(part, domain.x, domain.labels) else _unlabelled(domain),
             decision if part is fitting or decision == "none" else None,
         )
         for part in parts

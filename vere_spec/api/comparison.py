@@ -17,6 +17,7 @@ from vere_spec.api.inputs import (
     Paths,
     as_columns,
     as_paths,
+    given_and_kept,
     load,
     make_settings,
     read_rows,
@@ -30,11 +31,12 @@ from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search.attacks import attack
-from vere_spec.search.decide import check_sizes, decide_all, find_violations, in_fixed_order
+from vere_spec.search.decide import check_sizes, decide_all, find_violations
 from vere_spec.search.falsifier import affordable
 from vere_spec.search.narrowing import narrowed
 from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
+from vere_spec.spec.rules.properties import by_point
 
 GUESSED = "what it changed is measured on a guess at the inputs; pass --data to measure it on real rows"
 
@@ -67,11 +69,12 @@ def check(
     """
     started, paths = time.monotonic(), as_paths(*properties)
     every, decisions = as_paths(paths, keep), dict[Property, Decision]()
+    parts: list[Property] = []
 
     def judged(drift: Drift | None) -> RepairResult:
         files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
-        results = PropertyResult.so_far(every, decisions, seconds)
-        results = tuple(replace(found, kept=number >= len(paths)) for number, found in enumerate(results))
+        results = PropertyResult.so_far(every, parts, decisions, seconds)
+        results = tuple(replace(found, kept=found.path not in paths) for found in results)
         verdict = joint_verdict(results)
         if drift is None:
             message, code = f"what changed is not measured: {OUT_OF_TIME}", 1 if verdict == "violated" else 3
@@ -91,12 +94,12 @@ def check(
     _check_alike(old, new, read[0])
     new, read = narrowed(new, read)
     old = old.part(old.runtime.names_like(new.runtime))
-    original, repaired, every = old.path, new.path, [prop.path for prop in read]
-    given = in_fixed_order(read[: len(paths)])
+    original, repaired, parts = old.path, new.path, by_point(read)
+    given, kept = given_and_kept(read, paths)
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
-        old, given, make_domain(old, given, domain, data, columns, seed, shown=0), decision, *limits
+        old, given, make_domain(old, given, domain, data, columns, seed, 0, kept), decision, *limits
     )
     own = {}
     if counterexamples is not None:
@@ -104,9 +107,9 @@ def check(
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
 
     budget = start_clock(new, read, timeout, threads, progress)
-    decide_all(new, read, settings, budget.reserving(measuring_seconds(old)), decisions)
+    decide_all(new, parts, settings, budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
-    broken = [prop for prop in read[len(paths) :] if attack(old, prop, settings, budget)]  # these had to change too
+    broken = [prop for prop in kept if attack(old, prop, settings, budget)]  # these had to change too
     drift = measure_drift(old, new, given + broken, behaviour, seed, lack_of_evidence(old, given + broken, behaviour))
     watchdog.on_timeout(lambda: judged(drift))
     before = find_violations(old, given, settings, budget.capped(20), every=True)

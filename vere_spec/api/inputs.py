@@ -15,13 +15,18 @@ from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, read_data
+from vere_spec.metrics.reading import decide, sign_threshold
 from vere_spec.network.model import Model
-from vere_spec.network.ports import input_ports
+from vere_spec.network.ports import Port, class_labels, input_ports, map_keys
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.storage import named_models, read_model
-from vere_spec.search.decide import check_sizes, prepare
+from vere_spec.search.decide import check_sizes, in_fixed_order, prepare
 from vere_spec.search.proof import Device, Settings
 from vere_spec.spec.property import Property
+from vere_spec.spec.rules.declarations import Subject
+from vere_spec.spec.rules.names import Names
+from vere_spec.spec.rules.properties import read_rules
+from vere_spec.spec.rules.syntax import is_rule_file, named_files
 from vere_spec.spec.vnnlib import read_property
 
 PathLike = str | os.PathLike[str]
@@ -35,8 +40,14 @@ def as_paths(*given: Paths | None) -> list[Path]:
     return list(dict.fromkeys(Path(path) for group in groups for path in group))
 
 
+def with_named_files(*given: Paths | None) -> list[Path]:
+    """These paths, and the files that the rule files among them read."""
+    return as_paths(*given, *map(named_files, as_paths(*given)))
+
+
 def as_columns(labels: ColumnNames, skipped: ColumnNames) -> Columns:
-    return Columns(*(tuple(map(str, [c] if isinstance(c, str | int) else c)) for c in (labels, skipped)))
+    labels, skipped = (tuple(map(str, [c] if isinstance(c, str | int) else c)) for c in (labels, skipped))
+    return Columns(labels, skipped)
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -52,26 +63,34 @@ def require_range(name: str, value: float | None, least: float, most: float = fl
 
 
 def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) -> tuple[Model, list[Property]]:
-    """Every file is read before any work starts. With `may_join`, a lone property may need more than one plain run."""
+    """Every file is read before any work starts. With `may_join`, a lone property may need more than one plain run.
+
+    A rule file gives a property for each of its rules.
+    """
     if not properties:
         raise InputError("give at least one property file")
     files: Mapping[str, PathLike] = named_models(Path(model))
     stored = None if files else read_model(model)
-    read = [read_property(path) for path in properties]
+    read = [read_property(path) for path in properties if not is_rule_file(path)]
     for prop, declared in ((prop, prop.declared) for prop in read if prop.declared):
         if what := declared.beyond_one_run or (files and "named models"):
             if not may_join:
                 raise InputError(f"{prop.path}: has {what}, so it can be verified, but not repaired or used here.")
-            if len(read) > 1:
+            if len(properties) > 1:
                 raise InputError(f"{prop.path}: has {what}, so it must be verified on its own.")
             files = files or {declared.networks[0].name: model}
             joined, prop = Binding.of(prop.path, declared, files, False).joined(prop)
             return joined, [prop]
     if stored is None:
-        raise InputError(f"{read[0].path}: a list of named models needs a VNN-LIB 2.0 file that declares them.")
+        raise InputError(f"{properties[0]}: a list of named models needs a VNN-LIB 2.0 file that declares them.")
     networks = {prop: prop.declared.networks[0] for prop in read if prop.declared}
     size = sum(port.size for port in input_ports(stored.proto.graph, str(stored.path), None))
     loaded = Model.of(stored, next((n.inputs[0].shape for prop, n in networks.items() if prop.inputs != size), None))
+    for path in filter(is_rule_file, properties):
+        read += read_rules(path, as_subject(loaded))
+    for prop in (prop for prop in read if prop.relation):
+        raise InputError(f"{prop.path}: {prop.title} is over two runs, which is not supported.")
+    read.sort(key=lambda prop: properties.index(prop.path))
     for prop in read:
         check_sizes(loaded, prop)
     for prop, network in networks.items():
@@ -81,10 +100,40 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
     return loaded, read
 
 
+def given_and_kept(read: Sequence[Property], given: Sequence[Path]) -> tuple[list[Property], list[Property]]:
+    """The properties from the `given` files, and those from `--keep`."""
+    ordered = in_fixed_order(read)
+    return [prop for prop in ordered if prop.path in given], [prop for prop in ordered if prop.path not in given]
+
+
+def as_subject(model: Model) -> Subject:
+    """A rule file speaks of all the file's outputs, also where `model` has only some."""
+    model = model.black_box(model.runtime.complete.output_names)
+    runtime, graph = model.runtime, model.stored.proto.graph
+
+    def classify(path: Path, names: Names) -> tuple[np.ndarray, np.ndarray]:
+        x = read_rows(path, model, names.columns).x
+        if not (finite := np.isfinite(y := runtime.replay(x)).all(axis=1)).all():
+            raise InputError(f"{path}: the model makes no decision at x[{finite.argmin()}]: it overflows or fails.")
+        return x, decide(y, names.decision or "argmax", names.threshold)
+
+    listed = [_own_names(runtime.output_ports), *(class_labels(graph, name) for name in runtime.labels)]
+    listed.append(tuple(map(str, map_keys(graph, runtime.output_names[0]))))
+    labels = next((tuple(each) for each in listed if len(set(each)) == len(each) == runtime.outputs), ())
+    sizes, names = (runtime.inputs, runtime.outputs), (_own_names(runtime.input_ports), labels)
+    return Subject(
+        model.path, *sizes, *names, tuple(runtime.output_names), runtime.integer_inputs, sign_threshold(model), classify
+    )
+
+
+def _own_names(ports: Sequence[Port]) -> tuple[str, ...]:
+    """Those of several tensors that each hold one number."""
+    return tuple(port.name for port in ports) if len(ports) == sum(port.size for port in ports) > 1 else ()
+
+
 def read_rows(source: PathLike, model: Model, columns: Columns) -> Data:
-    """A data file's points, with the columns found by name where the model has an input tensor for each."""
-    ports, integers = model.runtime.input_ports, model.runtime.integer_inputs
-    names = tuple(port.name for port in ports if len(ports) == model.runtime.inputs > 1)
+    """A data file's points, with the columns found by name where a rule file or the model names each input."""
+    names, integers = columns.inputs or _own_names(model.runtime.input_ports), model.runtime.integer_inputs
     path, data = Path(source), read_data(source, model.runtime.inputs, replace(columns, inputs=names))
     for row, column in np.argwhere(data.x[:, integers] % 1)[:1].tolist():
         raise InputError(

@@ -18,12 +18,14 @@ from vere_spec.api.inputs import (
     Paths,
     as_columns,
     as_paths,
+    given_and_kept,
     layer_number,
     load,
     make_settings,
     require_choice,
     require_range,
     start_clock,
+    with_named_files,
 )
 from vere_spec.api.results import OUT_OF_TIME, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
@@ -34,7 +36,6 @@ from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import format_of
 from vere_spec.repairer import regions
 from vere_spec.repairer.task import Options
-from vere_spec.search.decide import in_fixed_order
 from vere_spec.search.narrowing import narrowed
 
 
@@ -78,13 +79,13 @@ def repair(
     require_choice("norm", norm, ("linf", "l1"))
     old, read = narrowed(*load(model, paths and as_paths(paths, keep)))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
-    given, kept = map(in_fixed_order, (read[: len(paths)], read[len(paths) :]))
+    given, kept = given_and_kept(read, paths)
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
-        old, given, make_domain(old, given, domain, data, columns, seed, DATA_SHOWN), decision, *limits
+        old, given, make_domain(old, given, domain, data, columns, seed, DATA_SHOWN, kept), decision, *limits
     )
-    path = _output_path(old, output, [prop.path for prop in read] + as_paths(domain, data))
+    path = _output_path(old, output, with_named_files(paths, keep, domain, data))
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     budget = start_clock(old, read, timeout, threads, progress)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from vere_spec.metrics.drift import Drift, Safety
+from vere_spec.metrics.drift import Drift, Safety, Share
+from vere_spec.metrics.reading import decide
 from vere_spec.repairer.task import Neuron
 from vere_spec.search.proof import Witness
 from vere_spec.search.verification import Decision, Verdict
@@ -33,6 +35,36 @@ class Counterexample:
     y: list[float]
     second: Counterexample | None = None
     """The other run, for a rule over two: at the changed input, or of the other model."""
+    inputs: dict[str, float] = field(default_factory=dict)
+    outputs: dict[str, float] = field(default_factory=dict)
+    decision: str = ""
+    """With `inputs` and `outputs`, the same by a rule file's names. Inputs that it does not name are only in `x`."""
+
+    @classmethod
+    def of(cls, prop: Property, run: Witness) -> Counterexample:
+        x, y = run.x[prop.declared.sources if prop.declared else slice(None)].tolist(), run.y.tolist()
+        plain = cls(x, y, cls.of(prop, run.second) if run.second else None)
+        if not prop.rule:
+            return plain
+        names = prop.rule.names
+        decision = names.classes[decide(run.y[None], names.decision, names.threshold)[0]] if names.decision else ""
+        inputs = dict(zip(names.inputs, x, strict=True)) if names.names_inputs else {}
+        return replace(plain, inputs=inputs, outputs=dict(zip(names.outputs, y, strict=True)), decision=decision)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Counterexample:
+        return replace(cls(**fields), second=cls.from_json(second) if (second := fields.get("second")) else None)
+
+
+@dataclass(frozen=True)
+class PointResult:
+    """One point of a `steady` rule. `point` counts the rows of its file from 0."""
+
+    point: int
+    decision: str
+    """The one to keep there."""
+    verdict: Verdict
+    counterexample: Counterexample | None = None
 
 
 @dataclass(frozen=True)
@@ -47,27 +79,55 @@ class PropertyResult:
     branches: int = 0
     seconds: float = 0.0
     notices: tuple[str, ...] = ()
+    name: str = ""
+    rule: str = ""
+    """A rule's name and its words. Both are empty for VNN-LIB."""
+    points: tuple[PointResult, ...] = ()
+    certified: Share | None = None
+    """For a `steady` rule: each point's verdict, and the share of them that is proved."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {self.path.name}" if self.name else self.path.name
 
     @classmethod
     def of(cls, prop: Property, decision: Decision, kept: bool = False) -> PropertyResult:
-        declared = prop.declared.sources if prop.declared else slice(None)
-
-        def listed(run: Witness | None) -> Counterexample | None:
-            return Counterexample(run.x[declared].tolist(), run.y.tolist(), listed(run.second)) if run else None
-
+        witness = Counterexample.of(prop, decision.witness) if decision.witness else None
         details = decision.reason, decision.timed_out, kept, decision.branches, decision.seconds
-        return cls(prop.path, decision.verdict, listed(decision.witness), *details, prop.notices)
+        result = cls(prop.path, decision.verdict, witness, *details, prop.notices)
+        if not (rule := prop.rule):
+            return result
+        result, rows = replace(result, name=prop.name, rule=rule.text), dict.fromkeys(r.point for r in prop.regions)
+        if not rule.decisions or (len(rows) > 1 and decision.verdict != "holds"):
+            return result
+        kept_at = (rule.names.classes[rule.decisions[row]] for row in rows)
+        return result._with_points(map(PointResult, rows, kept_at, repeat(decision.verdict), repeat(witness)))
+
+    def _with_points(self, results: Iterable[PointResult]) -> PropertyResult:
+        points = tuple(results)
+        proved = sum(point.verdict == "holds" for point in points)
+        return replace(self, points=points, certified=Share(100 * proved / len(points), len(points)))
 
     @classmethod
     def so_far(
-        cls, paths: Iterable[Path], decisions: dict[Property, Decision], seconds: float
+        cls, paths: Iterable[Path], read: Sequence[Property], decisions: dict[Property, Decision], seconds: float
     ) -> tuple[PropertyResult, ...]:
-        """A result for each path. Properties with no decision are reported as timed out after `seconds`."""
-        known = {prop.path: cls.of(prop, decision) for prop, decision in decisions.copy().items()}
-        return tuple(
-            known.get(path) or cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds)
-            for path in paths
-        )
+        """A result for each property, or for each path if none is `read` yet. The points of a rule are joined again.
+
+        Properties with no decision are reported as timed out after `seconds`.
+        """
+        if not read:
+            return tuple(cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds) for path in paths)
+        late, results = Decision("unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds), []
+        for _, same in groupby(read, lambda prop: prop.key):
+            parts = [cls.of(prop, decisions.get(prop, late)) for prop in same]
+            worst = min(parts, key=lambda part: ("violated", "unknown", "holds").index(part.verdict))
+            if worst.points:
+                totals = sum(part.branches for part in parts), min(seconds, sum(part.seconds for part in parts))
+                worst = replace(worst, branches=totals[0], seconds=totals[1])
+                worst = worst._with_points(point for part in parts for point in part.points)
+            results.append(worst)
+        return tuple(results)
 
 
 def joint_verdict(results: Iterable[PropertyResult]) -> Verdict:

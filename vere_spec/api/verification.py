@@ -20,6 +20,7 @@ from vere_spec.search.decide import decide, decide_all
 from vere_spec.search.narrowing import narrowed
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
+from vere_spec.spec.rules.properties import by_point
 
 CONFIRMING_SECONDS = 60.0
 """The time that `falsify` reserves to replay its counterexamples in onnxruntime."""
@@ -41,16 +42,17 @@ def verify(
     `attack=False` switches the falsifier off, to test the prover alone.
     """
     started, paths, decisions = time.monotonic(), as_paths(*properties), dict[Property, Decision]()
+    read: list[Property] = []
 
     def result() -> VerifyResult:
         seconds = time.monotonic() - started
-        results = PropertyResult.so_far(paths, decisions, seconds)
+        results = PropertyResult.so_far(paths, read, decisions, seconds)
         return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, seconds)
 
     watchdog.on_timeout(result)
     settings = make_settings(arithmetic, device, seed, attack)
     loaded, read = load(model, paths, may_join=True)
-    model, paths = model if named_models(Path(model)) else loaded.path, [prop.path for prop in read]
+    model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
     decide_all(loaded, read, settings, start_clock(loaded, read, timeout, threads, progress), decisions)
     return result()
 

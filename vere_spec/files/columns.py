@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +32,24 @@ class Columns:
     labels: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
-    """The model's own names for its inputs, if each is one number."""
+    """The model's own names for its inputs if each is one number, or a rule file's."""
+    classes: tuple[str, ...] = ()
+    """Names that a label may be written as, by class number."""
+    in_rule_file: bool = False
+    """Whether columns are left out with `except`, and not with an option."""
+
+
+@cache
+def folded(name: str) -> str:
+    """A name without what differs between two people's spellings of it: case, and what joins its words."""
+    return re.sub(r"[\s_.-]+", "_", unicodedata.normalize("NFKC", name).casefold())
+
+
+def find_name(names: Sequence[str], name: str) -> int | None:
+    """The position of the one entry that is this name, exactly or else when `folded`."""
+    found = [index for index, each in enumerate(names) if each == name]
+    found = found or [index for index, each in enumerate(map(folded, names)) if each == folded(name)]
+    return found[0] if len(found) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -39,12 +59,13 @@ class Header:
     """One for each column; empty where it has none."""
     unused: frozenset[int]
     """The empty columns, and those that number the rows."""
+    columns: Columns
 
     def find(self, column: str) -> int | None:
         """The position, from 0, of the column that a user means."""
         column = column.strip()
         found = {index for index, name in enumerate(self.names) if name == column}
-        found = found or {index for index, name in enumerate(self.names) if name.lower() == column.lower()}
+        found = found or {index for index, name in enumerate(self.names) if folded(name) == folded(column)}
         if _COLUMN_NUMBER.fullmatch(column) and int(column) <= len(self.names):
             found.add(int(column) - 1)
         if len(found) > 1:
@@ -59,6 +80,11 @@ class Header:
         name = self.names[index]
         usable = name and self.names.count(name) == 1 and not _COLUMN_NUMBER.fullmatch(name)
         return shlex.quote(name) if usable else str(index + 1)
+
+    def how_to_skip(self, index: int) -> str:
+        if self.columns.in_rule_file:
+            return f"list {self.listed([index])} after `except`"
+        return f"pass --skip-column {self.option(index)}"
 
     def listed(self, indices: Sequence[int]) -> str:
         def shown(part: Sequence[int]) -> str:
@@ -95,8 +121,8 @@ def choose(header: Header, inputs: int, columns: Columns) -> Layout:
     if both := sorted(set(labels) & set(skipped)):
         raise InputError(f"{header.path}: both --label-column and --skip-column name {header.listed(both)}.")
     rest = sorted(set(range(len(header.names))) - header.unused - {*labels, *skipped})
-    named = [header.names.index(name) for name in columns.inputs if header.names.count(name) == 1]
-    if len(named) == inputs and set(named) <= set(rest):
+    named = _named_inputs(header, columns.inputs)
+    if len(set(named)) == inputs and set(named) <= set(rest):
         extra = sorted(set(rest) - set(named))
         labels = labels or _named_labels(header, extra, 0)
         if labels or len(extra) != 1:
@@ -122,6 +148,12 @@ def choose(header: Header, inputs: int, columns: Columns) -> Layout:
         if len(set(others)) == 1 and (inputs > 1 or last == others[0]):  # no names, or ones like f1, f2, f3
             return Layout(rest[:-1], rest[-1:], skipped, assumed=last == others[0])
     raise _mismatch(header, inputs, rest, labels, skipped, missing)
+
+
+def _named_inputs(header: Header, names: Sequence[str]) -> list[int]:
+    """Their columns, up to the first that is missing."""
+    found = (find_name(header.names, name) for name in names)
+    return [index for index in takewhile(lambda index: index is not None, found) if index is not None]
 
 
 def _named_labels(header: Header, candidates: list[int], inputs: int) -> list[int]:

@@ -13,7 +13,16 @@ from statistics import multimode
 import numpy as np
 
 from vere_spec.errors import InputError
-from vere_spec.files.columns import Columns, Header, Layout, check_assumption, choose, is_known_name, is_whole
+from vere_spec.files.columns import (
+    Columns,
+    Header,
+    Layout,
+    check_assumption,
+    choose,
+    find_name,
+    is_known_name,
+    is_whole,
+)
 from vere_spec.files.reading import read_text
 from vere_spec.files.tables import MAX_HEADINGS, Row, count_lines, number, split_rows
 
@@ -28,6 +37,25 @@ _DECIMAL_COMMA = re.compile(r"-?0,\d+|-?\d+,(\d{1,2}|\d{4,})")
 
 def read_csv(path: Path, inputs: int, columns: Columns) -> tuple[np.ndarray, np.ndarray | None]:
     """[points, inputs], and any labels: [points], or [points, k] from k columns."""
+    header, width, sample, rows = _start(path, inputs, columns)
+    layout = choose(header, inputs, columns)
+    commas = any(_shows_decimal_commas(row, layout) for row in sample)
+    table = _numbers(header, layout, chain(sample, rows), width, commas)
+    x, y = table[:, :inputs], table[:, inputs:]
+    if layout.assumed:
+        check_assumption(header, layout, x[:, 0], y[:, 0])
+    if not layout.labels:
+        return x, None
+    y = y.astype(np.int64 if is_whole(y) and np.abs(y).max() < 2**53 else np.float64)
+    return x, y[:, 0] if len(layout.labels) == 1 else y
+
+
+def read_header(path: Path, inputs: int, columns: Columns) -> Header:
+    return _start(path, inputs, columns)[0]
+
+
+def _start(path: Path, inputs: int, columns: Columns) -> tuple[Header, int, list[Row], Iterator[Row]]:
+    """The header, the usual number of cells, the first rows of values, and the others."""
     text = read_text(path)
     lines = count_lines(text)
     _check_cells(path, (lines - MAX_HEADINGS) * inputs)
@@ -40,16 +68,7 @@ def read_csv(path: Path, inputs: int, columns: Columns) -> tuple[np.ndarray, np.
     width = max(len(row.cells) for row in sample if row.width == usual)
     _check_cells(path, (lines - len(headings)) * width)
     header = _header(path, [*_commented_header(text, width, columns), *headings], sample, width, columns)
-    layout = choose(header, inputs, columns)
-    commas = any(_shows_decimal_commas(row, layout) for row in sample)
-    table = _numbers(header, layout, chain(sample, rows), width, commas)
-    x, y = table[:, :inputs], table[:, inputs:]
-    if layout.assumed:
-        check_assumption(header, layout, x[:, 0], y[:, 0])
-    if not layout.labels:
-        return x, None
-    y = y.astype(np.int64 if is_whole(y) and np.abs(y).max() < 2**53 else np.float64)
-    return x, y[:, 0] if len(layout.labels) == 1 else y
+    return header, width, sample, rows
 
 
 def _check_cells(path: Path, cells: int) -> None:
@@ -112,7 +131,7 @@ def _header(path: Path, headings: list[list[str]], sample: list[Row], width: int
     unused = {index for index, name in enumerate(names) if index not in filled and (index >= width or not name)}
     if fitting:
         unused.update(range(next(i for i, name in enumerate([*names, "end"]) if not _ROW_NUMBERS.fullmatch(name))))
-    return Header(path, names, frozenset(unused))
+    return Header(path, names, frozenset(unused), columns)
 
 
 def _starts_with_row_names(sample: list[Row]) -> bool:
@@ -135,7 +154,7 @@ def _numbers(header: Header, layout: Layout, rows: Iterable[Row], width: int, co
             if cells[index]:
                 raise InputError(
                     f"{header.path}:{row.line}: column {index + 1} holds a value here, but is empty in the first rows. "
-                    f"Fill it, or pass --skip-column {header.option(index)}."
+                    f"Fill it, or {header.how_to_skip(index)}."
                 )
         try:
             point = [math.nan] if commas else [float(cells[index]) for index in wanted]
@@ -150,6 +169,8 @@ def _spelled_numbers(header: Header, layout: Layout, row: Row, commas: bool) -> 
     for index in layout.inputs + layout.labels:
         cell = row.cells[index]
         value = _TRUTH.get(cell.lower(), number(cell))
+        if value is None and index in layout.labels:
+            value = find_name(header.columns.classes, cell)
         if value is None or not math.isfinite(value):
             raise _bad_cell(header, row, index, _why_no_number(header, layout, index, cell))
         if (grouped := _GROUPED.fullmatch(cell)) and (grouped[1] == ".") == commas:
@@ -164,7 +185,7 @@ def _spelled_numbers(header: Header, layout: Layout, row: Row, commas: bool) -> 
 
 
 def _why_no_number(header: Header, layout: Layout, index: int, cell: str) -> str:
-    skip = f"--skip-column {header.option(index)}"
+    skip = header.how_to_skip(index)
     if cell.lower() in _MISSING:
         return "but a number is needed. Fill in missing values as for training, or remove their rows."
     if number(cell) is not None:
@@ -172,9 +193,9 @@ def _why_no_number(header: Header, layout: Layout, index: int, cell: str) -> str
     if index in layout.labels:
         return (
             "but labels must be numbers. Replace each class by the number that the model gives it, from 0, "
-            f"or pass {skip} to go on without labels."
+            f"or {skip} to go on without labels."
         )
-    return f"which is not a number. Encode it as the model takes it, or pass {skip} if it is no input."
+    return f"which is not a number. Encode it as the model takes it, or {skip} if it is no input."
 
 
 def _bad_cell(header: Header, row: Row, index: int, why: str) -> InputError:

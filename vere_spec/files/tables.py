@@ -23,7 +23,9 @@ SPARE_COLUMNS = 20_000
 MAX_INSTANCES = 100_000
 _NO_DATA = re.compile(r"\s*(#(?![A-Z/0]+[!?]|N/A)|sep=.\s*$|$)")  # a spreadsheet's #DIV/0! is no comment
 _GROUPED = re.compile(r"[1-9]\d{0,2},\d{3}|[1-9]\.\d\d0")
-_FILE_NAMES = re.compile(r"\.(onnx|nnet|vnnlib|smt2?)(\.gz)?$|\w\.(onnx|nnet)\b.*\w\.(vnnlib|smt2?)\b", re.IGNORECASE)
+_FILE_NAMES = re.compile(
+    r"\.(onnx|nnet|vnnlib|rules|smt2?)(\.gz)?$|\w\.(onnx|nnet)\b.*\w\.(vnnlib|rules|smt2?)\b", re.IGNORECASE
+)
 """A cell that names a file, or that is a whole row with another separator than the rest of the table."""
 
 

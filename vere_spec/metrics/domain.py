@@ -75,6 +75,8 @@ class Points(Domain):
     description: str
     whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """Indices of the inputs that take whole values."""
+    groups: tuple[np.ndarray, ...] = ()
+    """Indices of each one-hot group's flags."""
 
     @classmethod
     def split(cls, x: np.ndarray, labels: np.ndarray | None, share: float, seed: int, name: str) -> Points:
@@ -124,4 +126,4 @@ class Points(Domain):
         moved = x[origins] + lengths.astype(x.dtype) * (x[first] - x[second])
         kept = slice(None) if reach is NEAR else self.whole  # within the rows' range
         moved[:, kept] = np.clip(moved[:, kept], x[:, kept].min(axis=0), x[:, kept].max(axis=0))
-        return made_whole(moved, self.whole)
+        return made_whole(moved, self.whole, self.groups)

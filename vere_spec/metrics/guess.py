@@ -71,12 +71,14 @@ class Guess(Domain):
     """Why the guess cannot show that behaviour is kept. A method may still fit its points."""
     whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int), compare=False)
     """Indices of the inputs that take whole values."""
+    groups: tuple[np.ndarray, ...] = field(default=(), compare=False)
+    """Indices of each one-hot group's flags."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         parts = self.own + self.fitted
-        samples = [made_whole(part.sample(count // len(parts), rng), self.whole) for part in parts]
+        samples = [made_whole(part.sample(count // len(parts), rng), self.whole, self.groups) for part in parts]
         return [Part(samples[i], part.name, i) for i, part in enumerate(parts)]
 
     def has_classes(self, part: int) -> bool:

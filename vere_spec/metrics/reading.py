@@ -33,7 +33,7 @@ class Reading:
     values: bool = False
     """Whether the outputs themselves are protected."""
     source: str = "--decision"
-    """The evidence: --decision, the labels, the model's own label, the last operator or the property."""
+    """The evidence: --decision, the rule file, the labels, the model's own label, the last operator or the property."""
     threshold: float = 0.0
     """Where `sign` changes."""
 
@@ -155,12 +155,12 @@ def own_labels(model: Model) -> list[str]:
     return [name for name in model.runtime.labels if is_row and is_argmax(model.stored.proto.graph, name, port.name)]
 
 
-def predicts(model: Model, rows: Points) -> bool:
+def predicts(model: Model, x: np.ndarray, labels: np.ndarray | None) -> bool:
     """Whether the rows' labels are those of this model's outputs."""
-    if rows.labels is None:
+    if labels is None:
         return False
-    y, classes = model(rows.x[:LABELS_READ]), class_numbers(rows.labels, model.runtime.outputs)
-    return bool(_rule_of_labels(y, classes, sign_threshold(model))) or _are_values(y, rows.labels)
+    y, classes = model(x[:LABELS_READ]), class_numbers(labels, model.runtime.outputs)
+    return bool(_rule_of_labels(y, classes, sign_threshold(model))) or _are_values(y, labels)
 
 
 def _rule_of_labels(y: np.ndarray, classes: np.ndarray | None, threshold: float) -> Rule | None:

@@ -80,6 +80,18 @@ def map_keys(graph: onnx.GraphProto, name: str) -> list[int | str]:
     return [key.decode(errors="replace") if isinstance(key, bytes) else key for key in keys]
 
 
+def class_labels(graph: onnx.GraphProto, label: str) -> list[str]:
+    """The values that a classifier's `label` output picks from, in the order of its scores, if the graph lists them."""
+    tables = {tensor.name: tensor for tensor in graph.initializer}
+    for node in _producers(graph, label, _RESHAPING):
+        lists = [(*part.ints, *part.strings) for part in node.attribute if part.name.startswith("classlabels")]
+        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in tables:
+            lists.append(tuple(onnx.numpy_helper.to_array(tables[node.input[0]]).ravel().tolist()))
+        if lists:
+            return [each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in lists[0]]
+    return []
+
+
 def last_operator(graph: onnx.GraphProto, name: str) -> str:
     """The last that does more than move the entries of an output."""
     return next((node.op_type for node in _producers(graph, name, _RESHAPING) if node.op_type not in _RESHAPING), "")

@@ -144,7 +144,7 @@ class Examiner:
         if decision.verdict == "holds":
             return decision
         reason = "the last proof was not finished" if decision.timed_out else decision.reason.partition(";")[0]
-        self.state = f"{prop.path.name} was violated" if decision.witness else reason
+        self.state = f"{prop.title} was violated" if decision.witness else reason
         self._seconds *= 1.5 if decision.timed_out else 1
         return decision
 

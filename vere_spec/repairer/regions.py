@@ -28,7 +28,7 @@ from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.search.heads import on_logits
 from vere_spec.search.proof import Settings
-from vere_spec.search.verification import ALWAYS_VIOLATED, Decision
+from vere_spec.search.verification import ALWAYS_BROKEN, ALWAYS_VIOLATED, Decision
 from vere_spec.spec.covering import reachable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
@@ -75,7 +75,8 @@ def repair(
             return Repair(Outcome(failure=open_ones[0].reason), before, {}, undecided=True)
     for prop in witnesses:
         if not options.rewrite_region and always_violated(model, prop, rng):
-            raise InputError(f"{prop.path}: {ALWAYS_VIOLATED} If it is meant, pass --rewrite-region.")
+            cause = f"{prop.name}: {ALWAYS_BROKEN}" if prop.rule else ALWAYS_VIOLATED
+            raise InputError(f"{prop.path}: {cause} If it is meant, pass --rewrite-region.")
     if not model.network.layers:
         raise InputError(
             f"{model.path}: the model has no dense or convolutional layer whose weights could change{model.left_alone}"

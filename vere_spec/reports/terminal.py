@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
 from vere_spec.metrics.drift import Drift, Share
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
+from vere_spec.reports.witnesses import counterexample_lines, point_summary
 
 if TYPE_CHECKING:
     from vere_spec.api.backdoors import BackdoorResult
     from vere_spec.api.watermarks import MarkSet, WatermarkResult
     from vere_spec.repairer.patch.result import PatchResult
 
-SHOWN_VALUES = 12
 SHOWN_NEURONS = 10
 NORM_NAMES = {"linf": "L-infinity", "l1": "L1"}
 UNPROVED = "Measured, not proved: this says nothing of other inputs or other triggers."
@@ -35,11 +35,12 @@ def evidence(verdict: str, arithmetic: str) -> str:
 
 def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> Lines:
     how = evidence(prop.verdict, arithmetic)
-    yield from headline(prop.verdict, f"{prop.path.name} ({'kept; ' * prop.kept}{how}{suffix})", width=8)
+    yield from headline(prop.verdict, f"{prop.title} ({'kept; ' * prop.kept}{how}{suffix})", width=8)
+    if prop.rule and prop.verdict != "holds":
+        yield line(f"  {prop.rule}", "dim")
+    yield from (line(f"  {text}") for text in point_summary(prop))
     if prop.counterexample:
-        for name, values in (("X", prop.counterexample.x), ("Y", prop.counterexample.y)):
-            more = f" ... ({len(values):,} values; --json has all)" if len(values) > SHOWN_VALUES else ""
-            yield line(f"  {name} = " + " ".join(f"{value:.9g}" for value in values[:SHOWN_VALUES]) + more)
+        yield from counterexample_lines(prop.counterexample)
     for remark in filter(None, (prop.reason, *prop.notices)):
         yield line(f"  {remark}")
 

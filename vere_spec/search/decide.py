@@ -57,8 +57,8 @@ def decide(
 
 
 def in_fixed_order(properties: Iterable[Property]) -> list[Property]:
-    """By path, so that no result depends on the order in which the user gave them."""
-    return sorted(dict.fromkeys(properties), key=lambda prop: prop.path)
+    """By path and name, so that no result depends on the order in which the user gave them."""
+    return sorted(dict.fromkeys(properties), key=lambda prop: (prop.key, prop.regions[0].point))
 
 
 def decide_all(

@@ -34,6 +34,7 @@ RESTART_DELAY, RESTART_SHARE = 0.5, 0.04
 """Once a proof has done this much work, new attacks run beside it with this share of its time."""
 
 ALWAYS_VIOLATED = "every sampled point violates; VNN-LIB states the bad case, so is the condition the wrong way round?"
+ALWAYS_BROKEN = "every sampled point violates; a rule states what is wanted, so is its condition the wrong way round?"
 
 _REWRITTEN = (
     "onnxruntime may drop nodes of this graph or compute its constants differently, and a proof covers each way"
@@ -100,7 +101,7 @@ class Verification:
 
     def _violated(self, witness: Witness) -> Decision:
         is_always = always_violated(self._model, self._prop, np.random.default_rng(self._settings.seed))
-        return Decision("violated", witness, ALWAYS_VIOLATED * is_always)
+        return Decision("violated", witness, (ALWAYS_BROKEN if self._prop.rule else ALWAYS_VIOLATED) * is_always)
 
     def _decide(self) -> Decision:
         """Prove the graph as written and as onnxruntime may rewrite it, and then compare with onnxruntime itself."""

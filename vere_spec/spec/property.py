@@ -15,6 +15,7 @@ from vere_spec.spec.index import RegionIndex
 from vere_spec.spec.query import Query
 from vere_spec.spec.region import Region
 from vere_spec.spec.relation import Relation
+from vere_spec.spec.rules.names import Rule
 from vere_spec.spec.witness import WrittenRegion
 
 FEW_REGIONS = 8
@@ -36,6 +37,16 @@ class Property:
     """Kept where a proof may need other regions than these: see `covering.py`."""
     relation: Relation | None = None
     """For a rule over two runs. Then `regions` and `formula` only give the inputs, and name no output."""
+    rule: Rule | None = None
+    """None for VNN-LIB. The rules of one file share its `path`, and differ in `name`."""
+
+    @property
+    def key(self) -> tuple[Path, str]:
+        return self.path, self.name
+
+    @property
+    def title(self) -> str:
+        return f"the rule {self.name!r}" if self.rule else self.path.name
 
     @property
     def element_type(self) -> str | None:

@@ -33,12 +33,13 @@ _ZERO, _ONE = Fraction(0), Fraction(1)
 class Query:
     """Reads a file's commands into `formula`. With `inputs_only`, every atom over an output counts as true."""
 
-    def __init__(self, source: Source, inputs_only: bool = False) -> None:
+    def __init__(self, source: Source, inputs_only: bool = False, variables: Variables | None = None) -> None:
+        """A source that comes with its `variables` is no VNN-LIB, and is not parsed."""
         self.skips_empty_boxes = False
         """Otherwise an `and` whose own bounds contradict each other is taken for a mistake."""
         self.source = source
         self.inputs_only = inputs_only
-        self.variables = Variables(source, outputs_need_declaring=not inputs_only)
+        self.variables = variables or Variables(source, outputs_need_declaring=not inputs_only)
         self.names_an_output = False
         self.rounds_constants = self.rounds_arithmetic = False
         """Whether a declared floating-point type changes some constant, and whether it applies to some operation."""
@@ -47,7 +48,7 @@ class Query:
         self._values: dict[tuple[str, int], Linear] = {}  # of definitions, by the bytes of their type; 0 for real
         self._atoms: dict[str, Formula] = {}  # by their text, which branches often repeat
         self._steps = self._typed_steps = 0
-        self.written = join(True, self._commands(parse(source)))
+        self.written = join(True, self._commands([] if variables else parse(source)))
         """The formula that counterexamples are checked against. `formula` is the same in exact arithmetic."""
         self.formula = self.with_atoms(self.linear_atom) if self.rounds_arithmetic else self.written
         self.inputs, self.outputs = self.variables.counts()

@@ -68,6 +68,8 @@ class Region:
     condition: Condition
     whole: np.ndarray = field(default_factory=lambda: np.zeros(0, int), kw_only=True)
     """Indices of the inputs that take only whole values. Their bounds are whole. A prover may ignore this."""
+    point: int = field(default=0, kw_only=True)
+    """In a `steady` rule, the row of the point that it surrounds."""
 
     @property
     def free(self) -> np.ndarray:

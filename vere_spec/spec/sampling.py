@@ -36,17 +36,22 @@ def sample(region: Region, count: int, rng: np.random.Generator, faces: bool = F
     return pull_inside(region, np.where(draws < shares, corners, x))
 
 
-def made_whole(x: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """`x` [..., inputs], changed in place. Rounding may take a point just outside a linear constraint."""
+def made_whole(x: np.ndarray, whole: np.ndarray, groups: Sequence[np.ndarray] = ()) -> np.ndarray:
+    """`x` [..., inputs], changed in place: with whole values, and with the largest flag of each one-hot group set.
+
+    Rounding may take a point just outside a linear constraint.
+    """
+    for group in groups:
+        x[..., group] = np.eye(len(group))[x[..., group].argmax(axis=-1)]
     x[..., whole] = np.rint(x[..., whole]) + 0.0
     return x
 
 
 def _discrete(region: Region, x: np.ndarray) -> np.ndarray:
-    """`x` [..., inputs] with whole values, and with the largest flag of each one-hot group set. In place."""
+    """As `made_whole`, where a flag that the region rules out is never the one to be set."""
     for group in region.one_hot_groups:
-        x[..., group] = np.eye(len(group))[(x[..., group] + region.upper[group]).argmax(axis=-1)]
-    return made_whole(x, region.whole)
+        x[..., group] += region.upper[group]
+    return made_whole(x, region.whole, region.one_hot_groups)
 
 
 def sample_regions(regions: Sequence[Region], count: int, rng: np.random.Generator) -> np.ndarray:

@@ -64,7 +64,7 @@ class Row:
     def counterexample(self) -> Counterexample | None:
         """That of the first violated property."""
         found = (prop["counterexample"] for prop in (self.result or {}).get("properties", ()))
-        return next((Counterexample(**fields) for fields in found if fields), None)
+        return next((Counterexample.from_json(fields) for fields in found if fields), None)
 
     @property
     def agreement(self) -> dict[str, Any]:
