@@ -318,6 +318,15 @@ def test_what_no_graph_stands_for_is_refused(body, message, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_module_may_check_its_inputs():
+    class Checking(nn.Linear):
+        def forward(self, x):
+            assert (x >= 18).all()
+            return super().forward(x)
+
+    assert_holds(Checking(4, 2), box(4), example=ROW + 18)
+
+
 def test_weights_that_cannot_change_are_named():
     module = made(lambda: nn.Sequential(parametrizations.spectral_norm(nn.Linear(4, 2))))
     middle = module.eval()(torch.full((4,), 0.5))[0].item()
@@ -343,7 +352,9 @@ def test_bad_objects_get_one_clear_error(model, data, message):
         vere_spec.repair(model, box(3 if isinstance(model, Embedded) else 4), data=data)
 
 
-def test_a_method_that_adds_nodes_is_refused():
+def test_what_a_module_cannot_become_is_refused():
+    with pytest.raises(vere_spec.InputError, match="a module is written as"):
+        vere_spec.repair(made(dense), box(4), output="fixed.safetensors")
     with pytest.raises(vere_spec.InputError, match="guard adds nodes"):
         vere_spec.repair(made(dense), box(4), method="guard")
 

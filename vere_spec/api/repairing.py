@@ -33,7 +33,7 @@ from vere_spec.files.writing import check_output
 from vere_spec.metrics.drift import measuring_seconds
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
-from vere_spec.network.storage import format_of
+from vere_spec.network.storage import check_format, format_of
 from vere_spec.repairer import regions
 from vere_spec.repairer.task import Options
 from vere_spec.search.narrowing import narrowed
@@ -157,6 +157,7 @@ def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> P
     suffix = ".nnet" if format_of(model.path) == ".nnet" else ".onnx"
     path = model.path.with_name(f"{stem}.repaired{suffix}") if output is None else Path(output)
     check_output(path, [*model.stored.files, *inputs])
+    check_format(model.stored, path)
     if format_of(path) == ".nnet":
         dense_layers(model.network, str(path))
     return path

@@ -96,16 +96,20 @@ class Export:
     def trial(self) -> tuple[np.ndarray, np.ndarray]:
         """A few flat inputs, and the floating-point outputs that torch gives for them.
 
-        Where the example has an index, they have none that is higher.
+        They lie between the example and the unit cube, so that no index is higher than the example's.
         """
         rng = np.random.default_rng(0)
 
         def moved(x: Tensor) -> Tensor:
-            return (x * torch.tensor(rng.random(x.shape)) + torch.tensor(rng.random(x.shape))).to(x.dtype)
+            return torch.lerp(x.double(), *torch.tensor(rng.random((2, *x.shape)))).to(x.dtype)
 
         points = [self.example, *([moved(x) for x in self.example] for _ in range(3))]
-        with _blaming(self.module, "fails on inputs near the example"):
-            outputs = [[y for y in found if y.is_floating_point()] for found in run(self.module, points)]
+        with _blaming(self.module, "fails when it is called again"):
+            try:
+                results = run(self.module, points)
+            except AssertionError:  # its own check of its inputs
+                results = run(self.module, points := [self.example] * 2)
+        outputs = [[y for y in result if y.is_floating_point()] for result in results]
         x, y = (np.array([torch.cat([t.double().ravel() for t in row]) for row in rows]) for rows in (points, outputs))
         return x, y
 

@@ -63,6 +63,12 @@ def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def check_format(stored: Stored, path: Path) -> None:
+    """Before the work: the name of a module's output must not promise a format that is not written."""
+    if stored.export and format_of(path) in set(_PICKLE_SUFFIXES) - set(TORCH_SUFFIXES):
+        raise InputError(f"{path}: a module is written as .pt, .pth, .onnx or .nnet. Or save the result's `module`.")
+
+
 def read_model(source: str | os.PathLike[str]) -> Stored:
     if isinstance(source, Stored):
         return source

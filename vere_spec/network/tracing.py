@@ -40,7 +40,7 @@ _ONE_AT_A_TIME = threading.RLock()
 def copied(module: nn.Module) -> nn.Module:
     """A deep copy in evaluation mode, also of one that holds computed tensors, as `weight_norm` and `prune` leave."""
     held = (tensor for part in module.modules() for tensor in _tensors(list(vars(part).values())))
-    with torch.inference_mode(False), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
         result = copy.deepcopy(module, {id(tensor): tensor.clone() for tensor in held if not tensor.is_leaf})
         for new, old in zip(result.parameters(), module.parameters(), strict=True):
             new.requires_grad_(old.requires_grad)  # a TorchScript module's copy forgets it
