@@ -20,6 +20,8 @@ from torch.nn.utils import parametrizations, prune
 import vere_spec
 from vere_spec.api.modules import exported
 from vere_spec.files.arrays import Arrays
+from vere_spec.files.columns import Columns
+from vere_spec.files.data import read_data
 from vere_spec.files.json_values import json_value
 from vere_spec.network.model import Model
 from vere_spec.testing import assert_holds
@@ -272,6 +274,35 @@ def test_the_output_is_the_proved_graph_or_its_state_dict(trained):
 def test_the_shape_is_found(factory, options):
     np.savez("images", x=IMAGE)
     assert vere_spec.verify(made(factory), box(4, "(<= Y_0 1000)"), **options).verdict == "violated"
+
+
+@pytest.mark.parametrize(
+    ("factory", "lines"),
+    [
+        (dense, 'inputs from "rows.csv" except target\ninput A in 0..1\ninput X_1 in 0..1'),
+        (dense, 'inputs from "rows.csv" except target, d\ninput e in 0..1'),
+        (dense, "input a, b in 0..1\none of c, d"),
+        (Residual, 'inputs from "images.npz"'),
+        (Residual, 'inputs in 0..1\nrule robust: decision is steady within 0.0001 of "images.npz"'),
+    ],
+)
+def test_a_rule_file_gives_the_shape(factory, lines):
+    np.savez("images", x=IMAGE)
+    Path("rows.csv").write_text("a,b,c,d,target\n0,0,0,0,0\n1,1,1,1,1\n")
+    Path("p.rules").write_text(f"{lines}\nrule low: Y_0 <= 1000")
+    assert_holds(made(factory), "p.rules")
+    Path("p.rules").write_text("inputs in 0..1\nrule low: Y_0 <= 1000")
+    with pytest.raises(vere_spec.InputError, match="does not say how many inputs"):
+        vere_spec.verify(made(factory), "p.rules")
+
+
+def test_a_frames_columns_are_found_by_name():
+    class Frame(np.ndarray):
+        columns = ("id", "Heart Rate", "age")
+
+    arrays = Arrays.of("data", (np.array([[7, 80, 30]]).view(Frame), [1]))
+    rows = read_data(arrays, 2, Columns(inputs=("age", "heart_rate")))
+    assert (rows.x.tolist(), rows.y.tolist()) == ([[30, 80]], [1])
 
 
 class Written(nn.Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,8 @@ from vere_spec.network.model import Model
 from vere_spec.network.modules import Arguments, Export
 from vere_spec.network.storage import Stored
 from vere_spec.network.unfolding import tensors_like
+from vere_spec.spec.rules.declarations import stated_inputs
+from vere_spec.spec.rules.syntax import RuleFile, is_rule_file, named_files
 from vere_spec.spec.vnnlib import read_property
 
 UNBOUNDED_TOLERANCE = 1e-3
@@ -30,10 +32,13 @@ def exported(module: Module, properties: Sequence[Path], example: PathLike | Non
     """The module as a model for one point, which has been compared with the module itself."""
     if not properties:
         raise InputError("give at least one property file")
-    inputs = read_property(properties[0]).inputs
-    examples = list(_examples(example, data, inputs))
-    fitting = [arguments for arguments in examples if sum(x.size for x in arguments) == inputs]
-    export = Export.of(module, fitting or examples)
+    first = properties[0]
+    inputs = stated_inputs(RuleFile.read(first)) if is_rule_file(first) else read_property(first).inputs
+    sources = filter(None, (data, *named_files(first, ("table", "steady"))))
+    examples = _forms(example) if example else list(_rows(sources, inputs))
+    if not examples:
+        raise InputError(f"{first}: does not say how many inputs there are. Pass example=, with one of the module's.")
+    export = Export.of(module, sorted(examples, key=lambda arguments: sum(x.size for x in arguments) != inputs))
     if not _computes(Model.of(export.stored), *export.trial()):
         raise InputError(
             f"{export.stored.path}: its export gives other outputs than it does. Is it random in evaluation mode, as "
@@ -61,24 +66,22 @@ def to_module(model: PathLike, module: Module) -> Module:
     return export.module
 
 
-def _examples(example: PathLike | None, data: PathLike | None, inputs: int) -> Iterator[Arguments]:
-    """What the module might take, the likeliest first."""
-    if isinstance(example, Arrays):
-        yield [x[:1] if x.ndim else x for x in example.parts]
-        yield example.parts
-        yield [x[None] for x in example.parts]
-        return
-    if example is not None:
+def _forms(example: PathLike) -> list[Arguments]:
+    """What the module might take, the likeliest first: the example's first row, all of it, and a batch of it."""
+    if not isinstance(example, Arrays):
         raise InputError(f"example= is a tensor or a tuple of tensors, not the path {os.fspath(example)!r}")
-    if isinstance(data, Arrays):
-        rows = [np.atleast_1d(x)[:1] for x in data.parts]
-    elif data is not None and holds_arrays(Path(data)):
-        rows = [np.atleast_1d(read_arrays(Path(data))[0])[:1]]
+    return [[x[:1] if x.ndim else x for x in example.parts], example.parts, [x[None] for x in example.parts]]
+
+
+def _rows(sources: Iterable[PathLike], inputs: int) -> Iterator[Arguments]:
+    """The first row of the first data that has a shape, or else a flat row, in the types that a module might take."""
+    if (data := next((s for s in sources if isinstance(s, Arrays) or holds_arrays(Path(s))), None)) is None:
+        rows = [np.zeros((1, inputs), np.int64)] if inputs else []
     else:
-        rows = [np.zeros((1, inputs), np.int64)]
-    if not all(x.size for x in rows):
-        raise InputError(f"{Path(data or '')}: holds no points.")
-    rows = [np.nan_to_num(x, posinf=0, neginf=0) for x in rows]  # reading the data reports these
+        parts = data.parts if isinstance(data, Arrays) else Arrays.of("data", read_arrays(Path(data))[0]).parts
+        rows = [np.nan_to_num(np.atleast_1d(x)[:1], posinf=0, neginf=0) for x in parts]  # reading reports these
+        if not all(x.size for x in rows):
+            raise InputError(f"{Path(data)}: holds no points.")
     for arguments in filter(None, (rows[:-1], rows)):  # the last may be labels
         yield [x.astype(np.float64) for x in arguments]  # rows may be whole by chance; a proof over reals says more
         yield arguments

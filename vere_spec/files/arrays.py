@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.files.columns import find_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,21 +21,26 @@ class Arrays:
     name: str
     parts: tuple[np.ndarray, ...]
     """One array for each input of the model, and perhaps one of labels."""
+    names: tuple[str, ...] = ()
+    """The columns of the first, if it was a data frame."""
 
     @classmethod
     def of(cls, name: str, value: Any) -> Arrays:
         if not (parts := _parts(name, value)):
             raise InputError(f"<{name}>: is empty.")
-        return cls(name, tuple(parts))
+        first = value[0] if isinstance(value, tuple) else value
+        return cls(name, tuple(parts), tuple(map(str, getattr(first, "columns", ()))))
 
     def __fspath__(self) -> str:
         return f"<{self.name}>"
 
-    def split(self, inputs: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """A copy of the points, for a model with this many inputs, and their labels."""
+    def split(self, inputs: int, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray | None]:
+        """A copy of the points, with this many inputs, and their labels. `names` picks a frame's columns."""
         sizes = list(accumulate(math.prod(part.shape[1:]) for part in self.parts))
         if len(self.parts) == 1 or (len(self.parts) == 2 and sizes[-1] != inputs):
-            return self.parts[0].copy(), self.parts[-1] if len(self.parts) == 2 else None
+            found = [index for name in names if (index := find_name(self.names, name)) is not None]
+            x = self.parts[0][:, found] if len(found) == inputs else self.parts[0].copy()
+            return x, self.parts[-1] if len(self.parts) == 2 else None
         if inputs not in sizes[-2:] or len({part.shape[:1] for part in self.parts}) > 1 or not self.parts[0].ndim:
             shapes = ", ".join(str(list(part.shape)) for part in self.parts)
             raise InputError(

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from vere_spec.errors import InputError
-from vere_spec.files.columns import Columns, Header, find_name, is_whole
+from vere_spec.files.columns import Columns, Header, find_name, folded, is_whole
 from vere_spec.files.csv_data import read_header
 from vere_spec.files.data import holds_arrays, is_one_hot, read_data
 from vere_spec.spec.rules.names import DecisionKind, Names
@@ -78,6 +78,16 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
     return replace(names, table=file.path(table.children[0]) if len(rows) else None, columns=columns), ranges
 
 
+def stated_inputs(file: RuleFile) -> int:
+    """How many inputs the file has names or CSV columns for, before there is a model to ask; 0 if it is open."""
+    names = {folded(bare(name)) for each in file.statements("input", "group") for name in each.children[0].children}
+    if (table := file.only("table")) and (found := _header(file, table, 1)):
+        header, _, kept = found
+        known = {name for at, index in enumerate(kept) for name in (folded(header.names[index]), f"x_{at}")}
+        return len(kept) + len(names - known)
+    return 0 if table or file.statements("all_inputs") else len(names)
+
+
 def index_of(name: str, names: Sequence[str], letter: str) -> int | None:
     """`X_3` and `Y_0` stand for the input or output with that index, unless they are names."""
     if (found := find_name(names, name)) is not None:
@@ -86,17 +96,24 @@ def index_of(name: str, names: Sequence[str], letter: str) -> int | None:
     return int(match[1]) if match and int(match[1]) < len(names) else None
 
 
-def _columns(file: RuleFile, table: Node, subject: Subject) -> Columns:
-    """The columns of `inputs from` that are inputs, in the file's order, and the others."""
+def _header(file: RuleFile, table: Node, inputs: int) -> tuple[Header, dict[int, str], list[int]] | None:
+    """That of `inputs from`, if it is a CSV file, with the columns after `except` and the others."""
     path, excepted = file.path(table.children[0]), table.children[1].children if table.children[1] else []
     try:
         if holds_arrays(path):
-            return Columns()
-        header = read_header(path, subject.inputs, Columns(skipped=tuple(map(bare, excepted))))
+            return None
+        header = read_header(path, inputs, Columns(skipped=tuple(map(bare, excepted))))
     except InputError as error:
         raise file.error(table.children[0], str(error)) from None
     skipped = {_column(file, header, token): bare(token) for token in excepted}
-    kept = [index for index in range(len(header.names)) if index not in header.unused and index not in skipped]
+    return header, skipped, [i for i in range(len(header.names)) if i not in header.unused and i not in skipped]
+
+
+def _columns(file: RuleFile, table: Node, subject: Subject) -> Columns:
+    """The columns of `inputs from` that are inputs, in the file's order, and the others."""
+    if (found := _header(file, table, subject.inputs)) is None:
+        return Columns()
+    (header, skipped, kept), path = found, found[0].path
     read = [find_name([_as_exported(header.names[index]) for index in kept], own) for own in subject.input_names]
     if read and None not in read:  # the model reads its columns by name, and no others
         skipped |= {index: str(index + 1) for number, index in enumerate(kept) if number not in read}
