@@ -13,7 +13,7 @@ from vere_spec.files.data import is_one_hot
 from vere_spec.metrics.domain import Domain, Points
 from vere_spec.metrics.guess import Guess
 from vere_spec.network.model import Model
-from vere_spec.network.ports import is_argmax, last_operator
+from vere_spec.network.ports import is_argmax
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition
@@ -86,7 +86,7 @@ def read_decision(
 
     The flags say which kinds of limit the user gave, which is the weakest evidence.
     """
-    outputs, head, threshold = model.runtime.outputs, _last_operator(model), sign_threshold(model)
+    outputs, head, threshold = model.runtime.outputs, model.last_operator, sign_threshold(model)
     if stated == "none":
         return Reading((), True, threshold=threshold)
     if stated:
@@ -140,12 +140,7 @@ def _stated_rule(model: Model, stated: str) -> tuple[Rule, ...]:
 
 
 def sign_threshold(model: Model) -> float:
-    return 0.5 if _last_operator(model) == "Sigmoid" else 0.0
-
-
-def _last_operator(model: Model) -> str:
-    first, *others = model.runtime.output_names
-    return "" if others else last_operator(model.stored.proto.graph, first)
+    return model.sign_threshold
 
 
 def own_labels(model: Model) -> list[str]:

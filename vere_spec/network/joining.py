@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.ports import Port, end_to_end
 from vere_spec.network.ties import merge_layers
-from vere_spec.operators import Node, Operator, Scale, Select
+from vere_spec.operators import Affine, Node, Operator, Scale, Select
 
 
 def join(
@@ -44,9 +45,10 @@ def join(
         if network.input_type != input_type:  # its own cast, after that to the finer type
             cast = Scale(np.ones(len(index)), np.zeros(len(index)), roundings=2)
             nodes.append(Node(cast, (len(nodes) - 1,), len(index)))
-        start = len(nodes) - 1
+        start, twins = len(nodes) - 1, count()
         for node, operator in zip(network.nodes[1:], operators[network][1:], strict=True):
-            nodes.append(replace(node, operator=operator, inputs=tuple(start + i for i in node.inputs)))
+            twin = None if isinstance(operator, Affine) else next(twins)
+            nodes.append(replace(node, operator=operator, inputs=tuple(start + i for i in node.inputs), twin=twin))
         ends.append(len(nodes) - 1)
     size = sum(network.outputs for network in networks)
     nodes.append(Node(Select(np.arange(size)), tuple(ends), size))

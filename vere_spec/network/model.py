@@ -18,6 +18,7 @@ from vere_spec.network.export import changed_tensors, with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import read_graph, truncated_inputs
 from vere_spec.network.limits import output_limit
+from vere_spec.network.ports import last_operator
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
@@ -89,6 +90,17 @@ class Model:
         if not isinstance(self.graph, Network):
             return np.inf
         return max(output_limit(network, output, sign) for network in (self.graph, *self.rewritten))
+
+    @property
+    def last_operator(self) -> str:
+        """The ONNX operator that computes its output, if it has just one."""
+        first, *others = self.runtime.output_names
+        return "" if others else last_operator(self.stored.proto.graph, first)
+
+    @property
+    def sign_threshold(self) -> float:
+        """Above this, a lone output decides for `positive`."""
+        return 0.5 if self.last_operator == "Sigmoid" else 0.0
 
     @property
     def path(self) -> Path:

@@ -17,6 +17,7 @@ from vere_spec.network.joining import join
 from vere_spec.network.model import DISAGREEMENT, Model
 from vere_spec.network.ports import Port, end_to_end
 from vere_spec.network.runtime import Runtime
+from vere_spec.network.sharing import named_by_origin, without_repeats
 from vere_spec.operators import Scale, Unsupported
 from vere_spec.operators.arithmetic import times
 from vere_spec.operators.builder import Builder
@@ -78,19 +79,35 @@ class JoinedModel(Model):
         return self.reported.replay(x[None])[0] if self.reported else y
 
 
-def join_models(runs: Sequence[Model], sources: np.ndarray, monomials: Monomials, reported: JoinedRuntime) -> Model:
-    runtime = JoinedRuntime([run.runtime for run in runs], sources, monomials)
+def join_models(
+    runs: Sequence[Model], sources: np.ndarray, monomials: Monomials, reported: JoinedRuntime, are_whole: bool = False
+) -> Model:
+    """With `are_whole`, an input that a model casts to an integer will only be given whole values.
+
+    Runs of one `Model` object share a session, and so they share the version of its graph.
+    """
+    runtime, models = JoinedRuntime([run.runtime for run in runs], sources, monomials), list(dict.fromkeys(runs))
     obstacle = next((run.graph for run in runs if isinstance(run.graph, Unsupported)), None)
-    if not obstacle and math.prod(len(run.versions) for run in runs) > MAX_VERSIONS:
+    if not obstacle and math.prod(len(model.versions) for model in models) > MAX_VERSIONS:
         obstacle = Unsupported(f"more than {MAX_VERSIONS} ways in which onnxruntime may rewrite its networks")
     if obstacle:
         return JoinedModel(runs[0].stored, runtime, obstacle, (), reported)
-    versions = {run: [_for_any_inputs(network) for network in (run.network, *run.rewritten)] for run in runs}
-    choices = (
-        {str(i): network for i, network in enumerate(choice)} for choice in product(*map(versions.__getitem__, runs))
-    )
-    written, *rewritten = (_with_monomials(join(choice, sources=sources), monomials) for choice in choices)
+
+    def versions(model: Model) -> list[Network]:
+        networks = [version.network if are_whole else _for_any_inputs(version.network) for version in model.versions]
+        return named_by_origin(networks, model) if len(models) > 1 else networks
+
+    def joined(choice: tuple[Network, ...]) -> Network:
+        network = side_by_side([choice[models.index(run)] for run in runs], sources)
+        return _with_monomials(without_repeats(network) if len(models) > 1 else network, monomials)
+
+    written, *rewritten = map(joined, product(*map(versions, models)))
     return JoinedModel(runs[0].stored, runtime, written, tuple(rewritten), reported)
+
+
+def side_by_side(networks: Sequence[Network], sources: np.ndarray) -> Network:
+    """As `join`, but with no parameters tied, which only slows a proof."""
+    return join({str(i): replace(network) for i, network in enumerate(networks)}, sources=sources)
 
 
 def _builder(network: Network) -> Builder:

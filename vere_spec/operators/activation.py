@@ -20,6 +20,8 @@ Array = Any
 
 SHORTEST_CHORD = 1e-6
 """Over a shorter interval a chord's slope would be mostly rounding, so the tangent's is taken."""
+SLOPE_ERROR = 1e-13
+"""What a derivative may be off by in float64, both absolutely and as a share of itself."""
 
 
 def library(x: Array) -> Any:
@@ -44,6 +46,8 @@ class Lines(NamedTuple):
 class Activation(Operator):
     saturates = False
     """Whether it levels off on both sides, so that only inputs near zero matter."""
+    is_lipschitz = False
+    """Whether `slope_range` is finite on every interval."""
 
     def assemble(self, into: Assembler, *sources: int) -> int:
         return into.activate(self, *sources)
@@ -56,8 +60,18 @@ class Activation(Operator):
         """What the bounds allow for rounding, where the function has this value."""
         return 0.0
 
+    def largest_error(self, lower: Array, upper: Array) -> Array:
+        """What the bounds allow for rounding anywhere in the interval, or more."""
+        xp = library(lower)
+        return self.error(xp.amax(abs(xp.stack([lower, upper, *self.interval(lower, upper)])), 0))
+
     def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         raise self.lacks("interval")
+
+    def slope_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """Bounds on the slope of every chord within the interval. Infinite ones leave two runs independent."""
+        most = library(lower).full_like(lower, np.inf)
+        return -most, most
 
     def is_unstable(self, lower: Array, upper: Array) -> Array:
         """Where tighter bounds would give a tighter relaxation."""
@@ -91,7 +105,8 @@ class Activation(Operator):
 class Curve(Activation):
     """A continuous function that need not be monotone. Slopes are chosen freely, and offsets then made valid.
 
-    A subclass gives `__call__`, `derivative`, `touching` and `allowance`. Soundness rests on all but `derivative`.
+    A subclass gives `__call__`, `derivative`, `touching` and `allowance`, and `bends` if it can. Soundness rests on
+    `derivative` only with `bends`.
     """
 
     absolute_error: float = field(default=0.0, kw_only=True)
@@ -109,6 +124,26 @@ class Curve(Activation):
         These are the points where the curve has that slope, and its kinks. Further points do no harm.
         """
         raise self.lacks("touching points")
+
+    @property
+    def bends(self) -> Sequence[float] | None:
+        """Where `derivative` may be least or greatest, other than at an interval's ends. None if that is not known."""
+        return None
+
+    @property
+    def is_lipschitz(self) -> bool:  # type: ignore[override]
+        return self.bends is not None and not self.may_fail
+
+    @np.errstate(all="ignore")
+    def slope_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        if self.bends is None:
+            return super().slope_range(lower, upper)
+        xp = library(lower)
+        points = [lower, upper, *(xp.full_like(lower, bend).clip(lower, upper) for bend in self.bends)]
+        slopes = self.derivative(xp.stack(points))
+        error = SLOPE_ERROR * (1 + abs(slopes))
+        least = xp.amin(slopes - error, 0)
+        return least.clip(min=0) if self.is_increasing else least, xp.amax(slopes + error, 0)
 
     @property
     def allowance(self) -> float:

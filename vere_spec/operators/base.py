@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
@@ -107,6 +107,11 @@ class Operator:
     def astype(self, dtype: np.dtype) -> Self:
         return self
 
+    def equals(self, other: object) -> bool:
+        """Whether it is the same function, wherever a file keeps its parameters."""
+        names = [part.name for part in fields(self) if not part.name.endswith("_slot")]
+        return type(self) is type(other) and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in names)
+
     def lacks(self, fact: str) -> NotImplementedError:
         return NotImplementedError(f"the operator {type(self).__name__} defines no {fact}")
 
@@ -175,3 +180,5 @@ class Node:
     """The ONNX tensor that this node computes, or helps to compute."""
     limits: tuple[np.ndarray | float, np.ndarray | float] = (-math.inf, math.inf)
     """No entry lies outside these, whatever the rounding. Each is one number, or one for each entry."""
+    twin: int | None = None
+    """In joined runs, the nodes with one number do the same job in each run, so their values may be close."""

@@ -16,6 +16,7 @@ from vere_spec.operators.table import Call, Variable, imports
 class Elu(Curve):
     alpha: float
     """Not zero."""
+    bends = (0.0, 1e-300)
 
     @property
     def is_increasing(self) -> bool:  # type: ignore[override]

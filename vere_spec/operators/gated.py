@@ -69,6 +69,11 @@ class Gated(Curve):
 class HardSwish(Gated):
     offset: float = 0.5
 
+    @property
+    def bends(self) -> list[float]:
+        """Just inside its two kinks."""
+        return [(level - self.offset) / self.rate for level in (1e-14, 1 - 1e-14)]
+
     def gate(self, t: Array) -> Array:
         return (t + self.offset).clip(0, 1)
 
@@ -102,6 +107,10 @@ class _Smooth(Gated):
     @property
     def _shape(self) -> _Shape:
         return _shape(type(self))  # type: ignore[arg-type]
+
+    @property
+    def bends(self) -> list[float]:
+        return [t / self.rate for t in self._shape.inflections]
 
     def _range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         xp = library(lower)

@@ -37,6 +37,7 @@ class Indicator(Curve):
     """One at zero, and zero at any other whole number. It is flat round each, so an allowance for rounding is lost."""
 
     allowance = 0
+    bends = (-0.5, 0.0, 0.5)
 
     def __call__(self, x: Array) -> Array:
         return (1.5 - 2 * abs(x)).clip(0, 1)
@@ -55,6 +56,7 @@ class Guard(Curve):
     gaps: tuple[tuple[float, float], ...]
     may_fail = True
     allowance = 0
+    bends = ()
 
     def __call__(self, x: Array) -> Array:
         for start, end in self.gaps:

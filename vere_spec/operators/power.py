@@ -22,6 +22,7 @@ class _Growing(Curve):
 
     may_fail = True
     allowance = 16
+    bends = (0.0,)
 
     def as_computed(self, unit: float, own: float) -> Self:
         return replace(self, relative_error=own + self.allowance * (unit + DOUBLE_UNIT))

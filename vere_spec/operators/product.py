@@ -47,6 +47,10 @@ class Product(Operator):
     def __call__(self, x: Array) -> Array:
         return self.between(x, x)
 
+    def tangent(self, moves: Array, x: Array) -> Array:
+        """How the outputs move, to first order, if the operands move so from `x`."""
+        return self.between(moves, x) + self.between(x, moves)
+
     def gradient(self, at_outputs: Array, x: Array) -> Array:
         left, right = self._operands(x)
         matrices = at_outputs.reshape(*at_outputs.shape[:-1], self.batch, self.rows, self.columns)

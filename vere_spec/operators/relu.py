@@ -20,7 +20,7 @@ class Relu(Activation):
 
     leak: float = 0.0
     """The slope below zero, in [0, 1]."""
-    is_piecewise_linear = is_increasing = True
+    is_piecewise_linear = is_increasing = is_lipschitz = True
 
     @property
     def keeps_order(self) -> bool:
@@ -46,6 +46,11 @@ class Relu(Activation):
 
     def is_unstable(self, lower: Array, upper: Array) -> Array:
         return ~((lower >= 0) | (upper <= 0))
+
+    def slope_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        xp = library(lower)
+        leak, one = xp.full_like(lower, self.leak), xp.ones_like(lower)
+        return xp.where(lower >= 0, one, leak), xp.where((upper <= 0) & (lower < 0), leak, one)
 
     def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
         """For a slope between the two of the function, and equal to the one in force if the neuron is stable."""

@@ -31,6 +31,7 @@ class _SCurve(Curve):
 
     is_increasing = keeps_order = saturates = True
     allowance = 16
+    bends = (0.0,)
 
     def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         return self._lower_slope(lower, upper), self._lower_slope(-upper, -lower)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from vere_spec.operators.activation import Array, Curve, library
+from vere_spec.operators.activation import SLOPE_ERROR, Array, Curve, library
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.table import Call, Variable, imports
 
@@ -27,6 +27,11 @@ class _Wave(Curve):
             for start in (self.rise - angle, self.rise + angle)
             for inwards, end in ((xp.ceil, lower), (xp.floor, upper))
         ]
+
+    def slope_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """The derivative changes no faster than the argument."""
+        middle, reach = self.derivative((lower + upper) / 2), (upper - lower) / 2 + SLOPE_ERROR * (1 + abs(upper))
+        return (middle - reach).clip(min=-1), (middle + reach).clip(max=1)
 
     def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """Over a whole period, level lines are the closest."""

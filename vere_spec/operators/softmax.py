@@ -136,6 +136,7 @@ class _Exponential(_Probability):
     """From the log-probability. It stays at 1 above zero, where only loose bounds reach."""
 
     is_increasing = True
+    bends = ()
 
     def __call__(self, x: Array) -> Array:
         return library(x).exp(x.clip(max=0))

@@ -24,6 +24,7 @@ class Softplus(Curve):
     """Above this it is `x`, as in torch. The drop there, of less than `exp(-threshold)`, counts as an error."""
     is_increasing = keeps_order = grows = True
     allowance = 16
+    bends = ()
 
     def __call__(self, x: Array) -> Array:
         return softplus(x) if self.threshold == math.inf else library(x).where(x > self.threshold, x, softplus(x))

@@ -52,6 +52,10 @@ class Staircase(Activation):
         low, high = self.interval(lower, upper)
         return ~(high <= low)
 
+    def slope_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        level = library(lower).zeros_like(lower)
+        return level, library(lower).where(self.is_unstable(lower, upper), math.inf, level)
+
     def cut(self, lower: Array, upper: Array) -> Array:
         """The jump in the middle of the interval's jumps."""
         low, high = self.interval(lower, upper)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
 from vere_spec.search.falsifier import Falsifier, Gradient, confirm, operations
-from vere_spec.search.proof import Proof, Settings, Witness
+from vere_spec.search.pair_attacks import PairFalsifier
+from vere_spec.search.pairs import Pair
+from vere_spec.search.proof import Proof, Prover, Settings, Way, Witness
 from vere_spec.search.scheduler import TIME_SLICE, charge, charged_by_clock, pause
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
@@ -27,12 +29,16 @@ class Attacker:
     settings: Settings
     budget: Budget
     gradient: Gradient | None = None
+    pair: Pair | None = None
+    """What `model` and `prop` are of, for a rule over two runs."""
 
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng(self.settings.seed)
 
     def _falsifier(self, region: Region, rng: np.random.Generator) -> Falsifier:
+        if self.pair:
+            return PairFalsifier(self.model.function, region, rng, self.budget, pair=self.pair)
         return Falsifier(self.model.function, region, rng, self.budget, gradient=self.gradient)
 
     def attack(self, *efforts: int) -> Witness | None:
@@ -64,6 +70,9 @@ class Attacker:
             pause()
         return Proof("violated", witness)
 
+    def way(self, region: Region, prover: Prover) -> Way:
+        return Way(region, prover, partial(self.from_points, region), partial(self.margins, region))
+
     def margins(self, region: Region, x: np.ndarray) -> np.ndarray:
         return self._falsifier(region, self._rng).margins(x)
 
@@ -79,7 +88,11 @@ class Attacker:
 
 
 def attack(model: Model, prop: Property, settings: Settings, budget: Budget) -> Witness | None:
-    return Attacker(model, prop, settings, budget).attack(1)
+    if not prop.relation:
+        return Attacker(model, prop, settings, budget).attack(1)
+    pair = Pair.of(model, prop)
+    witness = Attacker(pair.model, pair.prop, settings, budget, pair=pair).attack(1)
+    return witness and pair.split(witness)
 
 
 def always_violated(model: Model, prop: Property, rng: np.random.Generator) -> bool:

@@ -16,6 +16,7 @@ from vere_spec.search import compiled
 from vere_spec.search.attacks import attack
 from vere_spec.search.heads import on_logits
 from vere_spec.search.narrowing import narrowed
+from vere_spec.search.pairs import Pair
 from vere_spec.search.proof import ProvedRegion, Settings
 from vere_spec.search.scheduler import TIME_SLICE, Task, charge, pause, take_turns
 from vere_spec.search.verification import Decision, Verification
@@ -38,6 +39,8 @@ def check_sizes(model: Model, prop: Property) -> None:
             sizes = ", ".join(f"{port.size} in {port.name!r}" for port in ports)
             detail = f": {sizes}" * (len(ports) > 1 or bool(model.runtime.labels))
             raise InputError(f"{prop.path}: declares {declared} {kind}, but {model.path} has {actual}{detail}")
+    if prop.relation:
+        Pair.of(model, prop)  # the other model has to fit too, and some pair has to exist
 
 
 def prepare(model: Model, properties: list[Property], budget: Budget) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,21 @@ class Proof:
     """False for an obstacle that another engine, or tighter bounds, may overcome."""
     point: np.ndarray | None = None
     """[inputs]: where it stopped, if a whole input should be branched on instead."""
+
+
+Prover = Callable[[Obligation], Proof]
+
+
+class Way(NamedTuple):
+    """One way to prove a property's region: by refuting `region`, which may have other inputs and another bad case."""
+
+    region: Region
+    prover: Prover
+    find_witness: Callable[[np.ndarray], Witness | None]
+    margins: Callable[[np.ndarray], np.ndarray]
+    """Of points of `region`. They only choose the whole input to branch on."""
+    delay: float = 0.0
+    """The work that other ways get before this one starts."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ from vere_spec.search import engines, foreign
 from vere_spec.search.attacks import Attacker, always_violated
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.narrowing import narrowed
-from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Settings, Witness
+from vere_spec.search.pair_proofs import PairProofs
+from vere_spec.search.pairs import Pair
+from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Prover, Settings, Way, Witness
 from vere_spec.search.scheduler import Task, take_turns
 from vere_spec.spec.covering import covering
 from vere_spec.spec.narrowing import few_valued, halves
@@ -26,7 +28,7 @@ from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
 
 Verdict = Literal["holds", "violated", "unknown"]
-Prover = Callable[[Obligation], Proof]
+Ways = Callable[[Region], list[Way]]
 
 BRIEF_SECONDS = 2.0
 """For each stage of the attack on a graph that we cannot bound. No proof follows that could use more time."""
@@ -69,11 +71,13 @@ class Verification:
     def __init__(
         self, model: Model, prop: Property, settings: Settings, budget: Budget, proved: Collection[ProvedRegion] = ()
     ) -> None:
-        model, (prop,) = narrowed(model, [prop])
+        self._pair = pair = Pair.of(model, prop) if prop.relation else None
+        model, (prop,) = (pair.model, [pair.prop]) if pair else narrowed(model, [prop])
         self._model, self._prop, self._settings, self._budget = model, prop, settings, budget
         self._proved, self._task = proved, Task(self._decide)
-        self._obligations: list[Obligation] = []
-        self._seconds = 0.0
+        self._current: list[Obligation] = []
+        """One for each way that is being tried."""
+        self._branches, self._share, self._patience, self._seconds = 0, 0.0, 0.0, 0.0
         self._failure: Decision | None = None
         """The first proof that failed. It stands unless a violation is found."""
         self._before, self._after = "", ""
@@ -86,7 +90,7 @@ class Verification:
         started = time.monotonic()
         self._task.run(self._budget.capped(seconds))
         self._seconds += time.monotonic() - started
-        branches = sum(obligation.branches for obligation in self._obligations)
+        branches = self._branches + sum(obligation.branches for obligation in self._current)
         decision = self._task.result or (self._failure if self._budget.spent else None) or self._unknown("timeout")
         return replace(decision, branches=branches, seconds=self._seconds)
 
@@ -94,12 +98,14 @@ class Verification:
         self._task.close()
 
     def _unknown(self, status: str) -> Decision:
-        reason = _REASONS[status].format(share=self._obligations[-1].share if self._obligations else 0)
+        reason = _REASONS[status].format(share=max((each.share for each in self._current), default=self._share))
         if status in ("rounding", "overflow") and self._settings.arithmetic == "float":
             reason += "; --arithmetic real proves the network over the real numbers instead"
         return Decision("unknown", reason=self._before + reason + self._after, timed_out=status == "timeout")
 
     def _violated(self, witness: Witness) -> Decision:
+        if self._pair:
+            return Decision("violated", self._pair.split(witness), self._pair.remark(witness))
         is_always = always_violated(self._model, self._prop, np.random.default_rng(self._settings.seed))
         return Decision("violated", witness, (ALWAYS_BROKEN if self._prop.rule else ALWAYS_VIOLATED) * is_always)
 
@@ -113,35 +119,40 @@ class Verification:
         if covered is not prop and (witness := self._attack(covered)):
             return self._violated(witness)
         if not isinstance(model.graph, Network):
-            return self._decide_foreign(Attacker(model, covered, settings, self._budget))
-        for version in model.versions:
+            return self._decide_foreign(self._attacker(model, covered))
+        proofs, decisions = self._pair and PairProofs(self._pair), []
+        for number, version in enumerate(model.versions):
             if model.rewritten:
                 which = "as written" if version is model else "as onnxruntime may rewrite it"
                 self._before, self._after = f"for the graph {which}, ", f"; {_REWRITTEN}"
-            attacker = Attacker(version, covered, settings, self._budget)
-            decision = self._prove(attacker, partial(engines.prove, version.network))
-            if decision.witness:
-                return decision
-        if self._failure:
-            return self._failure
+            attacker = self._attacker(version, covered)
+            ways = _only(attacker, partial(engines.prove, version.network))
+            decisions.append(self._prove(attacker, partial(proofs.ways, attacker, number) if proofs else ways))
+            if decisions[-1].witness:
+                return decisions[-1]
+        if failure := next((decision for decision in decisions if decision.verdict != "holds"), None):
+            return failure
         if not replay.refutes(model, prop, settings.arithmetic):
-            return Decision("holds")
+            return Decision("holds", reason=proofs.remark if proofs else "")
         black_box = model.black_box(model.runtime.output_names)
-        if witness := replay.witness(model, prop) or Attacker(black_box, covered, settings, self._budget).attack(1):
+        if witness := replay.witness(model, prop) or self._attacker(black_box, covered).attack(1):
             return self._violated(witness)
         return Decision("unknown", reason=f"inside the region, the model has {DISAGREEMENT}")
 
     def _is_proved(self, version: Model, region: Region) -> bool:
         return bool(self._proved) and ProvedRegion(version.network, region, self._settings.arithmetic) in self._proved
 
+    def _attacker(self, version: Model, prop: Property) -> Attacker:
+        return Attacker(version, prop, self._settings, self._budget, pair=self._pair)
+
     def _attack(self, prop: Property) -> Witness | None:
         budget = self._budget if isinstance(self._model.graph, Network) else self._budget.capped(BRIEF_SECONDS)
-        attempts = (Attacker(version, prop, self._settings, budget).attack(1) for version in self._model.versions)
+        attempts = (replace(self._attacker(each, prop), budget=budget).attack(1) for each in self._model.versions)
         return next(filter(None, attempts), None)
 
-    def _prove(self, attacker: Attacker, prover: Prover) -> Decision:
+    def _prove(self, attacker: Attacker, ways: Ways) -> Decision:
         """Prove the regions, with attacks beside the proof, and attack harder if it fails."""
-        tasks = [Task(partial(self._prove_regions, attacker, prover))]
+        tasks = [Task(partial(self._prove_regions, attacker, ways))]
         if self._settings.attack:
             tasks.append(Task(attacker.restart_until_found, RESTART_SHARE, RESTART_DELAY * RESTART_SHARE))
         proof = take_turns(tasks)
@@ -154,29 +165,41 @@ class Verification:
         witness = attacker.attack(*self._settings.last_attacks)
         return self._violated(witness) if witness else self._failure
 
-    def _prove_regions(self, attacker: Attacker, prover: Prover) -> Proof:
-        """After an obstacle the other regions are still searched, since they may hold a violation.
+    def _prove_regions(self, attacker: Attacker, ways: Ways) -> Proof:
+        """After an obstacle the other regions are still searched, since they may hold a violation."""
+        outcome, self._patience = Proof("proved"), 0.0
+        for region in (region for region in attacker.prop.regions if not self._is_proved(attacker.model, region)):
+            tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(region)]
+            proof = take_turns(tasks, lambda proof: proof.status in ("proved", "violated", "timeout"))
+            if proof.status in ("violated", "timeout"):
+                return proof
+            if outcome.status == "proved":
+                outcome = proof
+        return outcome
 
-        The obstacle may lie between whole numbers, so a region with a whole input that is free is halved instead. So
-        is one with flags, once it has taken twice the work of the last part that was proved.
+    def _prove_parts(self, way: Way) -> Proof:
+        """An obstacle may lie between whole numbers, so a region with a whole input that is free is halved instead.
+
+        So is one with flags, once it has taken twice the work of the last part that was proved.
         """
-        outcome, patience = Proof("proved"), 0.0
-        for region in attacker.prop.regions:
-            parts = [] if self._is_proved(attacker.model, region) else [region]
-            attack, margins = partial(attacker.from_points, region), partial(attacker.margins, region)
-            while parts:
-                part = parts.pop()
-                limit = patience if len(few_valued(part)) else np.inf
-                self._obligations.append(obligation := Obligation(part, self._settings, self._budget, attack, limit))
-                proof = prover(obligation)
-                if proof.status in ("violated", "timeout"):
-                    return proof
-                if proof.status == "proved":
-                    patience = 2 * obligation.work
-                elif smaller := halves(part, part.lower if proof.point is None else proof.point, margins):
-                    parts += smaller
-                elif outcome.status == "proved":
-                    outcome = proof
+        outcome, parts = Proof("proved"), [way.region]
+        while parts:
+            part = parts.pop()
+            limit = self._patience if len(few_valued(part)) else np.inf
+            self._current.append(obligation := Obligation(part, self._settings, self._budget, way.find_witness, limit))
+            try:
+                proof = way.prover(obligation)
+            finally:  # also when another way has finished first
+                self._current.remove(obligation)
+                self._branches, self._share = self._branches + obligation.branches, obligation.share
+            if proof.status in ("violated", "timeout"):
+                return proof
+            if proof.status == "proved":
+                self._patience = 2 * obligation.work
+            elif smaller := halves(part, part.lower if proof.point is None else proof.point, way.margins):
+                parts += smaller
+            elif outcome.status == "proved":
+                outcome = proof
         return outcome
 
     def _decide_foreign(self, attacker: Attacker) -> Decision:
@@ -191,7 +214,7 @@ class Verification:
                 return self._violated(witness)
             bounder = foreign.bounder(conversion, budget)
             self._before += "with auto_LiRPA's bounds, "
-            decision = self._prove(attacker, lambda obligation: foreign.LirpaSplitting(bounder, obligation).run())
+            decision = self._prove(attacker, _only(attacker, lambda each: foreign.LirpaSplitting(bounder, each).run()))
         except TimeoutError:
             return self._unknown("timeout")
         except Unsupported as obstacle:
@@ -204,3 +227,7 @@ class Verification:
         if settings.arithmetic == "real":
             return replace(decision, reason=reason)
         return Decision("unknown", reason=f"{reason} only; --arithmetic real accepts that proof")
+
+
+def _only(attacker: Attacker, prover: Prover) -> Ways:
+    return lambda region: [attacker.way(region, prover)]

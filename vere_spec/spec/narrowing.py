@@ -26,6 +26,8 @@ def named_outputs(prop: Property) -> set[int]:
             return frozenset().union(*map(named, part.parts))
         return frozenset([*dict(part.outputs), *computed_outputs(part)] if isinstance(part, Atom) else ())
 
+    if relation := prop.relation:
+        return set(relation.outputs if relation.outputs and not relation.other else range(prop.outputs))
     return {*named(prop.formula), *(~i for monomial in prop.monomials for i in monomial if i < 0)}
 
 
@@ -55,6 +57,8 @@ def on_outputs(prop: Property, kept: np.ndarray) -> Property:
         query.written, query.formula, query.outputs = formula, renumbered(query.formula), len(kept)
     declared = prop.declared and replace(prop.declared, monomials=tuple(map(moved, prop.monomials)))
     regions = tuple(replace(region, condition=narrowed(region.condition)) for region in prop.regions)
+    if relation := prop.relation:
+        prop = replace(prop, relation=replace(relation, outputs=tuple(numbers[j] for j in relation.outputs)))
     return replace(prop, outputs=len(kept), regions=regions, formula=formula, declared=declared, query=query)
 
 

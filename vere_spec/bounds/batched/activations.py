@@ -8,7 +8,7 @@ The lines' own rounding is small beside `own` times the magnitudes that the next
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Self
@@ -16,6 +16,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from vere_spec.bounds.batched.cones import Cone, ProductRule, Residual, Secant
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.operators import Activation, Product, Relu
 from vere_spec.operators.stairs import Staircase
@@ -224,7 +225,7 @@ class Planes(Bisected):
         return 2 * self.remainder
 
     def tangent(self, moves: Tensor) -> Tensor:
-        return self.product.between(moves, self.slope) + self.product.between(self.slope, moves)
+        return self.product.tangent(moves, self.slope)
 
     def units(self, rows: Tensor) -> Tensor:
         moved = self.product.gradient(rows, self.slope)
@@ -242,11 +243,74 @@ class Planes(Bisected):
         return radius * self.product.gradient(rows.abs(), radius)
 
 
+@dataclass(frozen=True, eq=False)
+class Unsplit(Relaxation):
+    """Its `gap` is zero, so that its neurons are never split."""
+
+    def units(self, rows: Tensor) -> Tensor:
+        return torch.ones_like(rows)
+
+    def split_constraint(self, sign: int) -> tuple[Tensor, Tensor]:
+        return self.gap, self.gap
+
+    @property
+    def cut(self) -> Tensor:
+        return self.gap
+
+
+@dataclass(frozen=True, eq=False)
+class Wedge(Unsplit, Band):
+    """A `Cone`'s lines. They come closer where the neurons that give its slopes are split."""
+
+    @property
+    def output_gap(self) -> Tensor:
+        return (self.slope - self.lower_slope) * (self.lower + self.upper) / 2 + self.intercept - self.lower_intercept
+
+    @property
+    def limits(self) -> Span:
+        return self.gap, self.gap
+
+    def loss(self, rows: Tensor) -> Tensor:
+        return rows.abs() * self.output_gap
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture(Unsplit):
+    """Of a `Residual`. Its dual is added to `slope`, the share of the bound that passes through the other run."""
+
+    @property
+    def limits(self) -> Span:
+        return -self.slope, 1 - self.slope
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        return rows * (self.slope if duals is None else self.slope + duals), rows.new_zeros(())
+
+    def forward(self, x: Tensor, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
+        return x * (self.slope + duals), rows * x
+
+
+def given(activation: Activation | Product, beside: Sequence[Relaxation]) -> Activation | Product:
+    """The activation, with what it takes from the steps that it stands beside."""
+    if not beside:
+        return activation
+    first, second = beside[:2]
+    if isinstance(activation, Secant):
+        return activation.between(torch.minimum(first.lower, second.lower), torch.maximum(first.upper, second.upper))
+    return Residual((beside[2].output_gap < first.gap + second.gap).to(first.gap.dtype))
+
+
 def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Relaxation:
     """Only a ReLU's lower slope is optimised. Any other activation keeps the lines that it gives."""
+    if isinstance(activation, ProductRule):
+        remainder = activation.remainder(lower, upper)
+        return Planes(lower, upper, activation.centre, 0 * remainder, 0 * lower, activation, remainder)
     if isinstance(activation, Product):
         return Planes.over(activation, lower, upper)
+    if isinstance(activation, Residual) and activation.preferred is not None:
+        return Mixture(lower, upper, activation.preferred, *[torch.zeros_like(lower)] * 2)
     below, bottom, above, top = activation.lines(lower, upper)
+    if isinstance(activation, Cone):
+        return Wedge(lower, upper, above, top, torch.zeros_like(lower), below, bottom)
     if isinstance(activation, Relu):
         unstable = activation.is_unstable(lower, upper).to(lower.dtype)
         side = torch.add(unstable + 1, upper > 0, alpha=-2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix
+from vere_spec.bounds.batched.cones import Residual, Secant
+from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix, Winner
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Activation, Affine, Conv, Product, Relu
@@ -44,6 +45,8 @@ class Step:
     """A further error of a step that settles."""
     least: float = -math.inf
     """No entry of a step that settles is below this, whatever the rounding."""
+    beside: tuple[int, ...] = ()
+    """For a `Secant`, the activations of the two runs. For a `Residual`, those and their `Secant`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +64,10 @@ class Circuit:
     @cached_property
     def linears(self) -> dict[int, Linear]:
         return {i: step.layer for i, step in enumerate(self.steps) if i and isinstance(step.layer, Linear)}
+
+    @cached_property
+    def residuals(self) -> list[int]:
+        return [i for i, layer in self.activations.items() if isinstance(layer, Residual)]
 
     @cached_property
     def absolutes(self) -> dict[int, Linear]:
@@ -127,9 +134,17 @@ class Assembly:
     """A circuit being built: the `Assembler` to which each operator of a network adds its steps."""
 
     def __init__(
-        self, network: Network, rounding: Rounding, device: torch.device | str, overrides: Overrides | None = None
+        self,
+        network: Network,
+        rounding: Rounding,
+        device: torch.device | str,
+        overrides: Overrides | None = None,
+        links_twins: bool = False,
     ) -> None:
+        """With `links_twins`, the differences between the activations of joined runs are bounded too."""
         self.rounding, self.device = rounding, device
+        self._twins: Iterator[int] = iter(())
+        firsts: dict[int | None, list[int]] = {}
         self.steps = [Step(Linear(), (), network.inputs, network.roundings[0])]
         uses = Counter(i for node in network.nodes for i in node.inputs)
         places = [0]
@@ -150,7 +165,11 @@ class Assembly:
                 places.append(operator.assemble(self, *(places[j] for j in node.inputs)))
                 self.steps[places[i]] = replace(self.steps[places[i]], roundings=network.roundings[i])
             else:
+                start, self._twins = len(self.steps), iter(firsts.get(node.twin, ()))
                 places.append(operator.assemble(self, *map(settled, node.inputs)))
+                if links_twins and node.twin is not None:
+                    added = range(start, len(self.steps))
+                    firsts.setdefault(node.twin, [j for j in added if isinstance(self.steps[j].layer, Activation)])
         self.output = places[-1] if self.steps[places[-1]].settles else settled(len(places) - 1)
         """The step that holds the network's outputs."""
 
@@ -182,7 +201,17 @@ class Assembly:
 
     def activate(self, activation: Activation, source: int) -> int:
         computed = activation.as_computed(self.rounding.unit, self.rounding.own)
-        return self.add(Step(computed, (source,), self.size(source)))
+        own, twin = self.add(Step(computed, (source,), self.size(source))), next(self._twins, None)
+        if twin and computed.is_lipschitz and computed.equals(self.steps[twin].layer):
+            return self._linked(twin, own, computed) if self.size(twin) == self.size(own) else own
+        return own
+
+    def _linked(self, first: int, second: int, activation: Activation) -> int:
+        """The second step's value, which a bound may also take as the first's plus the change between them."""
+        size, change = self.size(second), self.difference(*(self.steps[i].inputs[0] for i in (second, first)))
+        secant = self.add(Step(Secant(activation), (change,), size, beside=(first, second)))
+        nothing = self.difference(self.total(first, secant), second)
+        return self.total(second, self.add(Step(Residual(), (nothing,), size, beside=(first, second, secant))))
 
     def multiply(self, product: Product, source: int) -> int:
         return self.add(Step(product, (source,), product.outputs))
@@ -218,10 +247,8 @@ class Assembly:
             pairs = len(index) // 2
             first, second = (self.gather(index[k : 2 * pairs : 2], *sources) for k in (0, 1))
             excess = self.activate(activation, self.difference(second, first))
-            if isinstance(activation, Relu):
-                winners = self.add(Step(Larger(), (first, excess, second), self.size(first)))
-            else:
-                winners = self.total(first, excess)
+            layer = Larger() if isinstance(activation, Relu) else Winner()
+            winners = self.add(Step(layer, (first, excess, second), self.size(first)))
             bye = index[2 * pairs :]
             sources = (winners, self.gather(bye, *sources)) if len(bye) else (winners,)
             index = np.arange(self.size(winners) + bye.size).reshape(-1, index.shape[1])

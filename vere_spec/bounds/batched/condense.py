@@ -64,13 +64,18 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     """The circuit over its box, with the inputs that are `free`. It stays as it is unless that is `gain` times cheaper.
 
     Only unstable neurons need stay. Keeping the active ones too is cheaper where it spares the later layers a
-    matrix for each earlier one.
+    matrix for each earlier one. Linked runs stay as they are.
     """
     unstable = {i: _unstable(relaxed, i) for i in relaxed.relaxations}
     live = {i: unstable[i] | (part.slope.ravel() != 0) for i, part in relaxed.relaxations.items()}
     plan = min({0: free} | unstable, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
     cost = _cost(relaxed, plan)
-    if free.any() and cost * gain <= relaxed.circuit.costs[-1] and cost <= MOST_ENTRIES:
+    if (
+        free.any()
+        and not relaxed.circuit.residuals
+        and cost * gain <= relaxed.circuit.costs[-1]
+        and cost <= MOST_ENTRIES
+    ):
         return _build(relaxed, plan, meter)
     everything = {i: (i, torch.arange(len(flags), device=flags.device)) for i, flags in plan.items()}
     return Condensed(relaxed, relaxed, everything)

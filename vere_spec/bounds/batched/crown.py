@@ -14,12 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Relaxation, dot, relax
+from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.signs import least_value
-from vere_spec.operators import Product
+from vere_spec.operators import Activation, Product
 
 
 class Objective(NamedTuple):
@@ -71,8 +71,14 @@ class Relaxed:
 
     def within(self, spans: Mapping[int, Span]) -> Relaxed:
         """With narrower bounds on the inputs of the first activations, and without the later ones."""
-        relaxations = {i: relax(self.circuit.activations[i], *span) for i, span in spans.items()}
-        return Relaxed(self.circuit, self.lower, self.upper, relaxations, self.errors)
+        narrower = Relaxed(self.circuit, self.lower, self.upper, {}, self.errors)
+        for i, span in spans.items():
+            narrower.relaxations[i] = relax(narrower.activation(i), *span)
+        return narrower
+
+    def activation(self, step: int) -> Activation | Product:
+        """Once the steps before it are relaxed."""
+        return given(self.circuit.activations[step], [self.relaxations[i] for i in self.circuit.steps[step].beside])
 
     @cached_property
     def centre(self) -> Tensor:
@@ -158,8 +164,8 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
     for i, step in enumerate(circuit.steps[1:], 1):
-        if activation := circuit.activations.get(i):
-            source = step.inputs[0]
+        if i in circuit.activations:
+            activation, source = relaxed.activation(i), step.inputs[0]
             span = least_value(circuit, source, spans) if activation.may_fail else spans[source][0], spans[source][1]
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])

@@ -137,14 +137,18 @@ class Gather(Linear):
 
 
 @dataclass(frozen=True, eq=False)
-class Larger(Linear):
-    """`a + relu(b - a)` from the inputs `a`, `relu(b - a)` and `b`. The last one only sharpens the interval."""
+class Winner(Linear):
+    """`a + f(b - a)` from the inputs `a`, `f(b - a)` and `b`. With slopes in [0, 1], it rises with both."""
 
     def apply(self, *x: Tensor) -> Tensor:
         return x[0] + x[1]
 
     def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
         return [rows, rows]
+
+
+class Larger(Winner):
+    """Where `f` is ReLU."""
 
     def interval(self, absolute: Linear, *spans: Span) -> Span:
         return torch.maximum(spans[0][0], spans[2][0]), torch.maximum(spans[0][1], spans[2][1])

@@ -62,7 +62,8 @@ class Goal:
     def of(cls, network: Network, region: Region, settings: Settings, bounder: Bounder) -> Goal:
         rounding, condition = Rounding.of(network, settings.arithmetic), region.condition
         has_softmax = isinstance(network.last, Softmax) and network.last.keeps_order
-        assembly = Assembly(network.split_activation()[0] if has_softmax else network, rounding, settings.device)
+        body = network.split_activation()[0] if has_softmax else network
+        assembly = Assembly(body, rounding, settings.device, links_twins=True)
         blocks, ties = {assembly.output: condition.on_outputs}, np.zeros_like(condition.offset)
         if has_softmax:
             least = cache(lambda: _least_probabilities(network, region, bounder))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.activations import dot
 from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, joined, optimise
-from vere_spec.bounds.batched.branching import choose_input, choose_neuron
+from vere_spec.bounds.batched.branching import choose_input, choose_neuron, losses
 from vere_spec.bounds.batched.condense import Condensed
 from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, Trace, propagate, tighten
 from vere_spec.bounds.batched.linear import Span
@@ -275,7 +275,9 @@ class InputSplitting(NeuronSplitting):
         neuron, cuts = super()._choose(exact, rough, trace, unstable)
         smooth = not all(activation.is_piecewise_linear for activation in self.circuit.activations.values())
         many = unstable[:, 0].sum(-1) > (0 if smooth else FEW_NEURONS)
-        index = torch.where(many, choose_input(rough, trace, self._free), exact.centre.shape[-1] + neuron)
+        index = torch.where(
+            many, choose_input(rough, losses(rough, trace), self._free), exact.centre.shape[-1] + neuron
+        )
         return index, torch.cat([exact.centre, cuts], -1)
 
     def _unsolved(self, leaf: Domains) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,12 +13,13 @@ import torch
 from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.tightening import Tightener
+from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
 from vere_spec.search.batched.meter import Meter
 from vere_spec.search.batched.splitting import InputSplitting, NeuronSplitting, RangeSplitting
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
-from vere_spec.search.scheduler import Task, take_turns
+from vere_spec.search.scheduler import T, Task, take_turns
 
 SPLITS = (0, 8, 32, 128, 512)
 """How often the bound of each hidden neuron may branch, in successive tightenings."""
@@ -31,8 +33,11 @@ GAIN = 1.2
 
 def batched_task(network: Network, obligation: Obligation, splits_inputs: bool = True) -> Task[Proof]:
     """`splits_inputs` is false where the compiled engine does that, several times faster."""
-    prove = partial(_prove, network, obligation, splits_inputs)
-    return Task(prove, context=partial(_torch_settings, obligation.budget.threads))
+    return torch_task(partial(_prove, network, obligation, splits_inputs), obligation.budget)
+
+
+def torch_task(function: Callable[[], T], budget: Budget) -> Task[T]:
+    return Task(function, context=partial(_torch_settings, budget.threads))
 
 
 @contextmanager
@@ -60,6 +65,9 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
                 return Proof("proved")
+    if goal.circuit.residuals and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
+        apart = replace(network, nodes=tuple(replace(node, twin=None) for node in network.nodes))
+        return _prove(apart, obligation, splits_inputs)
     if not bounds.in_range.all():
         if not splits_inputs or not goal.free.any():
             return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
@@ -71,6 +79,12 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
     inputs = partial(_split_inputs, goal, bounds.relaxed, clauses, obligation)
     tasks = Task(inputs, weight=MAX_SPLIT_INPUTS / free), Task(neurons, work=HEAD_START)
     return take_turns(tasks, lambda proof: proof.is_final)
+
+
+def _are_close(root: Relaxed) -> bool:
+    """Whether linking joined runs pays: for most unstable neurons, the difference is bounded better than they are."""
+    links = {i: root.relaxations[root.circuit.steps[i].beside[1]].gap > 0 for i in root.circuit.residuals}
+    return bool(sum((2 * root.relaxations[i].slope - 1)[unstable].sum() for i, unstable in links.items()) > 0)
 
 
 def _split_inputs(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obligation) -> Proof:

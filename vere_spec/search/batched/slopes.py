@@ -1,0 +1,247 @@
+"""What one input does to a network's outputs: as one pass shows it, and by branch and bound on the derivative."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined, optimise
+from vere_spec.bounds.batched.branching import choose_input
+from vere_spec.bounds.batched.changes import derivatives, directions, rounding_errors
+from vere_spec.bounds.batched.circuit import Assembly, Step
+from vere_spec.bounds.batched.cones import Cone, ProductRule
+from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, finite_or_lowest, propagate
+from vere_spec.bounds.batched.linear import Matrix, Span
+from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Relu
+from vere_spec.search.batched.domains import Domains, Stack, end_to_end
+from vere_spec.search.batched.leaves import solve_leaf
+from vere_spec.search.batched.meter import Meter
+from vere_spec.search.batched.splitting import ATTACKED, FEW_NEURONS, NARROWEST, STEPS
+from vere_spec.search.branch_and_bound import BranchAndBound, Round
+from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof, Settings
+from vere_spec.search.scheduler import Task, take_turns
+from vere_spec.spec.region import Region
+
+EVEN_INPUTS = 6
+"""With this many free inputs, splitting them and splitting neurons get the same time."""
+SLIVER_SHARE = 1 / 64
+"""Of the fall that is still allowed: what each domain that is too thin to matter may use."""
+
+
+class Effect(NamedTuple):
+    """Of raising some inputs within a region. Each field is [outputs]."""
+
+    changes: np.ndarray
+    """Whether the output as computed may change at all."""
+    rises: np.ndarray
+    """Whether the exact output may rise."""
+    falls: np.ndarray
+    error: np.ndarray
+    """How far the computed output is from the exact one; infinite if a value may overflow."""
+
+
+def effect(network: Network, region: Region, varied: tuple[int, ...], settings: Settings) -> Effect:
+    assembly = Assembly(network, Rounding.of(network, settings.arithmetic), settings.device)
+    lower, upper = assembly.rounding.box(region.lower, region.upper)  # the exact run sees its input before the cast
+    box = _box(assembly, np.minimum(lower, region.lower), np.maximum(upper, region.upper))
+    relaxed, _, in_range = propagate(assembly.circuit(), {0: box}, Meter().crown)
+    changes = _moving(relaxed, varied, bool(in_range))[-1].numpy(force=True)
+    if not in_range:
+        return Effect(changes, changes, changes, np.full(network.outputs, np.inf))
+    rises, falls = directions(relaxed, _flags(relaxed, varied), False)[-1].bool().numpy(force=True)
+    return Effect(changes, rises, falls, rounding_errors(relaxed).nan_to_num(math.inf, math.inf).numpy(force=True))
+
+
+def _box(assembly: Assembly, lower: np.ndarray, upper: np.ndarray) -> Span:
+    return assembly.tensor(lower)[None, None], assembly.tensor(upper)[None, None]
+
+
+def _flags(relaxed: Relaxed, inputs: tuple[int, ...]) -> Tensor:
+    flags = torch.zeros_like(relaxed.lower.ravel(), dtype=torch.bool)
+    flags[list(inputs)] = True
+    return flags
+
+
+def _moving(relaxed: Relaxed, varied: tuple[int, ...], in_range: bool = True) -> list[Tensor]:
+    return [each.amax(0) > 0 for each in directions(relaxed, _flags(relaxed, varied), True, in_range)]
+
+
+def prove_slopes(network: Network, varied: int, obligation: Obligation) -> Proof:
+    """Over the real numbers, no atom `on_outputs @ change + offset <= 0` of the region's condition is true of the
+    outputs' change along a line of the region on which only the input `varied` rises. Each offset is positive."""
+    assembly, region = Assembly(network, Rounding.of(network, "real"), obligation.settings.device), obligation.region
+    root, _, in_range = propagate(assembly.circuit(), {0: _box(assembly, region.lower, region.upper)}, Meter().crown)
+    if not in_range:
+        return Proof("overflow")
+    search, free = partial(SlopeSplitting, network, varied, _with_constraints(assembly, root, region)), len(region.free)
+    tasks = [Task(search(obligation, False).run)]
+    if free <= MAX_SPLIT_INPUTS and any(isinstance(each, Relu) for each in root.circuit.activations.values()):
+        tasks.append(Task(search(obligation, True).run, weight=(EVEN_INPUTS / free) ** 2))
+    return take_turns(tasks)
+
+
+def _with_constraints(assembly: Assembly, root: Relaxed, region: Region) -> Relaxed:
+    """With these outputs: the atoms without their offsets, the region's constraints, and each neuron and its negative.
+
+    The neurons are scaled to a range of one.
+    """
+    rows, limits = region.condition.on_outputs, len(region.limits)
+    blocks = np.pad(rows, [(0, limits), (0, 0)]), np.pad(region.normals, [(len(rows), 0), (0, 0)])
+    bias = assembly.tensor(np.pad(-region.limits, (len(rows), 0)))
+    layer = Matrix(weights=tuple(map(assembly.tensor, blocks)), bias=bias)
+    parts = [assembly.add(Step(layer, (assembly.output, 0), len(bias)))]
+    if sources := [root.circuit.steps[i].inputs[0] for i in root.relaxations]:
+        widths = joined(root, lambda part: part.upper - part.lower).clamp(min=1e-100).ravel().numpy(force=True)
+        twice = assembly.gather(np.tile(np.arange(len(widths)), 2), *sources)
+        parts.append(assembly.diagonal(np.concatenate([1 / widths, -1 / widths]), np.zeros(2 * len(widths)), twice))
+    assembly.settle(assembly.gather(np.arange(sum(map(assembly.size, parts))), *parts), 0, shared=False)
+    return propagate(assembly.circuit(), root.spans, None).relaxed
+
+
+class SlopeSplitting(BranchAndBound):
+    """A domain is closed if its derivatives are high enough, or if no input has its neurons' signs.
+
+    Half of each atom's offset is spread over the input's range. The other half is for slivers: where kinks coincide,
+    a pattern of signs holds at a single point of a line, and its slope means nothing.
+    """
+
+    def __init__(self, network: Network, varied: int, root: Relaxed, obligation: Obligation, by_inputs: bool) -> None:
+        super().__init__(obligation)
+        region, self._circuit = obligation.region, root.circuit
+        self._network, self._varied, self._by_inputs, self._root = network, varied, by_inputs, root
+        self._steps, self._moving = [0, *root.relaxations], _moving(root, (varied,))
+        self._atoms, self._free = len(region.condition.offset), (root.radius > 0).ravel().nonzero()[:, 0]
+        self._spare = float(region.condition.offset.min()) / 2
+        self._least = -self._spare / max((region.upper - region.lower)[varied], 1e-300)
+        relus = [isinstance(each, Relu) for each in root.circuit.activations.values()]
+        flags = iter(relus)
+        self._is_kinked = joined(root, lambda part: (part.gap > 0) & next(flags))
+        """[1, 1, neurons]: the ReLUs that are unstable at the root."""
+        self._has_convex_leaves = relus == sorted(relus, reverse=True)
+        lower, upper = end_to_end(root.spans, self._steps)
+        one, weights = lower.new_ones(1), lower.new_zeros(1, 1, root.circuit.steps[-1].size)
+        roots = Domains(one.long(), one, -one, one, lower, upper, lower[..., :0], weights)
+        self._stack = Stack(roots, torch.ones_like(lower.ravel(), dtype=torch.bool))
+
+    def __len__(self) -> int:
+        return len(self._stack)
+
+    @property
+    def share(self) -> float:
+        return 0.0 if self.obstacle else 1 - self._stack.share
+
+    def _bound_and_branch(self) -> Round:
+        meter, circuit = Meter(self._charge), self._circuit
+        domains = self._stack.pop(min(256, max(2, circuit.capacity(circuit.last) // 16)))
+        count = domains.size
+        relaxed = propagate(circuit, domains.spans(circuit, self._steps), meter.crown).relaxed
+        lower, upper = end_to_end(relaxed.spans, self._steps)
+        slopes = derivatives(relaxed, self._moving, meter.crown)
+        bound, losses = self._least_slopes(slopes, meter)
+        domains = domains._replace(lower=lower, upper=upper, bound=bound)
+        left = (~(bound > self._least) & ~(lower > upper).any(-1)[:, 0]).nonzero()[:, 0]
+        left = left[~self._are_empty(domains, relaxed, left, meter)]
+        left = left[bound[left].argsort(descending=True, stable=True)]
+
+        unstable = (self._is_kinked & (joined(relaxed, lambda part: part.gap) > 0)).expand(count, 1, -1)
+        points = torch.lerp(relaxed.lower, relaxed.upper, math.sqrt(2) - 1)[:, 0]  # unlike the centre, on no kink
+        is_done = torch.zeros_like(bound, dtype=torch.bool)
+        for leaf in left[~unstable[left, 0].any(-1), None].flip(0):
+            if not self.obstacle:
+                is_done[leaf], points[leaf] = self._solve(domains.take(leaf), slopes.outputs[0][leaf], meter)
+        left = left[~is_done[left]]
+        x = points[left].numpy(force=True)
+        found = self._slopes_at(x)
+        if (found <= self._least).any() or not slopes.in_range[left].all():
+            self._give_up("undecided", at_once=True)
+        elif len(left):
+            self._branch(domains.take(left), relaxed.boxes(left), losses[left], unstable[left])
+        return Round(count, x[np.argsort(found)[:ATTACKED]], bool(self.obstacle))
+
+    def _least_slopes(self, slopes: Propagated, meter: Meter) -> tuple[Tensor, Tensor]:
+        """The least derivative of any atom, [boxes], and what each neuron's range of slopes costs that bound."""
+        tangent, last = slopes.relaxed, self._circuit.last
+        meter(self._circuit.effort(last, 8 * self._atoms * len(tangent.lower)))
+        trace = tangent.backward(tangent.neurons(last, torch.arange(self._atoms, device=tangent.lower.device), (1,)))
+        bounds = torch.maximum(trace.bound, finite_or_lowest(slopes.outputs[0][:, 0, : self._atoms]))
+        losses = [tangent.lower[..., :0]]
+        for i, part in tangent.relaxations.items():
+            layer, size = tangent.circuit.activations[i], torch.maximum(-part.lower, part.upper)
+            rows = (trace.coefficients[i].abs() * (bounds <= self._least)[..., None]).sum(1, keepdim=True)
+            if isinstance(layer, ProductRule):
+                losses.append(layer.radius * layer.gradient(rows, size))
+            elif isinstance(layer, Cone):
+                losses.append(rows * size * (layer.most - layer.least))
+        return torch.where(slopes.in_range, bounds.amin(1), -math.inf), torch.cat(losses, -1).nan_to_num(0)
+
+    def _allowed(self, domains: Domains) -> Tensor:
+        """[domains, 1, outputs]: one for each output that is at most zero, by the region or by a split."""
+        inputs, allowed = self._root.lower.shape[-1], torch.ones_like(domains.weights)
+        sides = [self._is_kinked & (end[..., inputs:] == 0) for end in (domains.upper, domains.lower)]
+        allowed[..., : self._atoms] = 0
+        allowed[..., allowed.shape[-1] - 2 * sides[0].shape[-1] :] = torch.cat(sides, -1)
+        return allowed
+
+    def _are_empty(self, domains: Domains, relaxed: Relaxed, chosen: Tensor, meter: Meter) -> Tensor:
+        """[chosen]: whether a mixture of the domain's constraints is positive. Its weights are kept for the halves."""
+        allowed, is_empty = self._allowed(domains)[chosen], torch.zeros_like(chosen, dtype=torch.bool)
+        if len(tried := allowed.any(-1)[:, 0].nonzero()[:, 0]):
+            chosen, allowed = chosen[tried], allowed[tried]
+            exact, weights = relaxed.boxes(chosen), (domains.weights[chosen] + 0.5 / allowed.sum(-1, True)) * allowed
+            start = Duals(joined(exact, lambda part: part.start), weights / weights.sum(-1, True))
+            found = optimise(exact, Objective({}), start, STEPS, meter, allowed)
+            assert found.best.weights is not None
+            domains.weights[chosen] = weights = found.best.weights.nan_to_num(0) * allowed
+            is_empty[tried] = certify(exact, Objective({}), Duals(found.best.neurons, weights)).bound[:, 0] > 0
+        return is_empty
+
+    def _solve(self, leaf: Domains, slopes: Tensor, meter: Meter) -> tuple[bool, Tensor]:
+        """Whether a domain with no unstable ReLU is empty or a sliver, and its innermost point.
+
+        `slopes` are lower bounds on the derivatives of the outputs. In a sliver, no line runs far enough to fall by
+        its share: wherever the constraints hold, one of them fails that much further on.
+        """
+        spans, allowed = leaf.spans(self._circuit, self._steps), self._allowed(leaf)
+        lower, upper = spans[0]
+        if not allowed.any():
+            return False, torch.lerp(lower, upper, math.sqrt(2) - 1)[0]
+        meter(100 * self._circuit.effort(self._circuit.last, 1))
+        solve = partial(solve_leaf, allowed=allowed, meter=meter, seconds=self.obligation.budget.seconds_left)
+        is_empty, point = solve(propagate(self._circuit, spans, None).relaxed)
+        if is_empty or not self._has_convex_leaves:
+            return is_empty, point
+        length = SLIVER_SHARE * self._spare / -float(leaf.bound)
+        spans[0] = lower, torch.maximum(lower, upper - length * self._moving[0])
+        shorter = propagate(self._circuit, spans, None).relaxed
+        errors = {self._circuit.last: shorter.errors[self._circuit.last] - length * slopes.clamp(min=0)}
+        if is_sliver := solve(replace(shorter, errors=shorter.errors | errors))[0]:
+            self._spare *= 1 - SLIVER_SHARE
+        return is_sliver, point
+
+    def _slopes_at(self, x: np.ndarray) -> np.ndarray:
+        """[points]: the least derivative of an atom; infinite outside the region."""
+        region, values = self.obligation.region, self._network.trace(x)
+        rows = (np.tile(row, (len(x), 1)) for row in region.condition.on_outputs)
+        found = np.min([self._network.gradients(values, at_end)[0][:, self._varied] for at_end in rows], axis=0)
+        return np.where(region.contains(x), found, np.inf)
+
+    def _branch(self, domains: Domains, relaxed: Relaxed, losses: Tensor, unstable: Tensor) -> None:
+        """Split the ReLU that costs most at zero, or the input that costs most in the middle."""
+        inputs, rows = relaxed.lower.shape[-1], torch.arange(domains.size, device=losses.device)
+        index = choose_input(relaxed, by_step(relaxed, losses), self._free)
+        count = (unstable & (losses > 0))[:, 0].sum(-1)
+        by_neuron = unstable[:, 0].any(-1) & (count <= FEW_NEURONS if self._by_inputs else True)
+        if by_neuron.any():
+            index = torch.where(by_neuron, inputs + torch.where(unstable, losses, -1).argmax(-1)[:, 0], index)
+        lower, upper = domains.lower[rows, 0, index], domains.upper[rows, 0, index]
+        if (upper - lower <= NARROWEST * self._root.radius[0, 0, index.clamp(max=inputs - 1)])[~by_neuron].any():
+            self._give_up("undecided", at_once=True)
+        self._stack.push(domains.halves(index, torch.where(by_neuron, 0, (lower + upper) / 2)))
