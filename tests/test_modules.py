@@ -61,6 +61,7 @@ class Buffered(nn.Module):
 
     def forward(self, x, temperature=2.0):
         assert x.shape[1] == 4 and not x.isnan().any()
+        temperature *= self.mean.max().item() * torch.ones(1).item()
         return self.layers((x @ self.axes - self.mean) @ self.mixing) / temperature
 
 
@@ -315,6 +316,9 @@ class Written(nn.Module):
         return self.body(self, self.layers(x))
 
 
+SCRIPTED = made(lambda: torch.jit.script(nn.ReLU()))
+
+
 def through_a_view(_, y):
     kept = torch.zeros(2, 2)
     kept[0].copy_(y[0])
@@ -334,6 +338,7 @@ def through_a_view(_, y):
         (lambda _, y: y + 2000 * len(y[y > 500]), r"\(__getitem__\)"),
         (lambda _, y: y + 2000 * len(torch.where(y > 500)[0]), r"\(where\)"),
         (lambda _, y: torch.as_tensor([y[0, 0], y[0, 1]]), r"\(as_tensor\)"),
+        (lambda _, y: y + 2000 if SCRIPTED(y).max() > 500 else y, r"\(__bool__\)"),
         (through_a_view, r"\(tolist\)"),
         (lambda self, y: y * self.calls, "keep a state"),
         (lambda _, y: functional.dropout(y), "random in evaluation mode"),

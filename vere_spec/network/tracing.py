@@ -39,9 +39,8 @@ _ONE_AT_A_TIME = threading.RLock()
 
 def copied(module: nn.Module) -> nn.Module:
     """A deep copy in evaluation mode, also of one that holds computed tensors, as `weight_norm` and `prune` leave."""
-    held = (tensor for part in module.modules() for tensor in _tensors(list(vars(part).values())))
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        result = copy.deepcopy(module, {id(tensor): tensor.clone() for tensor in held if not tensor.is_leaf})
+        result = copy.deepcopy(module, {id(tensor): tensor.clone() for tensor in _held(module) if not tensor.is_leaf})
         for new, old in zip(result.parameters(), module.parameters(), strict=True):
             new.requires_grad_(old.requires_grad)  # a TorchScript module's copy forgets it
     return result.eval()
@@ -58,9 +57,10 @@ def run(module: nn.Module, points: Sequence[Sequence[Tensor]]) -> list[list[Tens
     """The output tensors for each tuple of arguments. Raises `InputError` if a trace would not stand for the module."""
     with _exporting():
         plain, outputs = _plain(module), []
+        watch = _Watch(plain)
         for arguments in points:
             arguments = [argument.clone() for argument in arguments]
-            with _Watch(arguments, plain):
+            with watch:
                 result = plain(*arguments)
             outputs.append([tensor.detach() for tensor in _tensors(result)])
     return outputs
@@ -145,15 +145,19 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-class _Watch(TorchFunctionMode):
-    """Follows the arguments' values through one run of `module`, and refuses to hand them to Python.
+def _held(module: nn.Module) -> Iterator[Tensor]:
+    return _tensors([list(vars(part).values()) for part in module.modules()])
 
-    The tracer's own warnings cannot tell such a value from a tensor's size, which is the same in every run.
+
+class _Watch(TorchFunctionMode):
+    """Follows the runs of `module`, and hands Python no value but those made from the module's own tensors.
+
+    The tracer's own warnings cannot tell another value from a tensor's size, which is the same in every run.
     """
 
-    def __init__(self, arguments: Sequence[Tensor], module: nn.Module) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.varying = {_storage(argument): argument for argument in arguments}
+        self.constants = {_storage(tensor): tensor for tensor in _held(module)}
         """Each tensor is kept, so that its memory is not used again."""
         self.own = set(map(id, module.parameters()))
 
@@ -161,18 +165,23 @@ class _Watch(TorchFunctionMode):
         read = list(_tensors([args, kwargs]))
         if any(isinstance(tensor, nn.Parameter) and id(tensor) not in self.own for tensor in read):
             raise _refusal("reads a parameter that is not registered, as through a plain list or a closure")
-        if not any(_storage(tensor) in self.varying for tensor in read):
-            return func(*args, **kwargs or {})
+        if not self._varying(read):
+            result = func(*args, **kwargs or {})
+            self.constants.update((_storage(tensor), tensor) for tensor in _tensors(result))
+            return result
         name = getattr(func, "__self__", func).__name__ if func.__name__ == "__get__" else func.__name__
         if self._leaves_the_trace(name, args):
             raise _refusal(f"lets Python see a value or a size that depends on the input ({name})")
         result = func(*args, **kwargs or {})
-        changed = args[0] if name == "__setitem__" else result
-        self.varying.update((_storage(tensor), tensor) for tensor in _tensors(changed))
+        for written in _tensors(args[0] if name == "__setitem__" else result):
+            self.constants.pop(_storage(written), None)
         return result
 
+    def _varying(self, value: Any) -> list[Tensor]:
+        return [tensor for tensor in _tensors(value) if _storage(tensor) not in self.constants]
+
     def _leaves_the_trace(self, name: str, args: Sequence[Any]) -> bool:
-        later = [tensor for tensor in _tensors(args[1:]) if _storage(tensor) in self.varying]
+        later = self._varying(args[1:])
         match name:
             case "__bool__":  # an assertion changes no output
                 return not (_caller().line or "").startswith("assert ")
@@ -189,7 +198,7 @@ class _Watch(TorchFunctionMode):
 
 def _storage(tensor: Tensor) -> int:
     """Views share it."""
-    return tensor.untyped_storage().data_ptr() or id(tensor)
+    return (tensor.layout == torch.strided and tensor.untyped_storage().data_ptr()) or id(tensor)
 
 
 def _caller() -> traceback.FrameSummary:
