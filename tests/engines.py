@@ -6,7 +6,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.search.batched.strategy import batched_task
-from vere_spec.search.compiled import CompiledSplitting, MarginSearch
+from vere_spec.search.compiled import CompiledNeuronSplitting, CompiledSplitting, MarginSearch
 from vere_spec.search.proof import Obligation, Proof, Settings, Witness
 
 
@@ -24,6 +24,10 @@ def obligation(region, model=None, arithmetic="float", budget=None):
 
 def compiled(network, obligation):
     return CompiledSplitting(network, obligation).run()
+
+
+def neurons(network, obligation):
+    return CompiledNeuronSplitting(network, obligation).run()
 
 
 def batched(network, obligation):

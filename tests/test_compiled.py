@@ -46,8 +46,8 @@ def compiles(monkeypatch, tmp_path):
 
 
 def first_run_proves(problem, steps=None):
-    search, _engine = native._link(Budget(progress=lambda step, _: steps is None or steps.append(step)))
-    result = Searcher(search, problem, np.zeros(1, np.int64)).run(*BOX, None, 8, 0.0)
+    searches, _engine = native._link(Budget(progress=lambda step, _: steps is None or steps.append(step)))
+    result = Searcher(searches["inputs"], problem, np.zeros(1, np.int64)).run(*BOX, None, 8, 0.0)
     return result.visited > 0 and not len(result.returned)
 
 

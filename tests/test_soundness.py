@@ -10,7 +10,7 @@ from campaign import milp
 from campaign.cases import Tally, Trial
 from campaign.formulas import Atom, Formula
 from campaign.graphs import Graph, dense
-from engines import batched, compiled, margin_search, obligation
+from engines import batched, compiled, margin_search, neurons, obligation
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import at_most
@@ -18,7 +18,7 @@ from properties import at_most
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import chain, problem
 from vere_spec.bounds.compiled.native import load_search
-from vere_spec.bounds.compiled.searcher import Searcher
+from vere_spec.bounds.compiled.searcher import NeuronSearcher, Searcher
 from vere_spec.budget import Budget
 from vere_spec.network import rewrites
 from vere_spec.network.rounding import Rounding
@@ -28,7 +28,8 @@ from vere_spec.search.crosscheck import Replay
 from vere_spec.spec.typed import RoundedAtom
 from vere_spec.spec.variables import Variables
 
-ENGINES = {"compiled": compiled, "folded": mock.patch.object(problem, "FOLD_PRICE", 0)(compiled), "batched": batched}
+folded = mock.patch.object(problem, "FOLD_PRICE", 0)(compiled)
+ENGINES = {"compiled": compiled, "folded": folded, "neurons": neurons, "batched": batched}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -41,7 +42,7 @@ def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
     for number in range(16):
         total += Trial(1, number, tmp_path, patience=2).run()
     assert total.faults == []
-    for engine in ("compiled", "batched"):
+    for engine in ("compiled", "neuron", "batched"):
         assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
     assert total.counts["oracle: MILP"] and total.counts["oracle: both engines"]
     assert total.counts["setting: folds at every split"]
@@ -74,6 +75,11 @@ def skip_a_compiled_branch(patch):
     patch.setattr(Searcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
 
 
+def skip_a_neuron_branch(patch):
+    run = NeuronSearcher.run
+    patch.setattr(NeuronSearcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
+
+
 def skip_a_batched_branch(patch):
     screened = Clauses.screened
     patch.setattr(Clauses, "screened", lambda *call: replace(left := screened(*call), open=left.open[:-1]))
@@ -88,6 +94,9 @@ def skip_a_batched_branch(patch):
         (flip_the_batched_slope, "batched"),
         (skip_a_compiled_branch, "compiled"),
         (skip_a_batched_branch, "batched"),
+        (drop_the_compiled_weight_error, "neuron"),
+        (flip_the_compiled_slope, "neuron"),
+        (skip_a_neuron_branch, "neuron"),
     ],
 )
 def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):

@@ -136,8 +136,9 @@ def test_a_search_whose_round_was_interrupted_proves_nothing(model, monkeypatch)
 
 @pytest.fixture
 def compiled_searches(monkeypatch):
-    """Those that `engines.prove` makes. They get no head start."""
+    """Those that `engines.prove` makes. They split inputs, and get no head start."""
     made = []
+    monkeypatch.setattr(engines.compiled, "splits_neurons", lambda *_: False)
     monkeypatch.setattr(engines, "HEAD_START", 1e-9)
     monkeypatch.setattr(scheduler, "TIME_SLICE", 1e-9)
     monkeypatch.setattr(engines.compiled, "CompiledSplitting", lambda *a: made.append(CompiledSplitting(*a)) or made[0])
@@ -190,6 +191,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(verification, "RESTART_DELAY", math.inf)
     monkeypatch.setattr("vere_spec.search.branch_and_bound.FIRST_ATTACK", math.inf)
     monkeypatch.setattr(CompiledSplitting, "_bound_and_branch", a_second_a_round)
+    monkeypatch.setattr(engines, "HEAD_START", math.inf)
+    monkeypatch.setattr(engines.compiled, "splits_neurons", lambda *_: False)
     return now
 
 

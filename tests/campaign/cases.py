@@ -12,7 +12,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from engines import batched, margin_search
+from engines import batched, margin_search, neurons
 
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
@@ -23,7 +23,7 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.search.attacks import Attacker
-from vere_spec.search.compiled import applies
+from vere_spec.search.compiled import applies, splits_neurons
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
 from vere_spec.search.proof import Obligation, Settings
@@ -191,7 +191,9 @@ class Trial:
             prop = covering(prop, Replay.of(self.model, prop, 0).y, self.model.output_limit)
         verdicts = {engine: (decision.verdict, decision.witness)}
         if compiled and self.chance(SECOND_ENGINE_SHARE):
-            verdicts["batched"] = self.batched_verdict(prop, Settings(arithmetic, attack=False))
+            verdicts["batched"] = self.verdict_alone(batched, "batched", prop, arithmetic)
+        if all(splits_neurons(self.network, region) for region in prop.regions):
+            verdicts["neuron"] = self.verdict_alone(neurons, "compiled", prop, arithmetic)
         self.describe(formula, settings, why_unsafe, exact, verdicts)
 
         tolerance = 1e-5 + 100 * float(np.finfo(self.network.precision).eps)
@@ -237,18 +239,19 @@ class Trial:
             f"oracle: {why_unsafe}" * bool(why_unsafe),
             "setting: folds at every split" * ("compiled" in verdicts and not problem.FOLD_PRICE),
             "oracle: MILP" * (exact is not None),
-            "oracle: both engines" * (len(verdicts) > 1),
+            "oracle: both engines" * ({"compiled", "batched"} <= verdicts.keys()),
             *(f"verdict: {name} engine, {verdict}" for name, (verdict, _) in verdicts.items()),
         )
 
     def budget(self, engine):
         return Budget.of(self.patience * SECONDS[engine], 1)
 
-    def batched_verdict(self, prop, settings):
-        budget, proofs = self.budget("batched"), []
+    def verdict_alone(self, search, engine, prop, arithmetic):
+        """Of one search by itself, with the falsifier off."""
+        budget, settings, proofs = self.budget(engine), Settings(arithmetic, attack=False), []
         for version, region in itertools.product(self.model.versions, prop.regions):
             find_witness = partial(Attacker(version, prop, settings, budget).from_points, region)
-            proofs.append(batched(version.network, Obligation(region, settings, budget, find_witness)))
+            proofs.append(search(version.network, Obligation(region, settings, budget, find_witness)))
             if proofs[-1].witness:
                 return "violated", proofs[-1].witness
         return "holds" if all(proof.status == "proved" for proof in proofs) else "unknown", None

@@ -32,6 +32,9 @@ class Round(NamedTuple):
 
 
 class BranchAndBound(ABC):
+    splits_whole_inputs = False
+    """If not, the search stops wherever a whole input should be branched on."""
+
     def __init__(self, obligation: Obligation) -> None:
         self.obligation = obligation
         self.work = 0.0
@@ -83,10 +86,15 @@ class BranchAndBound(ABC):
                 self._next_attack = ATTACK_SPACING * self.work
             if len(found.points) and (found.is_suspicious or is_due):
                 self._witness = obligation.find_witness(found.points)
-            worst = found.points[0] if len(found.points) and found.is_suspicious else obligation.region.lower
-            if len(self) and (obligation.work > obligation.patience or len(obligation.region.fractional(worst))):
-                self._stopped_at = worst
+            if len(obligation.region.whole) and len(self) and not self.splits_whole_inputs:
+                self._stop_for_whole_inputs(found)
         return self.proof
+
+    def _stop_for_whole_inputs(self, found: Round) -> None:
+        obligation = self.obligation
+        worst = found.points[0] if len(found.points) and found.is_suspicious else obligation.region.lower
+        if obligation.work > obligation.patience or len(obligation.region.fractional(worst)):
+            self._stopped_at = worst
 
     def _charge(self, work: float) -> None:
         self.work += work

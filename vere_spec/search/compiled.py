@@ -9,10 +9,11 @@ import numpy as np
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import is_chain
 from vere_spec.bounds.compiled.pool import pool_for
-from vere_spec.bounds.compiled.searcher import MAX_QUOTA, Result
-from vere_spec.bounds.compiled.state import OVERFLOW, UNVISITED
+from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, Result
+from vere_spec.bounds.compiled.state import OVERFLOW, TOO_LARGE, UNVISITED
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Relu
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, ProvedRegion
 from vere_spec.search.scheduler import pause, turn_deadline
@@ -20,7 +21,7 @@ from vere_spec.spec.region import Region
 
 INSTRUCTIONS_PER_SECOND = 4e9
 """Turns the kernel's count of vector instructions into the scheduler's work."""
-BATCH = 64
+BATCH, NEURON_BATCH = 64, 16
 """Boxes handed to the threads in one round. It is fixed, so that no result depends on the number of threads."""
 MIN_QUOTA = 16
 """How many boxes a thread visits below one that it is handed, at first. The quota grows with the search."""
@@ -28,10 +29,24 @@ MAX_STUCK = 4096
 """How many boxes that rounding or overflow keeps from a proof are split further."""
 STORED_BOUNDS = 2**23
 """How many bounds on neurons the open boxes store in all. The oldest boxes lose theirs."""
+MOST_ATOMS = 256
+"""Of a clause whose neurons are split, with the input constraints. `Rounding.own` covers a sum of that many."""
 
 
 def applies(network: Network, region: Region) -> bool:
     return is_chain(network) and len(region.free) <= MAX_SPLIT_INPUTS
+
+
+def splits_neurons(network: Network, region: Region) -> bool:
+    """Whether `CompiledNeuronSplitting` is worth a try. It gives up at once if too many neurons are unstable."""
+    atoms = max(map(len, region.condition.clauses)) + len(region.limits)
+    return len(region.free) < MOST_COLUMNS and atoms <= MOST_ATOMS and is_chain(network)
+
+
+def always_splits_neurons(network: Network, region: Region) -> bool:
+    """Whether it has room even if every neuron is unstable."""
+    neurons = sum(node.size for node in network.nodes[1:] if isinstance(node.operator, Relu))
+    return splits_neurons(network, region) and len(region.free) + neurons < MOST_COLUMNS
 
 
 class CompiledSplitting(BranchAndBound):
@@ -41,11 +56,12 @@ class CompiledSplitting(BranchAndBound):
     """
 
     margin = 0.0
+    _kind = "inputs"
 
     def __init__(self, network: Network, obligation: Obligation) -> None:
         super().__init__(obligation)
         region, rounding = obligation.region, Rounding.of(network, obligation.settings.arithmetic)
-        self._pool = pool_for(network, region, rounding)
+        self._pool = pool_for(network, region, rounding, self._kind)
         self._corner, upper = rounding.box(region.lower, region.upper)
         self._free = self._pool.problem.chain.free
         self.open = Boxes.one(self._corner[self._free], upper[self._free])
@@ -72,10 +88,11 @@ class CompiledSplitting(BranchAndBound):
 
     def _take_batch(self) -> Boxes:
         """The boxes with the lowest margins among the newest, which keeps the number of open boxes small."""
-        recent = self.open[-16 * BATCH :]
+        count = BATCH if self._kind == "inputs" else NEURON_BATCH
+        recent = self.open[-16 * count :]
         order = np.argsort(recent.margins, kind="stable")
-        self.open = self.open[: -len(recent)] + recent[order[: BATCH - 1 : -1]]
-        return recent[order[:BATCH]]
+        self.open = self.open[: -len(recent)] + recent[order[: count - 1 : -1]]
+        return recent[order[:count]]
 
     def _bound_and_branch(self) -> Round:
         batch, quota = self._take_batch(), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2))
@@ -87,7 +104,7 @@ class CompiledSplitting(BranchAndBound):
         returned = Boxes.joined([batch[:0], *(result.returned for result in done)])
         skipped = batch[np.array([i not in results for i in range(len(batch))])]
         self.open = Boxes.joined([self.open, skipped, returned[returned.reasons == UNVISITED]])
-        self.open.bounds[: -max(BATCH, STORED_BOUNDS // (2 * self._pool.problem.start[-1]))] = None
+        self._save_memory()
         visited = sum(result.visited for result in done)
         self._visited += visited
         self._charge(sum(result.work for result in done) / INSTRUCTIONS_PER_SECOND)
@@ -96,6 +113,9 @@ class CompiledSplitting(BranchAndBound):
             return Round(visited, self.inputs(stuck.points[np.argsort(stuck.margins)[:MAX_QUOTA]]), True)
         worst = [result.worst[2:] for result in done if np.isfinite(result.worst[0])]
         return Round(visited, self.inputs(np.array(worst).reshape(-1, len(self._free))), False)
+
+    def _save_memory(self) -> None:
+        self.open.bounds[: -max(BATCH, STORED_BOUNDS // (2 * self._pool.problem.start[-1]))] = None
 
     @np.errstate(invalid="ignore", over="ignore")
     def _handle_stuck(self, boxes: Boxes) -> None:
@@ -108,6 +128,33 @@ class CompiledSplitting(BranchAndBound):
         self._stuck += len(boxes)
         if not wide.all() or self._stuck > MAX_STUCK:
             self._give_up("overflow" if (boxes.reasons == OVERFLOW).any() else "rounding", self._stuck > MAX_STUCK)
+
+
+class CompiledNeuronSplitting(CompiledSplitting):
+    """The kernel splits neurons and whole inputs, over a linear program. Each clause has a tree of its own."""
+
+    _kind = "neurons"
+    splits_whole_inputs = True
+
+    def __init__(self, network: Network, obligation: Obligation) -> None:
+        super().__init__(network, obligation)
+        count = len(self._pool.problem.chain.clauses)
+        self.open = self.open[np.zeros(count, int)]
+        self.open.bounds[:] = [Branch(clause, 1 / count) for clause in range(count)]
+
+    def _volume(self, boxes: Boxes) -> float:
+        return min(1.0, sum(branch.share for branch in boxes.bounds))
+
+    def _save_memory(self) -> None:
+        """The bounds hold the splits, so they stay."""
+
+    def _handle_stuck(self, boxes: Boxes) -> None:
+        """Another engine may do better: smaller boxes have smaller values and rounding errors."""
+        self.obstacle_is_final = False
+        if (boxes.reasons == OVERFLOW).any() or (boxes.reasons == TOO_LARGE).any():
+            self._give_up("overflow" if (boxes.reasons == OVERFLOW).any() else "undecided", at_once=True)
+        else:
+            self._give_up("rounding")
 
 
 class MarginSearch(CompiledSplitting):
@@ -145,3 +192,12 @@ class MarginSearch(CompiledSplitting):
     def _handle_stuck(self, boxes: Boxes) -> None:
         self.failed += boxes
         self._give_up("rounding")
+
+
+class NeuronMarginSearch(MarginSearch, CompiledNeuronSplitting):
+    """The same by splitting neurons. Its bounds depend on every layer, so it starts afresh for each candidate."""
+
+    def __init__(
+        self, network: Network, obligation: Obligation, margin: float = 0.0, earlier: MarginSearch | None = None
+    ) -> None:
+        super().__init__(network, obligation, margin)

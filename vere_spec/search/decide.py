@@ -47,7 +47,8 @@ def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
     """Compile the prover if it will be needed. Called before a time limit starts to run."""
     for part, (prop,) in (narrowed(model, [prop]) for prop in properties):
         regions = prop.regions if isinstance(part.graph, Network) else ()
-        if any(compiled.applies(*on_logits(part.network, region, "real")) for region in regions):
+        goals = (on_logits(part.network, region, "real") for region in regions)
+        if any(compiled.applies(*goal) or compiled.splits_neurons(*goal) for goal in goals):
             load_search(budget)
             return
 

@@ -1,4 +1,4 @@
-"""Compiling the search to a self-contained object file. A first run starts this as a program."""
+"""Compiling one search to a self-contained object file. A first run starts this as a program."""
 
 from __future__ import annotations
 
@@ -9,27 +9,38 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
+from vere_spec.bounds.compiled import neuron_search, search
 from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.native import SYMBOL, this_machine
-from vere_spec.bounds.compiled.search import search
-from vere_spec.bounds.compiled.state import FIELD_TYPES, State
+from vere_spec.bounds.compiled.state import Program, State, field_types
 
 _TYPES = {"int": types.int64, "Floats": types.CPointer(types.float64), "Integers": types.CPointer(types.int64)}
 
 
-def _entry(state: Any, quota: int, work: int, weak: float) -> None:
-    search(state[0], quota, work, weak)
+def _split_inputs(memory: Any, quota: int, work: int, weak: float) -> None:
+    search.search(memory[0][0], quota, work, weak)
 
 
-def compile_search(machine: llvm.TargetMachine) -> bytes:
-    state = types.NamedTuple([_TYPES[kind] for kind in FIELD_TYPES.values()], State)
-    signature = types.void(types.CPointer(state), types.int64, types.int64, types.float64)
-    compiled = cfunc(signature, **BARE)(_entry)
+def _split_neurons(memory: Any, quota: int, work: int, weak: float) -> None:
+    neuron_search.search(memory[0][0], memory[0][1], quota, weak)
+
+
+_ENTRIES: dict[str, tuple[Any, list[type]]] = {
+    "inputs": (_split_inputs, [State]),
+    "neurons": (_split_neurons, [State, Program]),
+}
+
+
+def compile_search(kind: str, machine: llvm.TargetMachine) -> bytes:
+    entry, parts = _ENTRIES[kind]
+    memory = types.Tuple([types.NamedTuple([_TYPES[t] for t in field_types(part).values()], part) for part in parts])
+    signature = types.void(types.CPointer(memory), types.int64, types.int64, types.float64)
+    compiled = cfunc(signature, **BARE)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.
     for value in (*module.functions, *module.global_variables):
         if value.name == compiled.native_name:
-            value.name = SYMBOL
+            value.name = SYMBOL.format(kind)
         elif not value.is_declaration:
             value.linkage = "internal"
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
@@ -40,4 +51,4 @@ def compile_search(machine: llvm.TargetMachine) -> bytes:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(compile_search(this_machine()))
+    Path(sys.argv[2]).write_bytes(compile_search(sys.argv[1], this_machine()))

@@ -31,6 +31,7 @@ class Chain:
     layers: tuple[Layer, ...]
     """From the free inputs to the atoms."""
     free: np.ndarray
+    whole: np.ndarray  # [free inputs] true for those that take only whole values
     atom_inputs: np.ndarray  # [atoms, free inputs]
     first_constraint: int
     clauses: tuple[np.ndarray, ...]
@@ -79,7 +80,8 @@ def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
     on_outputs, on_inputs, offset, clauses = region.bad_case_on_box()
     slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-160
     last = Layer(on_outputs, offset + on_inputs @ fixed, rounding.own * np.abs(on_outputs), slack, 1e150)
-    return Chain((*layers, last), free, on_inputs[:, free], len(region.condition.offset), clauses, rounding.own)
+    whole, first_constraint = np.isin(free, region.whole), len(region.condition.offset)
+    return Chain((*layers, last), free, whole, on_inputs[:, free], first_constraint, clauses, rounding.own)
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:

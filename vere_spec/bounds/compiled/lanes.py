@@ -11,7 +11,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from vere_spec.bounds.compiled.state import LANES
+from vere_spec.bounds.compiled.state import LANES, Floats
 
 Lanes = Any
 """In annotations: a value of the `LanesType` below."""
@@ -112,4 +112,15 @@ _define(operator.truediv, "fdiv")
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function for use by other compiled functions. It can neither allocate nor raise."""
     unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return njit(function, **BARE, **unwrapped)
+    compiled: Any = njit(function, **BARE, **unwrapped)
+    template = compiled.get_call_template
+    # numba would compile it again for each constant that it is called with.
+    compiled.get_call_template = lambda arguments, named: template(tuple(map(types.unliteral, arguments)), named)
+    return compiled
+
+
+@kernel
+def add_scaled(target: Floats, source: Floats, factor: float, blocks: int) -> None:
+    """`target += factor * source`, for so many times LANES numbers."""
+    for block in range(blocks):
+        store(target, block, multiply_add(splat(factor), load(source, block), load(target, block)))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
+import io
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+import zipfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llvmlite
@@ -23,10 +26,12 @@ from vere_spec.errors import InputError
 from vere_spec.files.writing import write_atomically
 
 Search = Callable[[int, int, int, float], None]
-"""`search.search`, taking the address of the state. It releases the GIL."""
+"""An entry of `build.py`, taking the address of the state. It releases the GIL."""
 
-SYMBOL = "vere_spec_search"
-_loaded: list[tuple[Search, llvm.ExecutionEngine]] = []
+KINDS = ("inputs", "neurons")
+"""What each search splits."""
+SYMBOL = "vere_spec_split_{}"
+_loaded: list[tuple[dict[str, Search], llvm.ExecutionEngine]] = []
 _lock = threading.Lock()
 
 
@@ -34,11 +39,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("VERE_SPEC_CACHE") or platformdirs.user_cache_dir("vere-spec"))
 
 
-def load_search(budget: Budget) -> Search:
+def load_search(budget: Budget, kind: str = "inputs") -> Search:
     with _lock:
         if not _loaded:
             _loaded.append(_link(budget))
-    return _loaded[0][0]
+    return _loaded[0][0][kind]
 
 
 def _processor() -> tuple[str, str]:
@@ -51,11 +56,11 @@ def this_machine() -> llvm.TargetMachine:
     return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=3, jit=True)
 
 
-def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
+def _link(budget: Budget) -> tuple[dict[str, Search], llvm.ExecutionEngine]:
     machine = this_machine()
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = hashlib.sha256(repr((sources, machine.triple, _processor(), llvmlite.__version__)).encode())
-    path = cache_folder() / f"search-{key.hexdigest()[:16]}.o"
+    path = cache_folder() / f"search-{key.hexdigest()[:16]}.bin"
 
     code = _read_cached(path)
     if code is None:
@@ -66,18 +71,29 @@ def _link(budget: Budget) -> tuple[Search, llvm.ExecutionEngine]:
                 write_atomically(path, hashlib.sha256(code).digest() + code)
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    with zipfile.ZipFile(io.BytesIO(code)) as archive:
+        for kind in KINDS:
+            engine.add_object_file(llvm.ObjectFileRef.from_data(archive.read(kind)))
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_double)
-    return prototype(engine.get_function_address(SYMBOL)), engine
+    return {kind: prototype(engine.get_function_address(SYMBOL.format(kind))) for kind in KINDS}, engine
 
 
 def _compile() -> bytes:
+    """An archive of the searches' object files. They are compiled side by side."""
+    content = io.BytesIO()
+    with ThreadPoolExecutor(len(KINDS)) as executor, zipfile.ZipFile(content, "w") as archive:
+        for kind, code in zip(KINDS, executor.map(_object_file, KINDS), strict=True):
+            archive.writestr(zipfile.ZipInfo(kind), code)
+    return content.getvalue()
+
+
+def _object_file(kind: str) -> bytes:
     """In another process, because numba's settings are global. Its own optimiser would only repeat ours."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", f"{__package__}.build", "search.o"]
+        command = [sys.executable, "-m", f"{__package__}.build", kind, "search.o"]
         done = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             raise RuntimeError(f"the prover did not compile: {done.stderr.decode(errors='replace')[-2000:]}")

@@ -12,9 +12,9 @@ import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import build_chain, free_and_fixed
-from vere_spec.bounds.compiled.native import load_search
+from vere_spec.bounds.compiled.native import KINDS, load_search
 from vere_spec.bounds.compiled.problem import Problem
-from vere_spec.bounds.compiled.searcher import Result, Searcher
+from vere_spec.bounds.compiled.searcher import NeuronSearcher, Result, Searcher
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
@@ -23,12 +23,12 @@ from vere_spec.spec.region import Region
 BRIEF = 10**8
 """A lone box is searched without a thread if no box can take more work than this."""
 
-_latest: WeakKeyDictionary[Network, tuple[tuple, Pool]] = WeakKeyDictionary()
+_latest: WeakKeyDictionary[Network, tuple[tuple, dict[str, Pool]]] = WeakKeyDictionary()
 
 
 class Pool:
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, kind: str = "inputs") -> None:
+        self.problem, self._kind = problem, kind
         self._searchers: list[Searcher] = []
         self._stop = np.zeros(1, np.int64)
 
@@ -39,9 +39,8 @@ class Pool:
         results: dict[int, Result] = {}
         waiting = iter([i for i in range(len(batch)) if i not in done])
         lower, upper, stop, threads = batch.lower, batch.upper, self._stop, min(budget.threads, len(batch))
-        self._searchers += [
-            Searcher(load_search(budget), self.problem, stop) for _ in range(len(self._searchers), threads)
-        ]
+        make, search = Searcher if self._kind == "inputs" else NeuronSearcher, load_search(budget, self._kind)
+        self._searchers += [make(search, self.problem, stop) for _ in range(len(self._searchers), threads)]
 
         def work(searcher: Searcher) -> None:
             while not stop[0] and (i := next(waiting, None)) is not None:
@@ -66,11 +65,13 @@ class Pool:
         return results
 
 
-def pool_for(network: Network, region: Region, rounding: Rounding) -> Pool:
+def pool_for(network: Network, region: Region, rounding: Rounding, kind: str = "inputs") -> Pool:
     """Plain boxes with one condition and the same fixed inputs are one problem, so a network keeps its latest pool."""
     free, fixed = free_and_fixed(*rounding.box(region.lower, region.upper))
     is_plain = region.condition.on_inputs is None and not len(region.limits)
-    key = threading.get_ident(), rounding, region.condition if is_plain else region, free.tobytes(), fixed.tobytes()
+    inputs = free.tobytes(), fixed.tobytes(), region.whole.tobytes()
+    key = threading.get_ident(), rounding, region.condition if is_plain else region, inputs
     if (latest := _latest.get(network)) is None or latest[0] != key:
-        _latest[network] = latest = key, Pool(Problem(build_chain(network, region, rounding)))
-    return latest[1]
+        problem = Problem(build_chain(network, region, rounding))
+        _latest[network] = latest = key, {name: Pool(problem, name) for name in KINDS}
+    return latest[1][kind]

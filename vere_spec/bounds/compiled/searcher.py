@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.native import Search
 from vere_spec.bounds.compiled.problem import Problem, aligned
-from vere_spec.bounds.compiled.state import FIELD_TYPES, LANES, MAX_DEPTH, State
+from vere_spec.bounds.compiled.state import LANES, MAX_DEPTH, Program, State, field_types
 
 MAX_QUOTA = 256
 MAX_WORK = 10**8
 """Some tens of milliseconds."""
+MOST_COLUMNS, MOST_ENTRIES = 384, 2**23
+"""How many inputs and unstable neurons a linear program may have, and how many numbers one thread's tableaus."""
+WEAK_SHARE = 2.0**-8
+"""Given a margin, neuron splitting goes on round a weak point down to this share, so that it finds many of them."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,16 @@ class Result:
 class Searcher:
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
-        fields: dict = {name: _workspace(name, size) for name, size in _sizes(problem).items()}
+        fields: dict = _workspace(State, _sizes(problem))
         for name, values in problem.net.items():
             fields[name][: len(values)] = values
         self._search, self._state = search, State(**problem.fields, **fields, stop=stop)
-        self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in self._state])
-        self._address = self._table.ctypes.data
+        self._lay_out(self._state)
         self._bounds = self._state.stack_bounds[: 2 * self._state.neurons].reshape(2, -1)
+
+    def _lay_out(self, fields: tuple) -> None:
+        self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in fields])
+        self._address = self._table.ctypes.data
 
     def run(self, lower: np.ndarray, upper: np.ndarray, known: np.ndarray | None, quota: int, weak: float) -> Result:
         """Visit at most `quota` boxes below one. `known` is as in `Boxes.bounds`, and may lack the later neurons."""
@@ -49,8 +57,59 @@ class Searcher:
         return Result(visited, work, Boxes(rows, bounds), state.worst.copy())
 
 
-def _workspace(name: str, size: int) -> np.ndarray:
-    return aligned(size) if FIELD_TYPES[name] == "Floats" else np.zeros(size, np.int64)
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """What neuron splitting keeps of a subproblem beside its box."""
+
+    clause: int
+    share: float
+    """Of the region, if each clause has an equal part and each split halves it."""
+    bounds: np.ndarray | None = None
+    """[2, neurons], which hold wherever the clause does. A split is a bound at zero."""
+
+
+class NeuronSearcher(Searcher):
+    """What it knows of a box is a `Branch`."""
+
+    def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
+        super().__init__(search, problem, stop)
+        state, chain = self._state, problem.chain
+        columns = min(MOST_COLUMNS, 1 + sum(problem.sizes[:-1]))
+        variables, width = 3 * state.neurons + 2, columns + LANES
+        room = min(MOST_ENTRIES, MAX_DEPTH * (variables + 3 * LANES) * (width + 3))
+        sizes = {
+            **dict.fromkeys(("slope", "multiplier", "outer", "constant", "passed", "variable", "unit"), state.neurons),
+            **dict.fromkeys(("owner", "rate", "touched", "ratio", "pending", "atoms"), variables),
+            **dict.fromkeys(("stack_share", "stack_work"), MAX_DEPTH),
+            "shape": 5,
+            "weak_share": 1,
+            "forms": state.neurons * width,
+            "frames": room,
+            "indices": 2 * variables * MAX_DEPTH,
+            "returned_share": MAX_QUOTA + MAX_DEPTH,
+        }
+        fields = {name: getattr(state, name) for name in Program._fields[: Program._fields.index("row")]}
+        fields |= {"row": state.rows, "bias": state.biases, "error": state.errors, "work": state.counts[2:]}
+        fields |= {"size": np.array(problem.sizes), "whole": np.append(chain.whole, chain.whole.sum())}
+        self._program = Program(**fields, **_workspace(Program, sizes), most_columns=columns, room=room)
+        self._clauses = chain.clauses
+        self._lay_out((*state, *self._program))
+
+    def run(self, lower: np.ndarray, upper: np.ndarray, known: Any, quota: int, weak: float) -> Result:
+        program, atoms = self._program, self._clauses[known.clause]
+        program.atoms[: 1 + len(atoms)] = len(atoms), *atoms
+        program.stack_share[0], program.weak_share[0] = known.share, WEAK_SHARE if weak else 1.0
+        result = super().run(lower, upper, known.bounds, quota, weak)
+        parts = zip(program.returned_share.tolist(), result.returned.bounds, strict=False)
+        result.returned.bounds[:] = [Branch(known.clause, *part) for part in parts]
+        return result
+
+
+def _workspace(fields: type, sizes: dict[str, int]) -> dict[str, Any]:
+    kinds = field_types(fields)
+    return {
+        name: aligned(size) if kinds[name] == "Floats" else np.zeros(size, np.int64) for name, size in sizes.items()
+    }
 
 
 def _sizes(problem: Problem) -> dict[str, int]:

@@ -18,7 +18,7 @@ Floats: TypeAlias = Any
 Integers: TypeAlias = Any
 
 # Why a box was handed back to Python.
-UNVISITED, WEAK, ROUNDING, OVERFLOW = 0, 1, 2, 3
+UNVISITED, WEAK, ROUNDING, OVERFLOW, TOO_LARGE = 0, 1, 2, 3, 4
 
 
 class Net(NamedTuple):
@@ -109,5 +109,75 @@ class State(NamedTuple):
     counts: Integers  # [3] boxes visited, boxes returned, and work: about how many vector instructions
 
 
-FIELD_TYPES = {name: annotation.__forward_arg__ for name, annotation in State.__annotations__.items()}
-"""For each field, "int", "Floats" or "Integers"."""
+class Tableau(NamedTuple):
+    """A linear program at one basis: how each basic variable changes with the nonbasic ones."""
+
+    rows: int
+    columns: int
+    width: int  # of a row: the columns, and zeros up to a multiple of LANES
+    entries: Floats  # [rows, width]
+    value: Floats  # [variables]
+    low: Floats
+    high: Floats
+    basic: Integers  # [rows] each row's variable
+    nonbasic: Integers  # [columns]
+    place: Integers  # [variables] its row, or the complement of its column
+    touched: Integers  # [variables] scratch
+    ratio: Floats  # [columns] scratch
+    work: Integers  # [1]
+
+
+class Program(NamedTuple):
+    """What neuron splitting needs beside a `State`. Its first fields repeat those of the state and of its chain."""
+
+    inputs: int
+    layers: int
+    neurons: int
+    start: Integers
+    weight: Floats
+    leak: Floats
+    atom_inputs: Floats
+    first_constraint: int
+    own_error: Floats
+    stop: Integers
+    row: Integers
+    bias: Floats
+    error: Floats
+    work: Integers  # [1] the last of `State.counts`
+
+    size: Integers  # [layers + 1] how many neurons each layer has
+    whole: Integers  # [inputs + 1] 1 for an input that takes only whole values, and then how many there are
+    atoms: Integers  # how many atoms the clause has, and then those
+    weak_share: Floats  # [1] a subproblem with a weak point is split further while its share is larger than this
+    most_columns: int
+    room: int  # the size of `frames`
+
+    # The proof of a leaf or of a bound.
+    slope: Floats  # [neurons]
+    multiplier: Floats
+    outer: Floats  # [neurons] scratch: coefficients on the values after activation
+
+    # The linear program of the stack's first subproblem.
+    shape: Integers  # [5] its rows, columns and width, and how many rows and columns are filled
+    forms: Floats  # [neurons, width] each neuron before activation, in terms of the first columns
+    constant: Floats  # [neurons] the forms' constants
+    passed: Floats  # [neurons] the multiple of its form that a neuron passes on, beside its positive part
+    variable: Integers  # [neurons] the first variable of an input or an unstable neuron, or NONE
+    unit: Floats  # [neurons] what one unit of its variables is
+    owner: Integers  # [variables] the neuron of each
+    rate: Floats  # [variables] how it rises with its neuron's value before activation, at a fixed value after it
+    touched: Integers  # as in `Tableau`
+    ratio: Floats
+    pending: Integers  # [2, neurons] scratch: 1 for a bound that is still to be tightened
+
+    # The depth-first stack, beside `State.stack_bounds`.
+    frames: Floats  # a tableau for each depth, with its variables
+    indices: Integers
+    stack_share: Floats  # [MAX_DEPTH] of the region, if each split halves it
+    stack_work: Integers  # [MAX_DEPTH] the work done when it was split off
+    returned_share: Floats  # [boxes]
+
+
+def field_types(fields: type) -> dict[str, str]:
+    """For each field of a `State` or a `Program`, "int", "Floats" or "Integers"."""
+    return {name: annotation.__forward_arg__ for name, annotation in fields.__annotations__.items()}
