@@ -50,12 +50,13 @@ class Attacker:
 
     def _attack_regions(self, effort: int, rng: np.random.Generator) -> Witness | None:
         self.budget.report("Searching for a violation")
+        points = len(self.prop.rule.decisions) if self.prop.rule else 0  # those of a `steady` rule share the effort
         for region in self.prop.regions:
             pause()
             if self.budget.spent or not self.settings.attack:
                 break
             with charged_by_clock():
-                found = self._falsifier(region, rng).attack(effort / len(self.prop.regions) ** 0.5)
+                found = self._falsifier(region, rng).attack(effort / max(points, len(self.prop.regions)) ** 0.5)
             if witness := confirm(self.model, self.prop, region, *found):
                 return witness
         return None
