@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, repeat
 from pathlib import Path
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 OUT_OF_TIME = "time ran out; try a longer --timeout"
+POINTS_LISTED = 12
 EXIT_CODES = {"holds": 0, "violated": 1, "error": 2, "unknown": 3, "fault": 4}
 
 
@@ -108,6 +109,23 @@ class PropertyResult:
         proved = sum(point.verdict == "holds" for point in points)
         return replace(self, points=points, certified=Share(100 * proved / len(points), len(points)))
 
+    @property
+    def remarks(self) -> list[str]:
+        """All that there is to say beside the verdict and the counterexample."""
+        return [*_point_summary(self.points), *filter(None, (self.reason, *self.notices))]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> PropertyResult:
+        """As far as reports need it. A batch keeps its rows' results as JSON."""
+
+        def witness(holder: dict[str, Any]) -> Counterexample | None:
+            return Counterexample.from_json(found) if (found := holder["counterexample"]) else None
+
+        points = (replace(PointResult(**each), counterexample=witness(each)) for each in fields.get("points", ()))
+        plain: dict[str, Any] = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
+        found = replace(cls(**plain), counterexample=witness(fields), notices=tuple(fields.get("notices", ())))
+        return replace(found, path=Path(fields["path"]), points=tuple(points))
+
     @classmethod
     def so_far(
         cls, paths: Iterable[Path], read: Sequence[Property], decisions: dict[Property, Decision], seconds: float
@@ -128,6 +146,19 @@ class PropertyResult:
                 worst = worst._with_points(point for part in parts for point in part.points)
             results.append(worst)
         return tuple(results)
+
+
+def _point_summary(points: Sequence[PointResult]) -> Iterator[str]:
+    if not points:
+        return
+    for first in [point for point in points if point.counterexample][:1]:
+        yield f"the counterexample is near x[{first.point}], where the decision is {first.decision}"
+    proved = sum(point.verdict == "holds" for point in points)
+    yield f"certified at {proved:,} of {len(points):,} points ({1000 * proved // len(points) / 10:g}%)"
+    for verdict in ("violated", "unknown"):
+        if rows := [f"x[{point.point}]" for point in points if point.verdict == verdict]:
+            more = f" and {len(rows) - POINTS_LISTED:,} more" * (len(rows) > POINTS_LISTED)
+            yield f"{verdict} at {', '.join(rows[:POINTS_LISTED])}{more}"
 
 
 def joint_verdict(results: Iterable[PropertyResult]) -> Verdict:

@@ -72,7 +72,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                 raise InputError(f"{path}: is a folder. Give the name of the file to write.")
             for identity in taken.keys() & _identities(target):
                 raise InputError(f"{path}: would overwrite the input {taken[identity]}. Choose another output.")
-            refuse_to_replace(path, "property", ".vnnlib")
+            refuse_to_replace(path, "property", ".vnnlib", ".rules")
             if path.exists() and not os.access(path, os.W_OK):
                 raise InputError(f"{path}: cannot be written: the file is read-only.")
             folder = next(folder for folder in target.parents if folder.exists())

@@ -16,6 +16,7 @@ from vere_spec.errors import InputError
 from vere_spec.files.reading import sha256
 from vere_spec.files.tables import read_instances
 from vere_spec.network.storage import model_files, named_models
+from vere_spec.spec.rules.syntax import named_files
 from vere_spec.suites import acasxu
 from vere_spec.suites.checkpoint import RESULTS, STATE
 from vere_spec.suites.jobs import Row
@@ -94,7 +95,9 @@ class Call:
         if self.name == "acasxu":
             models |= dict.fromkeys(acasxu.network_files(self.arguments["networks"]), "model")
             others |= dict.fromkeys(sorted(acasxu.SPECS.glob("prop_*")), "property") | {acasxu.DOMAIN: "domain"}
-        return dict(self._with_side_files(models)) | others
+        models |= {model: "model to match" for path in others for model in named_files(path, ["matches"])} | models
+        read = {file: "data of a rule file" for path in others for file in named_files(path, ["table", "steady"])}
+        return dict(self._with_side_files(models)) | others | {file: read[file] for file in read if file not in others}
 
     def planned_outputs(self) -> list[Path]:
         named = self.paths("output", "folder")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from vere_spec.api.inputs import PathLike
 from vere_spec.api.results import EXIT_CODES, PropertyResult, VerifyResult
@@ -47,12 +48,22 @@ def write_reports(
 def _rows(outcome: Outcome) -> list[Row]:
     """Any outcome as the rows of a batch, each of which is a test case. An error of the whole run is one more row."""
     if isinstance(outcome, VerifyResult):
-        return [_property_row(outcome.model, prop) for prop in outcome.properties]
+        return [_property_row(str(outcome.model), str(prop.path), prop) for prop in outcome.properties]
     if isinstance(outcome, Exception):
         return [Row("vere-spec", "run", "error", EXIT_CODES["error"], message=str(outcome))]
-    return [*outcome.rows, *_rows(InputError(outcome.stopped))] if outcome.stopped else list(outcome.rows)
+    rows = [part for row in outcome.rows for part in _by_rule(row)]
+    return [*rows, *_rows(InputError(outcome.stopped))] if outcome.stopped else rows
 
 
-def _property_row(model: Path, prop: PropertyResult) -> Row:
-    code, details = EXIT_CODES[prop.verdict], {"properties": [json_value(prop)]}
-    return Row(str(model), str(prop.path), prop.verdict, code, prop.seconds, prop.reason, result=details)
+def _by_rule(row: Row) -> list[Row]:
+    """A batch's row for a rule file is a test case for each rule. Those of a repair share its figures."""
+    if not (properties := row.properties) or not properties[0].name:
+        return [row]
+    files = (row.vnnlib if not prop.kept else str(prop.path) for prop in properties)
+    return [_property_row(row.onnx, file, prop, row.result) for file, prop in zip(files, properties, strict=True)]
+
+
+def _property_row(model: str, file: str, prop: PropertyResult, result: dict[str, Any] | None = None) -> Row:
+    code, details = EXIT_CODES[prop.verdict], (result or {}) | {"properties": [json_value(prop)]}
+    message = "; ".join(prop.remarks) if prop.name else prop.reason
+    return Row(model, file, prop.verdict, code, prop.seconds, message, result=details)

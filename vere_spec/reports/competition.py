@@ -26,7 +26,8 @@ def to_result_file(result: VerifyResult) -> str:
     lines = [answer(result.properties, "timeout")]
     violated = next((prop for prop in result.properties if prop.counterexample), None)
     if violated and violated.counterexample:
-        variables = read_query(violated.path).variables if "declare-network" in read_text(violated.path) else None
+        may_declare = not violated.name and "declare-network" in read_text(violated.path)
+        variables = read_query(violated.path).variables if may_declare else None
         declared = variables.declaration if variables and variables.is_version_2 else None
         lines += assignment(violated.counterexample, declared) if declared else [_pairs(violated.counterexample)]
     return "\n".join(lines) + "\n"

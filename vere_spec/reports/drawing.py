@@ -1,4 +1,4 @@
-"""Draws the pictures as PNG. They contain no user-supplied text, and matplotlib's global state is not changed."""
+"""Draws the pictures as PNG. A user's text comes only through `Labels`, and no global state is changed."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def draw_slice(figure: Figure, cut: Slice, titles: Sequence[str], labels: Labels
     if len(ticks) == 2 and labels.rule:
         handles = _fill_decisions(panels, ticks, cut, labels, labels.rule)
     elif len(ticks) == 2:
-        _fill_values(figure, panels, ticks, cut)
+        _fill_values(figure, panels, ticks, cut, labels.output)
     for number, (panel, title) in enumerate(zip(panels, titles, strict=True)):
         panel.set(title=title, xlabel=quantities[0].title)
         panel.locator_params(nbins=6)
@@ -96,13 +96,13 @@ def _fill_decisions(panels: Sequence[Axes], ticks: list[np.ndarray], cut: Slice,
     return [Patch(fc=SHADES[shade], ec="#8a919c", lw=0.5, label=name) for shade, name in names.items()]
 
 
-def _fill_values(figure: Figure, panels: Sequence[Axes], ticks: list[np.ndarray], cut: Slice) -> None:
+def _fill_values(figure: Figure, panels: Sequence[Axes], ticks: list[np.ndarray], cut: Slice, output: str) -> None:
     single = cut.outputs[0].shape[-1] == 1
     values = np.ma.masked_invalid(np.stack(cut.outputs)[..., 0] if single else np.stack(cut.margins))
     levels = ticker.MaxNLocator(12).tick_values(values.min(), values.max())
     for panel, grid in zip(panels, values, strict=True):
         bands = panel.contourf(*ticks, grid, levels, cmap="Blues", alpha=0.55)
-    figure.colorbar(bands, ax=list(panels), label="the output, Y_0" if single else "margin", pad=0.02)
+    figure.colorbar(bands, ax=list(panels), label=f"the output, {output}" if single else "margin", pad=0.02)
 
 
 def _outline(panel: Axes, ticks: list[np.ndarray], inside: np.ndarray, violating: np.ndarray) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from vere_spec.reports.text import printable
+from vere_spec.reports.text import printable, table
+from vere_spec.reports.witnesses import named_rows, unnamed_values
 from vere_spec.suites.jobs import Row
 
 _ERRORS = ("error", "fault")
@@ -28,11 +29,16 @@ def to_junit(rows: Sequence[Row]) -> bytes:
 
 def _element(row: Row) -> Element:
     """XML cannot hold control characters even when they are escaped, so they are written as in Python."""
-    element = Element("testcase", classname=printable(row.onnx), name=printable(row.vnnlib))
+    rule = row.rule
+    group, name = (f"{row.onnx} {row.vnnlib}", rule.name) if rule else (row.onnx, row.vnnlib)
+    element = Element("testcase", classname=printable(group), name=printable(name))
     element.set("time", f"{row.seconds:.3f}")
     if row.verdict != "holds":
-        message = printable(": ".join(filter(None, (row.verdict, row.message))))
+        message = printable(": ".join(filter(None, (row.verdict, rule and rule.rule, row.message))))
         kind = "error" if row.verdict in _ERRORS else "failure"
-        witness = f"\nX = {found.x}\nY = {found.y}" if (found := row.counterexample) else ""
-        SubElement(element, kind, type=row.verdict, message=message).text = message + witness
+        lines = [message]
+        if found := row.counterexample:
+            lines += (f"{letter} = {values}" for letter, values in unnamed_values(found))
+            lines += map(str, table(named_rows(found), right=(1, 2)))
+        SubElement(element, kind, type=row.verdict, message=message).text = "\n".join(lines)
     return element

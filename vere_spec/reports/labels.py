@@ -1,4 +1,4 @@
-"""Names and units of the inputs and outputs of ACAS Xu and the demo, which are recognised by their content."""
+"""Names and units for pictures: a rule file's, or those of ACAS Xu and the demo, which are known by their content."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ from vere_spec.api.inputs import PathLike
 from vere_spec.files.reading import read_bytes
 from vere_spec.metrics.reading import Rule
 from vere_spec.network.storage import Stored
+from vere_spec.reports.text import printable
+from vere_spec.spec.rules.names import Names
 from vere_spec.suites.acasxu import DOMAIN, entries
+
+LONGEST_NAME = 48
+
+
+def drawable(name: str) -> str:
+    """A user's name as matplotlib's plain text, in which a pair of dollar signs would start a formula."""
+    name = printable(name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 3]}...")
+    return name.replace("$", r"\$")
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class Quantity:
 
     @property
     def title(self) -> str:
-        return f"{self.name} ({self.unit})" if self.unit else self.name
+        return drawable(f"{self.name} ({self.unit})" if self.unit else self.name)
 
     def normalised(self, value: float) -> float:
         return (value - self.mean) / self.span
@@ -44,13 +54,20 @@ class Labels:
     domain: Path | None = None
     threshold: float = 0.0
     """The output at which the `sign` decision changes."""
+    output: str = "Y_0"
+    """The name of the first."""
+
+    @classmethod
+    def of(cls, names: Names) -> Labels:
+        decisions = tuple(map(drawable, names.classes))
+        return cls(tuple(map(Quantity, names.inputs)), decisions, names.decision, output=drawable(names.outputs[0]))
 
     def input(self, index: int) -> Quantity:
         return self.inputs[index] if self.inputs else Quantity(f"X_{index}")
 
     def decision(self, index: int) -> str:
         if self.rule == "sign":
-            return f"Y_0 {'>' if index else '≤'} {self.threshold:g}"
+            return f"{self.output} {'>' if index else '≤'} {self.threshold:g}"
         return self.decisions[index] if self.decisions else f"Y_{index}"
 
 

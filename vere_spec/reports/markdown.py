@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from vere_spec.reports.suite import METRIC_TITLES, tally
 from vere_spec.reports.text import percent, printable
+from vere_spec.reports.witnesses import in_one_line
 from vere_spec.suites.jobs import Row
 
 MAX_ROWS = 500
@@ -33,10 +34,10 @@ def to_markdown(rows: Sequence[Row], with_metrics: bool) -> str:
     for row in sorted(rows, key=lambda row: row.verdict == "holds")[:MAX_ROWS]:
         verdict = row.verdict if row.verdict == "holds" else f"**{row.verdict}**"
         metrics = map(percent, row.metrics if with_metrics else ())
-        found = row.counterexample
-        witness = "X = " + " ".join(f"{value:.9g}" for value in found.x[:MAX_CELL]) if found else ""
+        witness = in_one_line(found, MAX_CELL) if (found := row.counterexample) else ""
+        name = f"{rule.name} in {row.vnnlib}" if (rule := row.rule) else row.vnnlib
         note = _text("; ".join(filter(None, (row.message, witness))))
-        lines.append(_table_line([verdict, _text(row.onnx), _text(row.vnnlib), f"{row.seconds:.2f}", *metrics, note]))
+        lines.append(_table_line([verdict, _text(row.onnx), _text(name), f"{row.seconds:.2f}", *metrics, note]))
     if len(rows) > MAX_ROWS:
         lines += ["", f"{len(rows) - MAX_ROWS:,} more rows are not shown."]
     return "\n".join(lines) + "\n"

@@ -22,7 +22,7 @@ from vere_spec.errors import InputError, OutOfTime
 from vere_spec.files.reading import resolve
 from vere_spec.files.writing import check_outputs, write_atomically
 from vere_spec.network.model import Model
-from vere_spec.reports import suite, terminal
+from vere_spec.reports import suite, terminal, witnesses
 from vere_spec.reports.calls import Call, Files, digests
 from vere_spec.reports.text import NO_PICTURES, colour, counted, percent, printable
 from vere_spec.suites.jobs import BatchResult
@@ -77,6 +77,8 @@ def _environment() -> jinja2.Environment:
         "evidence": terminal.evidence,
         "percent": percent,
         "thousands": "{:,}".format,
+        "named_rows": witnesses.named_rows,
+        "unnamed_values": witnesses.unnamed_values,
         "file_name": lambda path: Path(path).name,
     }
     return environment
@@ -114,16 +116,25 @@ def _template(call: Call, outcome: Any) -> tuple[str, dict[str, Any]]:
         figures: dict[str, Any] = {"titles": suite.METRIC_TITLES, "summaries": suite.summaries(outcome.rows)}
         return "suite.html", _verdict(word, summary, outcome.stopped) | figures
     if isinstance(outcome, VerifyResult):
-        return "properties.html", _verdict(outcome.verdict, _SUMMARIES[outcome.verdict], "")
+        return "properties.html", _verdict(outcome.verdict, _SUMMARIES[outcome.verdict], "") | _listed(call, outcome)
     if isinstance(outcome, RepairResult):
         verdict = _verdict(outcome.status, _SUMMARIES[outcome.status], outcome.message)
         if outcome.status in ("unchanged", "unproved"):  # only a proof is shown in green
             verdict["tone"] = colour(outcome.verdict)
-        return "properties.html", verdict | {"metrics": list(terminal.metric_rows(outcome))}
+        return "properties.html", verdict | _listed(call, outcome) | {"metrics": list(terminal.metric_rows(outcome))}
     summary = terminal.UNPROVED if outcome.output else _SUMMARIES["failed"]
     changes = weight_changes(*map(Model.load, (*call.paths("model"), outcome.output))) if outcome.output else ()
     figures = {"metrics": terminal.backdoor_rows(outcome), "changes": changes}
     return "backdoor.html", _verdict(outcome.status, summary, outcome.message) | figures
+
+
+def _listed(call: Call, result: VerifyResult | RepairResult) -> dict[str, Any]:
+    """Each property's file and, for a rule, its name and words. A failed repair knows only the violated rules."""
+    found = (*result.properties, *getattr(result, "before", ()))
+    rows: list[tuple[Path, str, str]] = []
+    for path in call.paths("properties", "keep"):
+        rows += dict.fromkeys((path, p.name, p.rule) for p in found if p.name and p.path == path) or [(path, "", "")]
+    return {"listed": rows}
 
 
 def _verdict(word: str, summary: str, message: str) -> dict[str, Any]:

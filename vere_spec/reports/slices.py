@@ -13,6 +13,7 @@ from vere_spec.network.model import Model
 from vere_spec.search.falsifier import Falsifier, affordable, confirm
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
+from vere_spec.spec.sampling import made_whole
 
 SIDE = 240
 SEARCHED_REGIONS = 8
@@ -66,6 +67,7 @@ def make_slice(models: Sequence[Model], prop: Property, centre: Point, model: Mo
     shape = (side,) * len(axes)
     x = np.tile(centre.x.astype(model.runtime.input_type), (math.prod(shape), 1))
     x[:, axes] = np.stack(np.meshgrid(*ticks), axis=-1).reshape(-1, len(axes))
+    x = made_whole(x, centre.region.whole)
     lowest, highest = x.min(axis=0), x.max(axis=0)
     met = (r for r in prop.regions if (r.lower.astype(x.dtype) <= highest).all())
     near = replace(prop, regions=tuple(r for r in met if (r.upper.astype(x.dtype) >= lowest).all()))
@@ -83,7 +85,9 @@ def make_slice(models: Sequence[Model], prop: Property, centre: Point, model: Mo
 
 def _sensitive_axes(model: Model, centre: Point) -> tuple[int, ...]:
     region, steps = centre.region, np.linspace(0, 1, 9)
-    free = region.free[:: 1 + len(region.free) * len(steps) // affordable(model.function, 10_000, least=100)]
+    flags = np.concatenate([np.zeros(0, int), *region.one_hot_groups])  # one of them cannot move by itself
+    free = alone if len(alone := np.setdiff1d(region.free, flags)) else region.free
+    free = free[:: 1 + len(free) * len(steps) // affordable(model.function, 10_000, least=100)]
     if len(free) <= 2:
         return tuple(free.tolist()) or (0,)
     x = np.tile(centre.x, (len(free), len(steps), 1))

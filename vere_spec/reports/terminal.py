@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
 from vere_spec.metrics.drift import Drift, Share
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
-from vere_spec.reports.witnesses import counterexample_lines, point_summary
+from vere_spec.reports.witnesses import counterexample_lines
+from vere_spec.search.verification import ALWAYS_BROKEN, ALWAYS_VIOLATED
 
 if TYPE_CHECKING:
     from vere_spec.api.backdoors import BackdoorResult
@@ -24,7 +25,7 @@ UNPROVED = "Measured, not proved: this says nothing of other inputs or other tri
 def verify_lines(result: VerifyResult) -> Lines:
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic, f", {prop.seconds:.2f} s")
-    if any(prop.counterexample and not prop.reason for prop in result.properties):
+    if any(prop.counterexample and prop.reason not in (ALWAYS_VIOLATED, ALWAYS_BROKEN) for prop in result.properties):
         yield line("To fix the model, run `vere-spec repair` on the same files.", "dim")
 
 
@@ -38,10 +39,9 @@ def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> 
     yield from headline(prop.verdict, f"{prop.title} ({'kept; ' * prop.kept}{how}{suffix})", width=8)
     if prop.rule and prop.verdict != "holds":
         yield line(f"  {prop.rule}", "dim")
-    yield from (line(f"  {text}") for text in point_summary(prop))
     if prop.counterexample:
         yield from counterexample_lines(prop.counterexample)
-    for remark in filter(None, (prop.reason, *prop.notices)):
+    for remark in prop.remarks:
         yield line(f"  {remark}")
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from vere_spec.api.results import Counterexample, PropertyResult
-from vere_spec.reports.text import Lines, counted, line, percent, table
+from vere_spec.api.results import Counterexample
+from vere_spec.reports.text import Lines, line, table
 
 SHOWN_VALUES = 12
 SHOWN_NAMES = 40
@@ -52,7 +52,7 @@ def named_rows(found: Counterexample) -> list[tuple[str, ...]]:
     return rows
 
 
-def in_one_line(found: Counterexample, most: int | None = None) -> str:
+def in_one_line(found: Counterexample, most: int) -> str:
     """The inputs, for a table's cell."""
     if not found.inputs:
         return "X = " + " ".join(f"{value:.9g}" for value in found.x[:most])
@@ -60,23 +60,6 @@ def in_one_line(found: Counterexample, most: int | None = None) -> str:
     values = {name: dict.fromkeys(map(_number, (value, second[name]))) for name, value in found.inputs.items()}
     names = sorted(values, key=lambda name: len(values[name]) == 1)[:most]
     return ", ".join(f"{name} = {' or '.join(values[name])}" for name in names)
-
-
-def point_summary(prop: PropertyResult) -> Iterator[str]:
-    """For a `steady` rule: the certified share, and the points that are not proved."""
-    if not prop.certified:
-        return
-    rows = {word: [each.point for each in prop.points if each.verdict == word] for word in ("violated", "unknown")}
-    proved = len(prop.points) - sum(map(len, rows.values()))
-    yield f"certified: {proved:,} of {counted(len(prop.points), 'point')}, {percent(prop.certified.percent)}"
-    yield from (f"{word} at {_points(points)}" for word, points in rows.items() if points)
-    for first in [each for each in prop.points if each.counterexample][:1]:
-        yield f"near x[{first.point}], where the decision is {first.decision}:"
-
-
-def _points(rows: Sequence[int]) -> str:
-    more = f" and {len(rows) - SHOWN_VALUES:,} more; --json has all" if len(rows) > SHOWN_VALUES else ""
-    return ", ".join(f"x[{row}]" for row in rows[:SHOWN_VALUES]) + more
 
 
 @np.errstate(over="ignore")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import tempfile
 import threading
 import warnings
@@ -24,7 +25,7 @@ from vere_spec.suites.sources import Sources
 from vere_spec.suites.workers import Finished, Worker
 
 Parcel = dict[str, bytes]
-"""A file and any side files, by their names relative to its folder. The file itself comes last."""
+"""A file and any side files, by their names relative to the folder that holds them all. The file itself comes last."""
 
 CONNECT_SECONDS = 15
 _thread = threading.local()
@@ -44,7 +45,8 @@ def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress
     def send(path: Path, is_model: bool) -> Any:
         """Send the file as a task. Scattered data would be lost with the worker that holds it."""
         with warnings.catch_warnings(action="ignore"):  # Dask advises against large tasks
-            return client.submit(dict, _pack(path, sources.model_files(path)[1:] if is_model else ()), pure=False)
+            side_files = sources.model_files(path)[1:] if is_model else sources.read_by(path)
+            return client.submit(dict, _pack(path, side_files), pure=False)
 
     try:
         if progress:
@@ -63,9 +65,9 @@ def run_on_cluster(jobs: Sequence[Job], sources: Sources, address: str, progress
 
 
 def _pack(path: Path, side_files: Sequence[Path]) -> Parcel:
-    path = resolve(path)
-    parcel = {side.relative_to(path.parent.resolve()).as_posix(): side.read_bytes() for side in side_files}
-    return parcel | {path.name: path.read_bytes()}
+    files = [file.parent.resolve() / file.name for file in map(resolve, (*side_files, path))]
+    root = os.path.commonpath([file.parent for file in files])
+    return {file.relative_to(root).as_posix(): file.read_bytes() for file in files}
 
 
 def _receive(job: Job, future: Any, address: str) -> Row:

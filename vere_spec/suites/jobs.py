@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vere_spec.api.results import EXIT_CODES, Counterexample, joint_verdict, worst_exit_code
+from vere_spec.api.results import EXIT_CODES, Counterexample, PropertyResult, joint_verdict, worst_exit_code
 from vere_spec.files.json_values import json_value
 from vere_spec.metrics.drift import Share
 
@@ -61,10 +61,18 @@ class Row:
         return (self.result or {}).get("status", self.verdict)
 
     @property
+    def properties(self) -> list[PropertyResult]:
+        return list(map(PropertyResult.from_json, (self.result or {}).get("properties", ())))
+
+    @property
+    def rule(self) -> PropertyResult | None:
+        """The one rule that the row is about, if there is such."""
+        return found[0] if len(found := self.properties) == 1 and found[0].name else None
+
+    @property
     def counterexample(self) -> Counterexample | None:
         """That of the first violated property."""
-        found = (prop["counterexample"] for prop in (self.result or {}).get("properties", ()))
-        return next((Counterexample.from_json(fields) for fields in found if fields), None)
+        return next((prop.counterexample for prop in self.properties if prop.counterexample), None)
 
     @property
     def agreement(self) -> dict[str, Any]:

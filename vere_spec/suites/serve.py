@@ -78,7 +78,8 @@ def _call(job: Job) -> Any:
 
 
 def _row(job: Job, result: Any) -> Row:
-    message = getattr(result, "message", "") or "; ".join(prop.reason for prop in result.properties if prop.reason)
+    remarks = (f"{p.name}: {p.verdict}" * (p.verdict != "holds") if p.name else p.reason for p in result.properties)
+    message = getattr(result, "message", "") or "; ".join(filter(None, remarks))
     details = json_value(result) | {"exit_code": result.exit_code}
     return Row(job.onnx, job.vnnlib, result.verdict, result.exit_code, message=message, result=details)
 

@@ -15,6 +15,7 @@ from vere_spec.files.reading import resolve, sha256
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.network.storage import model_files, named_models, read_model
+from vere_spec.spec.rules.syntax import named_files
 from vere_spec.spec.vnnlib import depends_on_types
 from vere_spec.suites.jobs import Job, Row
 
@@ -47,17 +48,25 @@ def _may_be_rewritten(path: Path) -> bool:
 class Sources:
     def __init__(self) -> None:
         self.model_files = cache(model_files)
+        self.read_by = cache(self._read_by)
         self._first_stamp = cache(_stamp)
         self._digest = cache(sha256)
         self._depends_on_types = cache(depends_on_types)
         self._pads_a_max_pool = cache(_pads_a_max_pool)
         self._may_be_rewritten = cache(_may_be_rewritten)
 
+    def _read_by(self, path: Path) -> list[Path]:
+        """The files that a rule file reads, with the side files of its models."""
+        models = named_files(path, ["matches"])
+        return [*named_files(path), *(side for model in models for side in self.model_files(model)[1:])]
+
     def of(self, job: Job) -> Iterator[Path]:
         [model] = job.files["model"]
         yield from self.model_files(model)[0 if named_models(model) else 1 :]
         for paths in job.files.values():
             yield from (path for path in paths if not named_models(path))
+        for name in ("properties", "keep", "domain"):
+            yield from (file for path in job.files.get(name, ()) for file in self.read_by(path))
 
     def key(self, job: Job, repeat: int, version: str = KEY_VERSION) -> str:
         """A hash of everything that could change the row's result. Raises `InputError` for an unreadable file.

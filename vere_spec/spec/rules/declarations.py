@@ -73,7 +73,9 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
             ranges[index] = _restated(file, statement, ranges[index])
     whole = np.union1d(subject.integer_inputs, np.flatnonzero([each.whole for each in ranges]))
     outputs, decision = _output_names(file, subject), _decision(file, subject)
-    names = Names(inputs, outputs, decision, subject.threshold, whole, tuple(groups))
+    classes = outputs if file.only("outputs") else subject.labels or tuple(map(str, range(subject.outputs)))
+    classes = classes if subject.outputs > 1 else ("negative", "positive")
+    names = Names(inputs, outputs, classes, decision, subject.threshold, whole, tuple(groups))
     columns = replace(columns, inputs=inputs if names.names_inputs else (), classes=names.classes)
     return replace(names, table=file.path(table.children[0]) if len(rows) else None, columns=columns), ranges
 

@@ -19,6 +19,8 @@ class Names:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    classes: tuple[str, ...]
+    """What a decision is called: by its output's name, or else by the model's label or number for it."""
     decision: DecisionKind | None
     """None if the file never speaks of a decision. Of equal outputs the first wins."""
     threshold: float
@@ -31,10 +33,6 @@ class Names:
     """The file of `inputs from`, if it has every input."""
     columns: Columns = Columns()
     """How to read a CSV file of inputs: by these names, without the `except` columns."""
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return ("negative", "positive") if self.decision == "sign" else self.outputs
 
     @property
     def names_inputs(self) -> bool:
