@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vere_spec.errors import InputError
 
 if TYPE_CHECKING:
-    from vere_spec.api import backdoors, comparison, demonstration, repairing, verification
+    from vere_spec.api import backdoors, comparison, demonstration, exporting, repairing, verification
     from vere_spec.api.modules import to_module
     from vere_spec.api.objects import taking_objects
     from vere_spec.api.patching import patch
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     batch = reporting(batch_suite.batch)
     check = taking_objects(comparison.check)
     demo = reporting(demonstration.demo)
+    export = taking_objects(exporting.export)
     falsify = taking_objects(verification.falsify)
     repair = taking_objects(repairing.repair)
     verify = taking_objects(verification.verify)
@@ -33,6 +34,7 @@ __all__ = [
     "batch",
     "check",
     "demo",
+    "export",
     "falsify",
     "patch",
     "repair",
@@ -49,6 +51,7 @@ _MODULES = {
     "backdoor": "api.backdoors",
     "check": "api.comparison",
     "demo": "api.demonstration",
+    "export": "api.exporting",
     "falsify": "api.verification",
     "patch": "api.patching",
     "repair": "api.repairing",
@@ -58,7 +61,7 @@ _MODULES = {
     "write_reports": "reports.ci",
 }
 _REPORTING = ("acasxu", "backdoor", "batch", "check", "demo", "repair", "verify")
-_TAKING_OBJECTS = ("check", "falsify", "repair", "verify")
+_TAKING_OBJECTS = ("check", "export", "falsify", "repair", "verify")
 
 
 def __getattr__(name: str) -> Any:

@@ -69,7 +69,7 @@ def _exported(module: Any, given: dict[str, Any]) -> PathLike:
 
     if "properties" in given:  # an iterator, as from `Path.glob`, is read here and again later
         given["properties"] = tuple(list(item) if isinstance(item, Iterator) else item for item in given["properties"])
-    properties = as_paths(given.get("prop"), *given.get("properties", ()))
+    properties = as_paths(given.get("prop"), given.get("rules"), *given.get("properties", ()))
     return exported(module, properties, given.get("example"), given.get("data"))
 
 

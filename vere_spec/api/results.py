@@ -195,6 +195,8 @@ class FalsifyResult:
     asked: int
     message: str
     seconds: float
+    rules: dict[str, int] = field(default_factory=dict)
+    """How many of them break each rule of a rule file."""
 
     @property
     def exit_code(self) -> int:

@@ -23,11 +23,11 @@ PICTURE_SHARE, PICTURE_SECONDS = 0.1, 20.0
 """With `--report`, this share of the time limit, up to so many seconds, is reserved for drawing pictures."""
 
 
-def run(name: str, *args: Any, as_json: bool, quiet: bool, **settings: Any) -> NoReturn:
+def run(name: str, *args: Any, as_json: bool, quiet: bool | None = None, **settings: Any) -> NoReturn:
     """Call the public function `name`, and print its result as JSON or with `NAME_lines` from `reports`.
 
     `settings` are the function's keyword arguments and any of `REPORTS`. If a report cannot be written, the result is
-    still printed and the exit code is 2.
+    still printed and the exit code is 2. A function that shows no progress has no `quiet`.
     """
     from vere_spec.cli.progress import showing_progress
     from vere_spec.files.json_values import json_value
@@ -62,7 +62,8 @@ def run(name: str, *args: Any, as_json: bool, quiet: bool, **settings: Any) -> N
 
     reserved = min(PICTURE_SHARE * (limit or 0), PICTURE_SECONDS) if "report" in reports else 0.0
     with display, watchdog.limit(limit, conclude, reserved):
-        settings["progress"] = None if quiet else display.enter_context(showing_progress(limit))
+        if quiet is not None:
+            settings["progress"] = None if quiet else display.enter_context(showing_progress(limit))
         if reports:
             command = shlex.join(["vere-spec", *sys.argv[1:]])
             result = call_with_reports(function, args, settings, reports, command, say, report_failed)

@@ -69,7 +69,7 @@ demo = ApiCommand(
 verify = ApiCommand(
     "verify",
     "Prove each property, or find a counterexample.",
-    "model.onnx prop_1.vnnlib prop_2.vnnlib",
+    "model.onnx loans.rules prop.vnnlib",
     MODEL,
     PROPERTIES,
     option("--result", "FILE", "Write the answer in the VNN-COMP format."),
@@ -80,7 +80,7 @@ falsify = ApiCommand(
     "Collect many distinct, well-spread counterexamples.",
     "model.onnx prop.vnnlib -o bad.npz -n 5000",
     MODEL,
-    Argument("prop", "PROP", "A VNN-LIB file."),
+    Argument("prop", "PROP", "A rule file or a VNN-LIB file."),
     output("FILE.npz", "Gets the arrays x and outputs."),
     option("--count -n", "COUNT", "How many to collect.", int, 1000),
     *(options.TIMEOUT, options.DEVICE, SEED, options.THREADS, *PRINTING),
@@ -103,6 +103,15 @@ check = ApiCommand(
     PROPERTIES,
     option("--counterexamples", "FILE", "The repair's own, for the RSR."),
     *(*options.BEHAVIOUR, *options.PROVER, REPORT, *PRINTING),
+)
+export = ApiCommand(
+    "export",
+    "Write each rule of a rule file as VNN-LIB, for other tools.",
+    "loans.rules model.onnx -o vnnlib",
+    Argument("rules", "RULES", "A .rules file."),
+    MODEL,
+    output("DIR", "Gets NAME.vnnlib for each rule."),
+    options.JSON,
 )
 batch = BatchCommand(
     "batch",
@@ -192,10 +201,12 @@ backdoor = ApiCommand(
 )
 
 
-@click.group(cls=Program, commands=[demo, verify, falsify, repair, check, batch, acasxu, patch, watermark, backdoor])
+@click.group(
+    cls=Program, commands=[demo, verify, falsify, repair, check, export, batch, acasxu, patch, watermark, backdoor]
+)
 @click.version_option(vere_spec.__version__, message="vere-spec %(version)s", help="Print the version.")
 def app() -> None:
-    """Check an ONNX network against VNN-LIB properties, repair its weights, and prove the repair.
+    """Check an ONNX network against rules or VNN-LIB properties, repair its weights, and prove the repair.
 
     \b
     Exit codes: 0 proved or written, 1 violated or failed, 2 bad input,

@@ -28,7 +28,7 @@ def output(metavar: str, text: str, required: bool = True) -> Option:
 
 
 MODEL = Argument("model", "MODEL", "An .onnx, .onnx.gz or .nnet file.")
-PROPERTIES = Argument("properties", "PROP...", "VNN-LIB files. Each states the bad case.")
+PROPERTIES = Argument("properties", "PROP...", "Rule files (.rules), or VNN-LIB files of the bad case.")
 
 TIMEOUT = option("--timeout", "SECONDS", "Give up after this long; inf for never.", float, DEFAULT_TIMEOUT)
 ARITHMETIC = choice("--arithmetic", "float|real", "float also covers the model's rounding; real does not.", "float")
@@ -68,8 +68,8 @@ COLUMNS = (
 )
 BEHAVIOUR = (
     option("--keep", "PROP", "Another property that must hold afterwards; repeatable.", multiple=True),
-    option("--domain", "BOX.vnnlib", "The inputs on which behaviour is kept."),
-    option("--data", "FILE", "Points on which behaviour is kept: .npz, .npy or CSV."),
+    option("--domain", "BOX", "The inputs on which behaviour is kept: VNN-LIB, or a rule file's."),
+    option("--data", "FILE", "Points on which behaviour is kept: .npz, .npy or CSV. [default: a rule file's]"),
     *COLUMNS,
     choice("--decision", "argmin|argmax|sign|none", "How the outputs are used. [default: from the evidence]"),
     *LIMITS,
@@ -78,7 +78,8 @@ CI_REPORTS = (
     option("--junit", "FILE", "Write JUnit XML, in which only holds passes."),
     option("--summary", "FILE.md", "Write a Markdown summary for a CI job's page."),
 )
-PRINTING = flag("--json as_json", "Print one JSON object and nothing else."), flag("--quiet -q", "Show no progress.")
+JSON = flag("--json as_json", "Print one JSON object and nothing else.")
+PRINTING = JSON, flag("--quiet -q", "Show no progress.")
 
 RESULTS_FOLDER = output("DIR", "Gets results.csv. Use it again to resume.")
 BATCH = (

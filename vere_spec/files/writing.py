@@ -61,7 +61,7 @@ def check_output(path: Path, inputs: Iterable[Path]) -> None:
     check_outputs([path], inputs)
 
 
-def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], may_replace_properties: bool = False) -> None:
     """Refuse, before any work is done, an output that cannot be written or would replace an input."""
     taken = {identity: source for source in set(inputs) for identity in _input_identities(source)}
     tried: set[Path] = set()
@@ -72,7 +72,8 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                 raise InputError(f"{path}: is a folder. Give the name of the file to write.")
             for identity in taken.keys() & _identities(target):
                 raise InputError(f"{path}: would overwrite the input {taken[identity]}. Choose another output.")
-            refuse_to_replace(path, "property", ".vnnlib", ".rules")
+            if not may_replace_properties:
+                refuse_to_replace(path, "property", ".vnnlib", ".rules")
             if path.exists() and not os.access(path, os.W_OK):
                 raise InputError(f"{path}: cannot be written: the file is read-only.")
             folder = next(folder for folder in target.parents if folder.exists())

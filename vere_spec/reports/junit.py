@@ -34,7 +34,7 @@ def _element(row: Row) -> Element:
     element = Element("testcase", classname=printable(group), name=printable(name))
     element.set("time", f"{row.seconds:.3f}")
     if row.verdict != "holds":
-        message = printable(": ".join(filter(None, (row.verdict, rule and rule.rule, row.message))))
+        message = printable(": ".join(filter(None, (row.verdict, rule.rule if rule else "", row.message))))
         kind = "error" if row.verdict in _ERRORS else "failure"
         lines = [message]
         if found := row.counterexample:

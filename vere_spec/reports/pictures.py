@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vere_spec.api.behaviour import DATA_SHOWN, make_domain
-from vere_spec.api.inputs import PathLike, as_columns, load
+from vere_spec.api.inputs import PathLike, as_columns, as_paths, given_and_kept, load
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.json_values import json_value
@@ -21,11 +21,14 @@ from vere_spec.metrics.reading import Rule, decide, label_margins, sign_threshol
 from vere_spec.network.model import Model
 from vere_spec.reports import drawing
 from vere_spec.reports.calls import Call
-from vere_spec.reports.labels import Labels, labels_of
+from vere_spec.reports.labels import Labels, Quantity, labels_of
 from vere_spec.reports.slices import Slice, make_slice, worst_point
 from vere_spec.search.falsifier import FEW_INPUTS, affordable
 from vere_spec.search.narrowing import narrowed
+from vere_spec.search.pairs import Pair
 from vere_spec.spec.property import Property
+from vere_spec.spec.region import Region
+from vere_spec.spec.rules.syntax import is_rule_file
 from vere_spec.spec.sampling import sample_regions
 from vere_spec.suites.jobs import METRICS, BatchResult, Row
 
@@ -60,10 +63,12 @@ def sections(call: Call, result: Any) -> list[Section]:
     if call.name == "backdoor":
         return [_section("", partial(_backdoor_pictures, call, model, output))]
     facts = json_value(result)
-    violated = [Path(found["path"]) for found in _violations(facts)]
+    given, shown = call.paths("properties"), _violations(facts) or [p for p in facts["properties"] if not p["kept"]]
+    named = dict.fromkeys((Path(found["path"]), found["name"]) for found in shown) or [(path, "") for path in given]
+    pictures = partial(_pictures, call, facts, model, output, given)
     return [
-        _section(path.name, partial(_pictures, call, facts, model, output, path, call.paths("properties")))
-        for path in list(dict.fromkeys(violated or call.paths("properties")))[:MAX_PICTURED]
+        _section(f"{name} in " * bool(name) + path.name, partial(pictures, path, name))
+        for path, name in list(named)[:MAX_PICTURED]
     ]
 
 
@@ -84,8 +89,8 @@ def _section(title: str, pictures: Callable[[], Iterator[Picture]]) -> Section:
     return section
 
 
-def _titles(output: PathLike | None) -> tuple[str, ...]:
-    return ("before", "after") if output else ("",)
+def _titles(compares: bool) -> tuple[str, ...]:
+    return ("before", "after") if compares else ("",)
 
 
 def _violations(facts: dict[str, Any]) -> list[dict[str, Any]]:
@@ -104,35 +109,79 @@ def _worst_first(row: Row) -> tuple[bool, float]:
 def _row_pictures(call: Call, row: Row, folder: Path) -> Iterator[Picture]:
     assert row.result
     model, properties = call.row_inputs(row)
-    name = Path(_violations(row.result)[0]["path"]).name.removesuffix(".gz")
+    first = _violations(row.result)[0]
+    name = Path(first["path"]).name.removesuffix(".gz")
     named = (path for path in (*properties, *call.paths("keep")) if path.name.removesuffix(".gz") == name)
     output = folder / row.repaired if row.repaired else None
-    return _pictures(call, row.result, model, output, next(named, properties[0]), properties)
+    return _pictures(call, row.result, model, output, properties, next(named, properties[0]), first.get("name", ""))
 
 
 def _pictures(
-    call: Call, facts: dict[str, Any], model: PathLike, output: PathLike | None, path: Path, given: Sequence[Path]
+    call: Call,
+    facts: dict[str, Any],
+    model: PathLike,
+    output: PathLike | None,
+    given: Sequence[Path],
+    path: Path,
+    rule: str,
 ) -> Iterator[Picture]:
     """`facts` is the result as `--json` has it. `given` are the properties to which a guessed domain was fitted."""
-    old, (prop,) = narrowed(*load(model, [path]))
+    loaded, read = load(model, [path], may_join=is_rule_file(path))
+    old, (prop,) = narrowed(loaded, [next((prop for prop in read if prop.name == rule), read[0])])
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
     models = [each.part(each.runtime.names_like(old.runtime)) for each in models]
-    titles, labels, rng = _titles(output), labels_of(model), np.random.default_rng(call.arguments["seed"])
+    rng = np.random.default_rng(call.arguments["seed"])
+    labels = Labels.of(prop.rule.names) if prop.rule else labels_of(model)
     labels = replace(labels, rule=_rule(call.arguments.get("decision"), labels, facts), threshold=sign_threshold(old))
     box = call.arguments.get("domain") or labels.domain
     frame = make_domain(old, (), box, None, Columns(), 0, 0) if box else None
+    if prop.relation:
+        yield from _pair_pictures(models, prop, facts, labels, rng)
+    else:
+        yield from _property_pictures(
+            models, prop, facts, labels, frame.regions if isinstance(frame, Boxes) else (), rng
+        )
+    if output:
+        yield _change_picture(old, models[1], _measured_domain(call, old, given), labels, rng)
 
+
+def _pair_pictures(
+    models: list[Model], prop: Property, facts: dict[str, Any], labels: Labels, rng: np.random.Generator
+) -> Iterator[Picture]:
+    """Both runs as one model, whose last inputs are those that the second run has of its own."""
+    assert prop.relation
+    varied, pairs = prop.relation.varied, [Pair.of(model, prop) for model in models]
+
+    def joined(result: dict[str, Any]) -> dict[str, Any]:
+        if result.get("name") != prop.name or not (found := result["counterexample"]) or not found["second"]:
+            return {"counterexample": None}
+        return {"counterexample": {"x": found["x"] + [found["second"]["x"][index] for index in varied]}}
+
+    facts = {part: list(map(joined, facts.get(part, ()))) for part in ("properties", "before")}
+    second = (Quantity(f"{labels.input(index).name}, second run") for index in varied)
+    return _property_pictures(
+        [pair.model for pair in pairs], pairs[0].prop, facts, Labels((*labels.inputs, *second)), (), rng
+    )
+
+
+def _property_pictures(
+    models: list[Model],
+    prop: Property,
+    facts: dict[str, Any],
+    labels: Labels,
+    frame: Sequence[Region],
+    rng: np.random.Generator,
+) -> Iterator[Picture]:
+    old, titles = models[0], _titles(len(models) > 1)
     subject = models[-1] if _witness(models[-1], prop, facts["properties"]) else old
     witness = _witness(subject, prop, _violations(facts))
     centre = worst_point(subject, prop, witness, rng)
-    plane = make_slice(models, prop, centre, subject, frame.regions if isinstance(frame, Boxes) else ())
-    yield _slice_picture(plane, titles, labels, "repaired" if subject is not old else "original" * bool(output))
+    plane = make_slice(models, prop, centre, subject, frame)
+    yield _slice_picture(plane, titles, labels, "repaired" if subject is not old else "original" * (len(models) > 1))
 
     x = sample_regions(prop.regions, affordable(old.function, SAMPLES // min(4, len(prop.regions)), least=200), rng)
     margins = [prop.margin(x, model(x)) for model in models]
     yield _margin_picture(margins, titles, "random points of the region", "violating", centre.margin)
-    if output:
-        yield _change_picture(old, models[1], _measured_domain(call, old, given), labels, rng)
 
 
 def _columns(call: Call) -> Columns:
@@ -142,8 +191,9 @@ def _columns(call: Call) -> Columns:
 def _measured_domain(call: Call, model: Model, given: Sequence[Path]) -> Domain:
     """The domain on which the result's metrics were measured."""
     box, data, shown = call.arguments["domain"], call.arguments["data"], 0 if call.name == "check" else DATA_SHOWN
-    properties = () if box or data else load(model.stored, given)[1]
-    return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown)
+    paths = [path for path in as_paths(given, call.paths("keep")) if is_rule_file(path) or not (box or data)]
+    properties, kept = given_and_kept(load(model.stored, paths, may_join=True)[1] if paths else [], given)
+    return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown, kept)
 
 
 def _witness(model: Model, prop: Property, results: Sequence[dict[str, Any]]) -> list[float] | None:
@@ -215,7 +265,7 @@ def _transition_picture(before: np.ndarray, after: np.ndarray, labels: Labels, p
 def _backdoor_pictures(call: Call, model: PathLike, output: PathLike | None) -> Iterator[Picture]:
     """The margin is the true class's lead over the best of the others."""
     runtimes = [Model.load(path).runtime for path in (model, output) if path]
-    titles = _titles(output)
+    titles = _titles(bool(output))
     for name, kind in (("poisoned", "triggered"), ("clean", "clean")):
         data = read_data(call.paths(f"test_{name}", name)[0], runtimes[0].inputs, _columns(call))
         assert data.y is not None

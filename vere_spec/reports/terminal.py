@@ -14,6 +14,7 @@ from vere_spec.search.verification import ALWAYS_BROKEN, ALWAYS_VIOLATED
 
 if TYPE_CHECKING:
     from vere_spec.api.backdoors import BackdoorResult
+    from vere_spec.api.exporting import ExportResult
     from vere_spec.api.watermarks import MarkSet, WatermarkResult
     from vere_spec.repairer.patch.result import PatchResult
 
@@ -48,6 +49,15 @@ def _property_lines(prop: PropertyResult, arithmetic: str, suffix: str = "") -> 
 def falsify_lines(result: FalsifyResult) -> Lines:
     written = f": {counted(result.found, 'counterexample')} in {result.output}" if result.output else ""
     yield from headline(result.verdict, f"{result.property_file.name}{written}", result.message)
+    yield from table([(name, f"{found:,}") for name, found in result.rules.items()], right=(1,))
+
+
+def export_lines(result: ExportResult) -> Lines:
+    for rule in result.rules:
+        files = f": {rule.files[0]}" + f" to {rule.files[-1].name}" * (len(rule.files) > 1) if rule.files else ""
+        word = "written" if rule.exact else "relaxed" if rule.files else "skipped"
+        yield from headline(word, f"{rule.name}{files}" + f" (VNN-LIB {rule.version})" * bool(files), width=8)
+        yield from (line(f"  {remark}") for remark in rule.remarks)
 
 
 def repair_lines(result: RepairResult) -> Lines:

@@ -11,8 +11,8 @@ Lines = Iterator[Text]
 
 NO_PICTURES = "The report has no pictures: install vere-spec with its `report` extra."
 
-_GOOD = ("holds", "repaired", "patched", "unchanged", "passed", "removed")
-_OPEN = ("unknown", "unproved", "timeout")
+_GOOD = ("holds", "repaired", "patched", "unchanged", "passed", "removed", "written")
+_OPEN = ("unknown", "unproved", "timeout", "relaxed")
 
 
 def printable(value: object) -> str:

@@ -11,6 +11,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search import compiled
 from vere_spec.search.falsifier import Falsifier, operations
+from vere_spec.search.pairs import Pair
 from vere_spec.search.proof import Obligation, Settings, Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
@@ -52,18 +53,27 @@ def collect(
     return rng.permutation(x[prop.margin(x, model(x)) <= 0])[:count]
 
 
-def confirmed(
-    model: Model, prop: Property, x: np.ndarray, count: int, budget: Budget, witness: Witness
-) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs and outputs of up to `count` counterexamples: `witness`, and those of `x` that onnxruntime confirms."""
-    found = [(witness.x, witness.y)]
+def counterexamples(
+    model: Model,
+    prop: Property,
+    witness: Witness,
+    count: int,
+    rng: np.random.Generator,
+    collecting: Budget,
+    confirming: Budget,
+) -> list[Witness]:
+    """Up to `count`: `witness`, and others that onnxruntime confirms."""
+    if prop.relation:
+        pair, second = Pair.of(model, prop), witness.second or witness
+        both = Witness(np.append(witness.x, second.x[list(prop.relation.varied)]), np.append(witness.y, second.y))
+        return list(map(pair.split, counterexamples(pair.model, pair.prop, both, count, rng, collecting, confirming)))
+    x, found = collect(model, prop, count + count // 20 + 8, rng, collecting, witness.x[None]), [witness]
     for point in distinct(np.vstack([witness.x, x]))[1:]:
-        if len(found) == count or budget.spent:
+        if len(found) == count or confirming.spent:
             break
         if prop.is_witness(point, y := model.runtime.replay(point[None])[0]):
-            found.append((point, model.all_outputs(point, y)))
-    inputs, outputs = zip(*found, strict=True)
-    return np.array(inputs), np.array(outputs)
+            found.append(Witness(point, model.all_outputs(point, y)))
+    return found
 
 
 def distinct(x: np.ndarray) -> np.ndarray:

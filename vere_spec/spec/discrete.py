@@ -42,8 +42,11 @@ def _hull(choice: Junction) -> tuple[Formula, np.ndarray] | None:
         return (box, np.array(inputs)) if (np.diff(table[:, 0]) == 1).all() else None
     if not np.array_equal(table[::-1], np.eye(len(inputs))):
         return None
-    total = [Atom(tuple((i, Fraction(sign)) for i in inputs), (), Fraction(-sign), False) for sign in (1, -1)]
-    return join(True, [box, *total]), np.array(inputs)
+    return join(True, [box, *sums_to_one(inputs)]), np.array(inputs)
+
+
+def sums_to_one(inputs: list[int]) -> list[Atom]:
+    return [Atom(tuple((i, Fraction(sign)) for i in sorted(inputs)), (), Fraction(-sign), False) for sign in (1, -1)]
 
 
 def _whole_point(bounds: Bounds) -> dict[int, float] | None:

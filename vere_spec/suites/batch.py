@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.tables import Instance, read_instances
 from vere_spec.network.storage import format_of, named_models
+from vere_spec.spec.rules.syntax import named_files
 from vere_spec.suites.jobs import BatchResult, Job
 from vere_spec.suites.running import REPAIRED, repeats, run_jobs, split_options
 
@@ -37,6 +39,9 @@ def batch(
     rows, work = read_instances(table), []
     for row in (row for row in rows if scheduler and named_models(Path(row.onnx))):
         raise InputError(f"{table}:{row.line}: a row with a list of models cannot be sent to a --scheduler.")
+    for path in [*(table.parent / row.vnnlib for row in rows), *chain(*shared.values())] if scheduler else ():
+        for file in (file for file in named_files(path) if not file.is_relative_to(path.parent)):
+            raise InputError(f"{path}: to be sent to a --scheduler, it must name {file} by a relative path.")
     for row, repeat in zip(rows, repeats((row.onnx, row.vnnlib) for row in rows), strict=True):
         files = {"model": [table.parent / row.onnx], "properties": [table.parent / row.vnnlib], **shared}
         limit = float(row.timeout or DEFAULT_TIMEOUT if timeout is None else timeout)

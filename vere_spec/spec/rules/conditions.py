@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from lark import Token
 
+from vere_spec.spec.discrete import sums_to_one
 from vere_spec.spec.formula import Atom, BoundRow, Bounds, Formula, join
 from vere_spec.spec.query import Query
 from vere_spec.spec.rules.declarations import Range, Subject, index_of
@@ -50,11 +51,7 @@ class RuleQuery(Query):
             for index, each in enumerate(ranges)
             for is_upper, end in zip((False, True), each.ends or (), strict=False)
         ]
-        sums = [
-            Atom(tuple((flag, sign * _ONE) for flag in sorted(group.tolist())), (), -sign * _ONE, False)
-            for group in names.groups
-            for sign in (1, -1)
-        ]
+        sums = [atom for group in names.groups for atom in sums_to_one(group.tolist())]
         self.box = (bounds := Bounds.of(rows)).box(self.inputs)
         self.written = self.formula = join(True, [bounds, *sums])
 
