@@ -16,10 +16,10 @@ from vere_spec.api.inputs import (
     ColumnNames,
     PathLike,
     as_columns,
-    as_paths,
     layer_number,
     require_choice,
     require_range,
+    with_named_files,
 )
 from vere_spec.api.points import avoiding, keeping, read_points, wanted
 from vere_spec.budget import Budget, Progress
@@ -85,7 +85,7 @@ def patch(
     if layer is not None and split:
         raise InputError("--layer changes one layer and --split several. Give only one of them.")
     original, output = Model.load(Path(model)), Path(output)
-    check_output(output, [*original.stored.files, *as_paths(points, prop, keep_points, data)])
+    check_output(output, [*original.stored.files, *with_named_files(points, prop, keep_points, data)])
     nodes = _nodes(original, layer, split)
     columns, rules = as_columns(label_column, skip_column), rules_at_points(original, decision, labelled=prop is None)
     given, kept = read_points(Path(points), original, columns), []

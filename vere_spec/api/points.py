@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vere_spec.api.inputs import read_rows
+from vere_spec.api.inputs import as_subject, read_rows
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, class_labels
@@ -18,6 +18,8 @@ from vere_spec.repairer.demands import Demands
 from vere_spec.search.collect import fingerprints
 from vere_spec.spec.formula import Atom, Formula, Junction
 from vere_spec.spec.query import Query
+from vere_spec.spec.rules.properties import read_rules
+from vere_spec.spec.rules.syntax import is_rule_file
 from vere_spec.spec.syntax import Source
 from vere_spec.spec.vnnlib import read_condition
 
@@ -60,6 +62,8 @@ def wanted(
 
 def avoiding(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
     """That the output condition of the property at `path` is false."""
+    if is_rule_file(path):
+        return _following_rules(model, path, x, margin)
     condition = read_condition(path)
     outputs, runtime = condition.on_outputs.shape[1], model.runtime
     if outputs != runtime.outputs:
@@ -69,6 +73,20 @@ def avoiding(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
             f"{path}: declares {condition.on_inputs.shape[1]} inputs, but {model.path} has {runtime.inputs}."
         )
     return Demands.avoiding(condition, x, margin, _is_strict(Query(Source(path, read_text(path))).formula))
+
+
+def _following_rules(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
+    """That each point meets the rules whose ranges and `if` it lies in."""
+    parts: list[Demands] = []
+    for prop in read_rules(path, as_subject(model)):
+        if prop.relation:
+            raise InputError(f"{path}: {prop.title} is over two runs, so single points cannot meet it. Use `repair`.")
+        inside = ((region, x[region.contains(x.astype(model.runtime.input_type))]) for region in prop.regions)
+        ties = _is_strict(prop.formula)
+        parts += (Demands.avoiding(region.condition, rows, margin, ties) for region, rows in inside if len(rows))
+    if not parts:
+        raise InputError(f"{path}: none of the points lies in the inputs' ranges and meets a rule's `if`.")
+    return Demands.join(parts)
 
 
 def _is_strict(formula: Formula) -> bool:

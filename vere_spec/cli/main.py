@@ -145,7 +145,7 @@ patch = PatchCommand(
     "model.onnx mistakes.npz -o patched.onnx --norm l1",
     MODEL,
     Argument("points", "POINTS", "The inputs to fix: .npz, .npy or CSV; labels in y."),
-    Argument("prop", "[PROP]", "Instead of labels: the bad case to avoid."),
+    Argument("prop", "[PROP]", "Instead of labels: rules, or the bad case to avoid."),
     output("OUT.onnx", "The patched model."),
     options.NORM,
     option("--margin", "M", "0 gives the exact minimum. [default: just survives rounding]", float),

@@ -117,7 +117,9 @@ class Query:
                     raise self.source.error(term.place, f"the command {head[:40]!r} is not supported in this form.")
             case _:
                 raise self.source.error(
-                    term.place, "expected a VNN-LIB command, such as (assert ...). A comment starts with a semicolon."
+                    term.place,
+                    "expected a VNN-LIB command, such as (assert ...). A comment starts with a semicolon, "
+                    "and a rule file's name ends in .rules.",
                 )
 
     def _only(self, form: Form, arguments: list[Term]) -> Term:

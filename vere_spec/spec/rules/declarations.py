@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 
-from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns, Header, find_name, folded, is_whole
 from vere_spec.files.csv_data import read_header
 from vere_spec.files.data import holds_arrays, is_one_hot, read_data
 from vere_spec.spec.rules.names import DecisionKind, Names
-from vere_spec.spec.rules.syntax import Node, RuleFile, bare, place, spelled, suggestion
+from vere_spec.spec.rules.syntax import NAMES_SHOWN, Node, RuleFile, bare, place, spelled, suggestion
 
 _DECISIONS: dict[str, DecisionKind] = {"HIGHEST": "argmax", "LOWEST": "argmin", "SIGN": "sign"}
 
@@ -56,7 +55,8 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
     if table:
         places = sorted(inputs.index(name) for name in columns.inputs) or list(range(subject.inputs))
         columns = replace(columns, inputs=tuple(inputs[i] for i in places) if columns.inputs else ())
-        x = read_data(file.path(table.children[0]), len(places), replace(columns, in_rule_file=True)).x
+        with file.blaming(table):
+            x = read_data(file.path(table.children[0]), len(places), replace(columns, in_rule_file=True)).x
         for index, values in zip(places, x.T, strict=True):
             ends = Fraction(str(values.min())), Fraction(str(values.max()))  # the shortest decimals, as in the file
             ranges[index] = Range(ends, is_whole(values), place(table))
@@ -75,7 +75,8 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
     outputs, decision = _output_names(file, subject), _decision(file, subject)
     classes = outputs if file.only("outputs") else subject.labels or tuple(map(str, range(subject.outputs)))
     classes = classes if subject.outputs > 1 else ("negative", "positive")
-    names = Names(inputs, outputs, classes, decision, subject.threshold, whole, tuple(groups))
+    notices = (*_renamed(inputs, subject.input_names), *_renamed(outputs, _class_names(subject)))
+    names = Names(inputs, outputs, classes, decision, subject.threshold, whole, tuple(groups), notices)
     columns = replace(columns, inputs=inputs if names.names_inputs else (), classes=names.classes)
     return replace(names, table=file.path(table.children[0]) if len(rows) else None, columns=columns), ranges
 
@@ -101,12 +102,10 @@ def index_of(name: str, names: Sequence[str], letter: str) -> int | None:
 def _header(file: RuleFile, table: Node, inputs: int) -> tuple[Header, dict[int, str], list[int]] | None:
     """That of `inputs from`, if it is a CSV file, with the columns after `except` and the others."""
     path, excepted = file.path(table.children[0]), table.children[1].children if table.children[1] else []
-    try:
-        if holds_arrays(path):
-            return None
+    if holds_arrays(path):
+        return None
+    with file.blaming(table):
         header = read_header(path, inputs, Columns(skipped=tuple(map(bare, excepted))))
-    except InputError as error:
-        raise file.error(table.children[0], str(error)) from None
     skipped = {_column(file, header, token): bare(token) for token in excepted}
     return header, skipped, [i for i in range(len(header.names)) if i not in header.unused and i not in skipped]
 
@@ -118,7 +117,7 @@ def _columns(file: RuleFile, table: Node, subject: Subject) -> Columns:
     (header, skipped, kept), path = found, found[0].path
     read = [find_name([_as_exported(header.names[index]) for index in kept], own) for own in subject.input_names]
     if read and None not in read:  # the model reads its columns by name, and no others
-        skipped |= {index: str(index + 1) for number, index in enumerate(kept) if number not in read}
+        skipped |= {i: header.names[i] or str(i + 1) for number, i in enumerate(kept) if number not in read}
         kept = [index for index in kept if index not in skipped]
     names = [header.names[index] for index in kept]
     if len(kept) > subject.inputs or (len(kept) < subject.inputs and not (all(names) and file.statements("input"))):
@@ -166,7 +165,6 @@ def _input_names(file: RuleFile, subject: Subject, columns: tuple[str, ...]) -> 
 
 def _output_names(file: RuleFile, subject: Subject) -> tuple[str, ...]:
     statement, numbered = file.only("outputs"), [f"Y_{index}" for index in range(subject.outputs)]
-    own = () if all(re.fullmatch(r"-?\d+", label) for label in subject.labels) else subject.labels
     names: list[str] = []
     for token in statement.children[0].children if statement else ():
         if bare(token) in names:
@@ -175,10 +173,23 @@ def _output_names(file: RuleFile, subject: Subject) -> tuple[str, ...]:
     if statement and len(names) != subject.outputs:
         tensors = f" in {', '.join(map(repr, subject.output_tensors))}"
         advice = " One output decides by its sign, as `positive` or `negative`." * (subject.outputs == 1)
+        advice += f" Name one for each of its classes: {', '.join(subject.labels[:NAMES_SHOWN])}." * bool(
+            subject.labels
+        )
         raise file.error(
             statement, f"names {len(names)} outputs, but {subject.path} has {subject.outputs}{tensors}.{advice}"
         )
-    return _in_model_order(file, statement, names, own, numbered, subject)
+    return _in_model_order(file, statement, names, _class_names(subject), numbered, subject)
+
+
+def _class_names(subject: Subject) -> tuple[str, ...]:
+    return () if all(re.fullmatch(r"-?\d+", label) for label in subject.labels) else subject.labels
+
+
+def _renamed(names: Sequence[str], own: Sequence[str]) -> Iterator[str]:
+    pairs = zip(names, own, strict=False)
+    if found := [f"{a} is {b!r}" for a, b in pairs if folded(_as_exported(a)) != folded(_as_exported(b))]:
+        yield f"by its place in the model, {', '.join(found[:NAMES_SHOWN])}{'...' * (len(found) > NAMES_SHOWN)}"
 
 
 def _in_model_order(

@@ -29,6 +29,8 @@ class Names:
     """Indices of the inputs that take whole values."""
     groups: tuple[np.ndarray, ...]
     """Indices of each one-hot group's flags, in the file's order."""
+    notices: tuple[str, ...]
+    """On names that stand for other names of the model's own."""
     table: Path | None = None
     """The file of `inputs from`, if it has every input."""
     columns: Columns = Columns()

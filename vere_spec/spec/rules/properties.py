@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from lark import Token
 
+from vere_spec.files.reading import resolve
 from vere_spec.spec.formula import TRUE, Bounds, Formula, Junction
 from vere_spec.spec.narrowing import whole_regions
 from vere_spec.spec.normal_form import NormalForm
@@ -39,10 +40,11 @@ def read_rules(path: Path, subject: Subject) -> list[Property]:
         lines[name] = statement.meta.line
     if not lines:
         raise file.error(None, "has no rule. One reads `rule NAME: if CONDITION then CONDITION`.")
-    try:
-        return [_property(copy.copy(inputs), statement) for statement in file.statements("rule")]
-    except RecursionError:
-        raise file.error(None, "a condition is nested too deeply.") from None
+    properties = []
+    for statement in file.statements("rule"):
+        with file.blaming(statement):
+            properties.append(_property(copy.copy(inputs), statement))
+    return [replace(properties[0], notices=(*inputs.names.notices, *properties[0].notices)), *properties[1:]]
 
 
 def read_ranges(path: Path, subject: Subject) -> tuple[Region, ...]:
@@ -116,7 +118,7 @@ def _relation(query: RuleQuery, claim: Node, regions: Sequence[Region]) -> Relat
             raise file.error(subject, f"{bare(subject)!r} is an input, but an output or `decision` is needed here.")
         outputs = (~output,)
     if kind == "matches":
-        return Relation(kind, (), outputs, decision, tolerance, file.path(target))
+        return Relation(kind, (), outputs, decision, tolerance, resolve(file.path(target)))
     varied = _varied(query, target, claim.data == "monotone")
     lower, upper = np.array([(region.lower[varied], region.upper[varied]) for region in regions]).swapaxes(0, 1)
     if (lower.min(axis=0) == upper.max(axis=0)).all():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
@@ -70,6 +70,16 @@ class RuleFile:
 
     def error(self, node: Node, cause: str, kind: type[InputError] = InputError) -> InputError:
         return self.source.error(None if node is None else place(node), cause, kind)
+
+    @contextmanager
+    def blaming(self, node: Node) -> Iterator[None]:
+        """Gives an error the place of `node`, unless it has one in this file."""
+        try:
+            yield
+        except InputError as error:
+            if re.match(rf"{re.escape(str(self.source.path))}:\d", str(error)):
+                raise
+            raise self.error(node, str(error).removeprefix(f"{self.source.path}: "), type(error)) from None
 
     def text(self, first: Node, last: Node) -> str:
         """From one node to another, on one line and without comments."""
@@ -146,13 +156,13 @@ def _parser() -> Lark:
 
 
 def _parse(source: Source) -> Tree:
-    parser, last, depth = _parser().parse_interactive(source.text), None, 0
+    parser, last = _parser().parse_interactive(source.text), None
     try:
         for token in parser.lexer_thread.lex(parser.parser_state):
             parser.feed_token(token)
-            last, depth = token, depth + (token.type == "LPAR") - (token.type == "RPAR")
-            if depth > MAX_NESTING // 4:
-                raise source.error(token.start_pos, f"nested deeper than the limit of {MAX_NESTING // 4}.")
+            last = token
+            if len(parser.parser_state.state_stack) > MAX_NESTING:
+                raise source.error(token.start_pos, "this is nested too deeply.")
         return parser.feed_eof(last)
     except UnexpectedInput:
         raise _unexpected(source, last, parser.accepts()) from None
