@@ -218,6 +218,14 @@ def test_files_as_people_save_them_read_the_same(table):
         assert (region.condition.on_outputs.tolist(), region.condition.offset.tolist()) == ([[1, 0, -1]], [0.5])
 
 
+@pytest.mark.parametrize("cells", ['"1,200.5";"2,000"', "1.200,5;2.000", "1\u00a0200,5;2\u00a0000"])
+def test_grouped_thousands_and_a_row_of_totals_do_not_change_the_ranges(cells):
+    linear([[1, 1]], [0])
+    Path("rows.csv").write_text(f"id;a;b\nann;{cells}\nbob;7;8\nTotal;1207;2008\n", encoding="utf-8")
+    (prop,) = load("m.onnx", [rules('inputs from "rows.csv" except id\nrule a: Y_0 < 1')])[1]
+    assert (prop.regions[0].upper.tolist(), prop.regions[0].whole.tolist()) == ([1200.5, 2000], [1])
+
+
 def test_a_stated_range_takes_the_place_of_the_rows_own(table):
     (prop,) = load("m.onnx", [rules(table + "input age in 2..9\ninput `heart rate` real\nrule a: home < 1")])[1]
     (region,) = prop.regions

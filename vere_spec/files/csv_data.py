@@ -33,14 +33,18 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?"}
 _ROW_NUMBERS = re.compile(r"|Unnamed: 0(\.\d+)*|\.\.\.1")  # the headers that pandas and R give to row numbers
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL_COMMA = re.compile(r"-?0,\d+|-?\d+,(\d{1,2}|\d{4,})")
+_SURELY_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:(?:(,)\d{3})+\.\d+|(?:(\.)\d{3})+,\d+|(?:([\s'])\d{3})+(?:[.,]\d+)?)")
+_TOTALS = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
 def read_csv(path: Path, inputs: int, columns: Columns) -> tuple[np.ndarray, np.ndarray | None]:
     """[points, inputs], and any labels: [points], or [points, k] from k columns."""
     header, width, sample, rows = _start(path, inputs, columns)
     layout = choose(header, inputs, columns)
+    if marks := _grouping_marks(sample, layout):
+        sample, rows = [_ungrouped(row, marks) for row in sample], (_ungrouped(row, marks) for row in rows)
     commas = any(_shows_decimal_commas(row, layout) for row in sample)
-    table = _numbers(header, layout, chain(sample, rows), width, commas)
+    table = _numbers(header, layout, _without_totals(chain(sample, rows)), width, commas)
     x, y = table[:, :inputs], table[:, inputs:]
     if layout.assumed:
         check_assumption(header, layout, x[:, 0], y[:, 0])
@@ -137,6 +141,28 @@ def _header(path: Path, headings: list[list[str]], sample: list[Row], width: int
 def _starts_with_row_names(sample: list[Row]) -> bool:
     cells = [row.cells[0] for row in sample]
     return len(set(cells)) == len(cells) and all(cell.isdigit() or number(cell) is None for cell in cells)
+
+
+def _grouping_marks(sample: list[Row], layout: Layout) -> str:
+    """What separates thousands, where a cell such as `1,200.5` leaves no doubt of it."""
+    cells = (row.cells[index] for row in sample for index in layout.inputs + layout.labels if index < len(row.cells))
+    marks = {"".join(found.groups("")) for cell in cells if (found := _SURELY_GROUPED.fullmatch(cell))}
+    return "" if marks >= {",", "."} else "".join(marks)
+
+
+def _ungrouped(row: Row, marks: str) -> Row:
+    grouped = re.compile(rf"-?[1-9]\d{{0,2}}(?:[{marks}]\d{{3}})+(?:(?![{marks}])[.,]\d+)?")
+    return row._replace(cells=[re.sub(f"[{marks}]", "", c) if grouped.fullmatch(c) else c for c in row.cells])
+
+
+def _without_totals(rows: Iterator[Row]) -> Iterator[Row]:
+    """A spreadsheet's last row may add up the others. Its word for that can stand in a column that is not read."""
+    last = first = next(rows)
+    for row in rows:
+        yield last
+        last = row
+    if last is first or not any(map(_TOTALS.fullmatch, last.cells)):
+        yield last
 
 
 def _numbers(header: Header, layout: Layout, rows: Iterable[Row], width: int, commas: bool) -> np.ndarray:

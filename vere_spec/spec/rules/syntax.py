@@ -131,10 +131,11 @@ def spelled(name: str) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The nearest of the known names, or else a list of them. A name may be the first word of a longer one."""
-    names = {folded(each): each for each in known}
-    longer = [each for each in names if each.startswith(f"{folded(name)}_")]
-    if nearest := difflib.get_close_matches(folded(name), longer or names, 1, 0 if longer else 0.6):
+    """The nearest of the known names, or else a list of them. A name may be one word of a longer one."""
+    name, names = folded(name), {folded(each): each for each in known}
+    alike = [each for each in names if 0.6 <= len(each) / max(1, len(name)) <= 2]
+    longer = [each for each in names if f"_{name}_" in f"_{each}_" or (len(name) > 2 and each.startswith(name))]
+    if nearest := difflib.get_close_matches(name, longer or alike, 1, 0 if longer else 0.65):
         return f"Did you mean {spelled(names[nearest[0]])}?"
     shown = [spelled(each) for each in list(names.values())[:NAMES_SHOWN]]
     return f"Choose from {', '.join(shown)}{'...' if len(names) > NAMES_SHOWN else '.'}"
