@@ -2,18 +2,19 @@
 
 import numpy as np
 
-MEAN_DECAY, SQUARE_DECAY = 0.8, 0.95
-"""Shorter memories than usual, because our gradients are exact and our runs are short."""
+SHORT_MEMORY = 0.8, 0.95
+"""The decays of the mean and of the square for a short run with exact gradients."""
 
 
 class Adam:
-    def __init__(self, parameters: np.ndarray) -> None:
+    def __init__(self, parameters: np.ndarray, decays: tuple[float, float] = SHORT_MEMORY) -> None:
+        self._mean_decay, self._square_decay = decays
         self.mean, self._square, self._steps = np.zeros_like(parameters), np.zeros_like(parameters), 0
 
     def step(self, gradient: np.ndarray, rate: float) -> np.ndarray:
         """The next move, in the direction of the gradient."""
         self._steps += 1
-        self.mean += (1 - MEAN_DECAY) * (gradient - self.mean)
-        self._square += (1 - SQUARE_DECAY) * (gradient**2 - self._square)
-        spread = np.sqrt(self._square / (1 - SQUARE_DECAY**self._steps)) + 1e-12
-        return rate / (1 - MEAN_DECAY**self._steps) * self.mean / spread
+        self.mean += (1 - self._mean_decay) * (gradient - self.mean)
+        self._square += (1 - self._square_decay) * (gradient**2 - self._square)
+        spread = np.sqrt(self._square / (1 - self._square_decay**self._steps)) + 1e-12
+        return rate / (1 - self._mean_decay**self._steps) * self.mean / spread

@@ -35,6 +35,8 @@ class Target:
     """[points, inputs]: where earlier proposals fell short, the newest last."""
     stubborn_boxes: np.ndarray
     """[boxes, 2, inputs]: where input splitting has just stalled."""
+    least_margin: float = 0.0
+    """The narrowest margin that is worth trying to prove."""
     needs_bound: bool = False
     """Set for one round when points have failed to pin the region down: its bound itself must reach the margin."""
 

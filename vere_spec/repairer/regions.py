@@ -39,6 +39,8 @@ NARROW_MISS = 1.3
 """A repair that uses less than this share of every limit is tried again, on other samples."""
 MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""
+NARROWEST = 1 / 4
+"""Training may narrow the margin to this share of that."""
 ROUNDING_ROOM = 2.5
 """The least margin, in rounding errors. Points count as weak under half of it."""
 
@@ -207,9 +209,9 @@ def _target(
     weak = attacked[np.argsort(reached)[:32]]
     if violated:
         noise = max(noise, ROUNDING_ROOM * _rounding_error(network, region.condition, weak[:4], rounding))
-    return Target(
-        region, violated, float(max(margin, noise, 1e-30)), counterexamples, weak, np.zeros((0, 2, network.inputs))
-    )
+    no_boxes = np.zeros((0, 2, network.inputs))
+    least = float(max(noise, NARROWEST * margin, 1e-30))
+    return Target(region, violated, float(max(margin, least)), counterexamples, weak, no_boxes, least)
 
 
 @np.errstate(all="ignore")

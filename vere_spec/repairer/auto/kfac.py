@@ -92,7 +92,7 @@ class Kfac:
         values = network.trace(loss.x)
         gradients = network.gradients(values, loss.probes(rng), until=layers[0])
         for node in layers:
-            left, right = _factors(network, node, values, gradients)
+            left, right = factors(network, node, values, gradients)
             hidden = node != network.layers[-1]
             of_neurons, of_inputs = HIDDEN_DAMPING if hidden else LAST_DAMPING
             activation = node + hidden if gradients[node + hidden].shape == gradients[node].shape else node
@@ -107,13 +107,13 @@ class Kfac:
     def jacobian(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Jacobian:
         """One row for each point of a trace: the derivative of `at_end[point] @ output`."""
         gradients = network.gradients(values, at_end, until=self._layers[0])
-        pairs = zip((_factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
+        pairs = zip((factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
         return Jacobian([(_whiten(left, g), _whiten(right, a)) for (left, right), (g, a) in pairs])
 
     def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Step:
         """The sum of the rows that `jacobian` would give."""
         gradients = network.gradients(values, at_end, until=self._layers[0])
-        pairs = zip((_factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
+        pairs = zip((factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
         return [_times(_times(_flat(left).T @ _flat(right), a).T, g).T for (left, right), (g, a) in pairs]
 
     def moved(self, network: Network, step: Step) -> Network:
@@ -121,7 +121,7 @@ class Kfac:
         return rounded(network, {node: _times(_times(part, a.T).T, g.T).T for node, (g, a), part in parts})
 
 
-def _factors(
+def factors(
     network: Network, node: int, values: list[np.ndarray], gradients: list[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients at a layer's neurons [points, positions, neurons], and its inputs [points, positions, inputs]."""

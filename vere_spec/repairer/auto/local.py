@@ -118,7 +118,7 @@ class _Builder:
                     parameters[node][0][carrier, neurons] = 1
                     neurons = [carrier]
             gates.append(neurons)
-        return Correction(self, parts, body.with_parameters(parameters), freed[-1], gates)
+        return Correction(self, parts, body.with_parameters(parameters), freed, gates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,10 +127,15 @@ class Correction:
     parts: list[_Part]
     network: Network
     """Pruned and with the faces connected, but correcting nothing yet."""
-    neurons: list[int]
-    """The free ones of the last hidden layer."""
+    freed: list[list[int]]
+    """The neurons that it has taken in each hidden layer."""
     gates: list[list[int]]
     """For each part, the neurons in front of the last hidden layer whose sum is the distance beyond its faces."""
+
+    @property
+    def switches(self) -> dict[int, list[int]]:
+        """In each layer, the neurons that carry the distance beyond the faces. A small change in one moves a face."""
+        return dict(zip(self.builder.chain, self.freed[:-1], strict=False))
 
     def solve(self, problem: Problem) -> Candidate:
         """The output layer does what the correction leaves, such as mending a kept property."""
@@ -193,7 +198,7 @@ class Correction:
         """The network corrected at the goal's points, and for each part about its loss at each point of the sample."""
         builder, network, (hidden, last) = self.builder, self.network, self.builder.chain[-2:]
         weight, bias, outgoing, offset = map(np.copy, (*network.parameters(hidden), *network.parameters(last)))
-        features, unused, losses = builder.sample.values(network, hidden - 1), iter(self.neurons), []
+        features, unused, losses = builder.sample.values(network, hidden - 1), iter(self.freed[-1]), []
         for part, gates in zip(self.parts, self.gates, strict=True):
             faces, loss = list(part.faces), np.zeros(len(features))
             exposed = (builder.sample.x @ part.normals[faces].T <= part.limits[faces]).all(axis=1)

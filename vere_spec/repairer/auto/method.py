@@ -16,7 +16,7 @@ from vere_spec.repairer.auto.reference import draw_reference
 from vere_spec.repairer.auto.training import fine_tune
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Proposal, Task
-from vere_spec.search.falsifier import operations
+from vere_spec.search.falsifier import FEW_INPUTS, operations
 from vere_spec.spec.region import Region
 
 STAGES: tuple[Stage, ...] = correct_locally, fine_tune
@@ -28,6 +28,8 @@ GROWTH = 1.2
 """The stages run again once new weak points have raised the cost of their result by this factor."""
 WIDENING = 3
 """The factor on a margin whose proof keeps stalling."""
+FIRST_SHARE, SHARE_GROWTH = 1 / 64, 4
+"""The share of the bound in a margin once a proof has stalled, and its factor for each further stall."""
 NARROW_MARGINS = 1 / 32
 """A two-sided property may leave room for a repair, but only for this share of the margins."""
 
@@ -46,9 +48,8 @@ class Auto:
         for owner, target in enumerate(goal.targets):
             if len(target.stubborn_boxes):
                 best = self._easier_to_prove(best, owner)
-        if regions := {target.region for target in goal.targets if target.needs_bound}:
-            stricter = replace(best.problem, certified=best.problem.certified | regions)
-            best = replace(best, problem=stricter, cost=np.inf)
+        if regions := [target.region for target in goal.targets if target.needs_bound]:
+            best = replace(best, problem=_with_more_bound(best.problem, regions), cost=np.inf)
         if best.cost > self._tolerated:
             best = _search(best)
             if best.cost == np.inf:
@@ -86,12 +87,21 @@ def _problem(task: Task) -> Problem:
     return Problem(task, task.goal, body, layers, draw_reference(task, body, activation), negligible)
 
 
-def _search(best: Candidate) -> Candidate:
+def _with_more_bound(problem: Problem, regions: list[Region]) -> Problem:
+    shares = dict(problem.certified)
+    for region in regions:
+        first = FIRST_SHARE if len(region.free) <= FEW_INPUTS else 1.0
+        shares[region] = min(1.0, SHARE_GROWTH * shares[region]) if region in shares else first
+    return replace(problem, certified=shares)
+
+
+def _search(start: Candidate) -> Candidate:
     """Take the stages' attempts in order, until one is acceptable."""
+    best = start
     for stage in STAGES:
         if best.problem.task.budget.spent:
             break
-        for found in stage(best):
+        for found in stage(min(best, start, key=lambda each: each.problem.reference.cost(each.body))):
             best = found if found.cost < best.cost or best.cost == np.inf else best
             if best.cost <= ACCEPTABLE or best.problem.task.budget.spent:
                 return best

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from vere_spec.network.graph import Network
@@ -31,8 +31,8 @@ class Problem:
     negligible: float
     """The cost that is not worth lowering."""
     dominances: tuple[Dominance, ...] = ()
-    certified: frozenset[Region] = frozenset()
-    """The regions that one pass of CROWN must prove."""
+    certified: Mapping[Region, float] = field(default_factory=dict)
+    """The regions whose proof has stalled, each with the share of CROWN's bound in its margin. At 1, that proves it."""
 
     @property
     def constraints(self) -> Constraints:

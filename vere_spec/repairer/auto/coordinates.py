@@ -1,0 +1,61 @@
+"""Standardised coordinates for weight changes, in which a step means the same whatever the model's units."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from vere_spec.network.graph import Network
+from vere_spec.repairer.layer import Changes, rounded
+
+LEAST_INFLUENCE = 0.1
+"""An input counts as moving its layer by at least this share of what the median one does."""
+
+
+class Coordinates:
+    """A unit step in all of a neuron's weights moves it by about its own standard deviation at the points `x`.
+
+    Each weight acts on its input less that input's mean, over its standard deviation. The `fixed` neurons never move.
+    """
+
+    def __init__(self, network: Network, layers: list[int], x: np.ndarray, fixed: Mapping[int, Sequence[int]]) -> None:
+        self._layers, self._means, self._steps = layers, [], []
+        values, silent = network.trace(x), _without(network, fixed).trace(x)
+        for node in layers:
+            layer = network.weighted(node)
+            seen = layer.patches(values[network.nodes[node].inputs[0]]).reshape(-1, layer.weight[0].size)
+            means = seen.mean(axis=0, dtype=float) * (layer.bias_slot is not None)
+            spreads = np.sqrt(np.square(seen - means.astype(seen.dtype)).mean(axis=0, dtype=float))
+            of_neurons = silent[node].reshape(len(x), len(layer.bias), -1).std(axis=(0, 2), dtype=float)
+            shares = layer.weight.reshape(len(of_neurons), -1) / np.where(of_neurons, of_neurons, np.inf)[:, None]
+            norms = np.linalg.norm(shares, axis=0)
+            influences = spreads * norms
+            least = LEAST_INFLUENCE * np.median(influences[influences > 0]) if influences.any() else 1.0
+            of_inputs = norms / (influences + least) / len(norms) ** 0.5
+            self._means.append(means)
+            self._steps.append(np.outer(of_neurons, np.append(of_inputs, 0.5 * (layer.bias_slot is not None))))
+        self.size = sum(steps.size for steps in self._steps)
+
+    def gradient(self, of_parameters: Changes) -> np.ndarray:
+        """[size], from the gradient in each layer's weights and bias."""
+        parts = []
+        for node, means, steps in zip(self._layers, self._means, self._steps, strict=True):
+            part = of_parameters[node]
+            parts.append(steps * (part - np.outer(part[:, -1], np.append(means, 0))))
+        return np.concatenate([part.ravel() for part in parts])
+
+    def moved(self, network: Network, step: np.ndarray) -> Network:
+        changes, start = {}, 0
+        for node, means, steps in zip(self._layers, self._means, self._steps, strict=True):
+            change = changes[node] = steps * step[start : start + steps.size].reshape(steps.shape)
+            change[:, -1] -= change[:, :-1] @ means
+            start += steps.size
+        return rounded(network, changes)
+
+
+def _without(network: Network, neurons: Mapping[int, Sequence[int]]) -> Network:
+    parameters = {node: tuple(map(np.copy, network.parameters(node))) for node in neurons}
+    for node, (weight, bias) in parameters.items():
+        weight[list(neurons[node])], bias[list(neurons[node])] = 0, 0
+    return network.with_parameters({node: (weight, bias) for node, (weight, bias) in parameters.items()})
