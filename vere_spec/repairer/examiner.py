@@ -17,7 +17,7 @@ from vere_spec.search import compiled
 from vere_spec.search.compiled import MarginSearch
 from vere_spec.search.decide import decide
 from vere_spec.search.engines import SPLITTING_SUFFICES
-from vere_spec.search.falsifier import FEW_INPUTS, Falsifier
+from vere_spec.search.falsifier import FEW_INPUTS, Falsifier, operations
 from vere_spec.search.proof import Obligation, ProvedRegion, Settings
 from vere_spec.search.verification import Decision
 from vere_spec.spec.narrowing import few_valued
@@ -31,8 +31,12 @@ PATIENCE, PATIENT_BOXES = 0.5, 100
 
 The first stall often has a cheap remedy. After it, the share of the region that is proved raises this limit, up to
 five times."""
-FIRST_SECONDS = 5.0
-"""The general prover's time for one property. It grows whenever it runs out."""
+FIRST_SECONDS = 1.5, 5.0
+"""The general prover's time, where training is cheap and where it is not. It grows whenever failed proofs use it up."""
+PATIENT_SECONDS = 15.0
+"""With few free inputs, the method is asked for bounds only once the prover has had about this long."""
+CHEAP = 1e5
+"""The most multiply-adds of a network that is cheap to train."""
 
 
 class Examiner:
@@ -48,7 +52,7 @@ class Examiner:
         self._work: dict[Region, float] = {}
         """Spent on each since it last stalled or was proved."""
         self._setbacks: Counter[Region] = Counter()
-        self._seconds = FIRST_SECONDS
+        self._seconds, self._wasted = FIRST_SECONDS[operations(task.network) > CHEAP], 0.0
         self.boxes = 0
         self.state = "no proposal was made"
         """How far the last proposal got."""
@@ -92,7 +96,10 @@ class Examiner:
         for prop in properties:
             decisions[prop] = self._decide(repaired, prop, proved)
             if decisions[prop].verdict != "holds":
-                return {}, goal.updated(self._after(decisions[prop], target) for target in goal.targets_of(prop))
+                self._wasted += decisions[prop].seconds
+                if has_stalled := decisions[prop].timed_out or self._wasted > 2 * self._seconds:
+                    self._seconds, self._wasted = 1.5 * self._seconds, 0.0
+                return {}, goal.updated(self._after(decisions[prop], t, has_stalled) for t in goal.targets_of(prop))
         return decisions, goal
 
     def _splits(self, network: Network, target: Target) -> bool:
@@ -145,17 +152,16 @@ class Examiner:
             return decision
         reason = "the last proof was not finished" if decision.timed_out else decision.reason.partition(";")[0]
         self.state = f"{prop.title} was violated" if decision.witness else reason
-        self._seconds *= 1.5 if decision.timed_out else 1
         return decision
 
-    def _after(self, decision: Decision, target: Target) -> Target:
+    def _after(self, decision: Decision, target: Target, has_stalled: bool) -> Target:
         """One target of a property that the general prover did not prove."""
         if decision.witness and target.region.contains(decision.witness.x[None]):
-            return self._noted(target, decision.witness.x[None].astype(np.float64), weight=3)
-        if decision.timed_out:
-            is_wide = len(target.region.free) > SPLITTING_SUFFICES
-            return replace(target, needs_bound=is_wide or self._seconds > 3 * FIRST_SECONDS)
-        return target if decision.witness else replace(target, margin=4 * target.margin)
+            target = self._noted(target, decision.witness.x[None].astype(np.float64), weight=3)
+        elif not (decision.witness or decision.timed_out):
+            target = replace(target, margin=4 * target.margin)
+        is_wide = len(target.region.free) > SPLITTING_SUFFICES
+        return replace(target, needs_bound=True) if has_stalled and (is_wide or self._seconds > PATIENT_SECONDS) else target
 
     def _noted(self, target: Target, points: np.ndarray, weight: int = 1) -> Target:
         region = target.region

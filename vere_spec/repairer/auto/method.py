@@ -28,7 +28,7 @@ GROWTH = 1.2
 """The stages run again once new weak points have raised the cost of their result by this factor."""
 WIDENING = 3
 """The factor on a margin whose proof keeps stalling."""
-FIRST_SHARE, SHARE_GROWTH = 1 / 64, 4
+FIRST_SHARE, SHARE_GROWTH = 1 / 64, 3
 """The share of the bound in a margin once a proof has stalled, and its factor for each further stall."""
 NARROW_MARGINS = 1 / 32
 """A two-sided property may leave room for a repair, but only for this share of the margins."""
@@ -42,6 +42,8 @@ class Auto:
         self._solver: Solver = OutputLayer(self._problem.original)
         self._tolerated = self._problem.negligible
         self._stalls: Counter[Region] = Counter()
+        self._certified: Candidate | None = None
+        """The last that was made for bounds alone to prove."""
 
     def propose(self, goal: Goal) -> Proposal | None:
         best = self._solver.solve(replace(self._problem, goal=goal))
@@ -49,8 +51,9 @@ class Auto:
             if len(target.stubborn_boxes):
                 best = self._easier_to_prove(best, owner)
         if regions := [target.region for target in goal.targets if target.needs_bound]:
-            best = replace(best, problem=_with_more_bound(best.problem, regions), cost=np.inf)
-        if best.cost > self._tolerated:
+            best = self._with_more_bound(best, regions)
+            self._tolerated = max(ACCEPTABLE, GROWTH * best.cost)
+        if best.cost > self._tolerated or best.cost == np.inf:
             best = _search(best)
             if best.cost == np.inf:
                 best = _with_margins(best, best.problem.goal.targets, NARROW_MARGINS)
@@ -61,6 +64,22 @@ class Auto:
         margins = {target.region: target.margin for target in best.problem.goal.targets}
         doubtful = best.cost > best.problem.task.behaviour.slack
         return Proposal(best.problem.whole(best.body), doubtful=doubtful, margins=margins)
+
+    def _with_more_bound(self, best: Candidate, regions: list[Region]) -> Candidate:
+        """What bounds alone prove, if that is acceptable. If not, a share of them is enough for the prover's search."""
+
+        def searched(shares: dict[Region, float]) -> Candidate:
+            problem = replace(best.problem, certified={**best.problem.certified, **shares})
+            return _search(replace(best, problem=problem, cost=np.inf))
+
+        old, certified = best.problem.certified, self._certified
+        if certified is None or any(old.get(region, 1) == 1 for region in regions):
+            certified = self._certified = searched(dict.fromkeys(regions, 1.0))
+        shares = {region: SHARE_GROWTH * old[region] if region in old else FIRST_SHARE for region in regions}
+        shares = {region: share for region, share in shares.items() if share < 1 and len(region.free) <= FEW_INPUTS}
+        if certified.cost <= ACCEPTABLE * best.problem.task.behaviour.slack or len(shares) < len(regions):
+            return certified
+        return min(certified, searched(shares), key=lambda candidate: candidate.cost)
 
     def _easier_to_prove(self, best: Candidate, owner: int) -> Candidate:
         """After a target's proof has stalled: a dominance. If there is none twice, a wider margin that costs little."""
@@ -85,14 +104,6 @@ def _problem(task: Task) -> Problem:
         raise InputError("only dense layers and convolutions without groups can be repaired; try another --layer")
     negligible = NEGLIGIBLE if task.behaviour.rules or operations(body) < LARGE else NEGLIGIBLE**0.5
     return Problem(task, task.goal, body, layers, draw_reference(task, body, activation), negligible)
-
-
-def _with_more_bound(problem: Problem, regions: list[Region]) -> Problem:
-    shares = dict(problem.certified)
-    for region in regions:
-        first = FIRST_SHARE if len(region.free) <= FEW_INPUTS else 1.0
-        shares[region] = min(1.0, SHARE_GROWTH * shares[region]) if region in shares else first
-    return replace(problem, certified=shares)
 
 
 def _search(start: Candidate) -> Candidate:

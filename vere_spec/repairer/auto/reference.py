@@ -21,8 +21,8 @@ MINOR_WEIGHT = 0.01
 """The weight of points that no limit covers, such as those drawn in the regions, beside 1 for those that one does."""
 CLASS_WEIGHT = 0.25
 """What a class weighs, beside 1 for the overall agreement: most classes are far from their limit."""
-CLOSE_CALLS = 0.005
-"""The share of the decisions whose gaps count alike, as the first to change."""
+CLOSE_CALLS, TRAINING_CALLS = 0.005, 0.1
+"""The share of the decisions whose gaps count alike, as the first to change: in a small change, and in training."""
 MAX_CACHED = 2**23
 """The most numbers of one node that are kept for the next network."""
 
@@ -69,6 +69,14 @@ class Reference:
     @cached_property
     def loss(self) -> Distillation:
         return self.full_loss.thinned(self.rng)
+
+    @cached_property
+    def training_loss(self) -> Distillation:
+        """With a wider scale for gaps. On the narrow one, a class that long steps have lost would never come back."""
+        loss = self.full_loss
+        pairs = zip(loss.rules, loss.scales, strict=True)
+        scales = tuple(max(scale, float(np.quantile(lead(loss.outputs, rule), TRAINING_CALLS))) for rule, scale in pairs)
+        return replace(loss, scales=scales).thinned(self.rng)
 
     @cached_property
     def full_loss(self) -> Distillation:

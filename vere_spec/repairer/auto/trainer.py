@@ -29,13 +29,14 @@ from vere_spec.spec.region import Region
 
 if TYPE_CHECKING:  # it loads torch
     from vere_spec.repairer.auto.certified import Partition
-import os
-E=lambda k,d: float(os.environ.get(k,d))
-BATCH, WATCHED = int(E('BATCH',384)), 32
+
+BATCH, WATCHED = 384, 32
 """The points of one step: from the domain, and the adversary's weakest."""
-RATE, WARM_UP = E('RATE',0.02), 20
-ATTACK_PERIOD, REFINE_PERIOD, REWEIGHTINGS = int(E('AP',5)), 10, 4
-FIRST_MULTIPLIER, GROWTH = E('MU',1e-4), E('GR',40)
+RATE, WARM_UP = 0.04, 20
+ATTACK_PERIOD, REFINE_PERIOD, REWEIGHTINGS = 5, 10, 4
+SOFTNESS, MOST_FORCE = 2.0, 1.5
+"""In margins: points this near the weakest share its force, which stops growing once it falls this far short."""
+FIRST_MULTIPLIER, GROWTH = 1e-4, 40
 """In loss for each margin. A constraint that is missed for a whole run raises its logarithm by the second."""
 REFIT_STEPS, REFIT_RATE, REFIT_GROWTH = 150, RATE / 4, 1.1
 """A short run for new weak points, where the output layer alone would raise the cost by that factor."""
@@ -86,7 +87,7 @@ class _Run:
         self.body, self.multipliers = trainer.body, np.full(len(targets), trainer.multipliers)
         self._first = first = Layer(self.body, problem.layers[0])
         self._top, self._layers = first.top.network, [node - first.cut for node in problem.layers]
-        self._reference, self._loss = problem.reference, problem.reference.loss.at_cut(first)
+        self._reference, self._loss = problem.reference, problem.reference.training_loss.at_cut(first)
         self._known = Points.of([target.points for target in targets], self.body.working_type)
         self.pool = trainer.pool + self._known if trainer.pool else self._known
         self._margins = np.array([target.margin for target in targets])
@@ -114,7 +115,7 @@ class _Run:
 
     def reweight(self) -> None:
         self._reference = self._reference.reweighted(self.body)
-        self._loss = self._reference.loss.at_cut(self._first)
+        self._loss = self._reference.training_loss.at_cut(self._first)
 
     def step(self, rate: float, growth: float) -> bool:
         """False if it has diverged, and so was not taken."""
@@ -134,11 +135,11 @@ class _Run:
             on_points[owner] -= share
             bounds[owner] = share / margin * self._coordinates.gradient({n - cut: g for n, g in of_bound.items()})
         self.multipliers = np.clip(self.multipliers * np.exp(growth * np.clip(1 - mixed, -1, 1)), 1e-8, 1e4)
-        forces = self.multipliers * np.exp(np.minimum(1 - mixed, E('CAP',1.5)))
+        forces = self.multipliers * np.exp(np.minimum(1 - mixed, MOST_FORCE))
         for owner, of_bound in bounds.items():
             gradient -= forces[owner] * of_bound
 
-        softness = np.maximum(E('SOFT',0.5), (1 - self._reached) / 4)
+        softness = np.maximum(SOFTNESS, (1 - self._reached) / 4)
         weights = np.exp((self._reached[owners] - shares) / softness[owners])
         weights *= (forces * on_points / self._margins)[owners] / np.bincount(owners, weights)[owners]
         batch = self._loss[problem.task.rng.integers(len(self._loss.x), size=self._batch)]

@@ -16,7 +16,7 @@ from vere_spec.search.falsifier import FEW_INPUTS
 
 ATTEMPTS = (300, 1.0), (1000, 0.5), (2000, 0.5)
 """The steps of each attempt, and its factor on the margins. A narrower margin changes less, but is harder to prove."""
-OUT_OF_REACH = 8, 2
+OUT_OF_REACH = 4, 1.6
 """A cost this many times over the user's limits is not worth a second attempt, or a third."""
 
 
