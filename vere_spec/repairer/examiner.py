@@ -14,7 +14,7 @@ from vere_spec.network.model import Model
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Task
 from vere_spec.search import compiled
-from vere_spec.search.compiled import MarginSearch
+from vere_spec.search.compiled import MarginSearch, NeuronMarginSearch
 from vere_spec.search.decide import decide
 from vere_spec.search.engines import SPLITTING_SUFFICES
 from vere_spec.search.falsifier import FEW_INPUTS, Falsifier, operations
@@ -31,10 +31,11 @@ PATIENCE, PATIENT_BOXES = 0.5, 100
 
 The first stall often has a cheap remedy. After it, the share of the region that is proved raises this limit, up to
 five times."""
+NEURON_PATIENCE, NEURON_MARGIN = 0.5, 0.02
+"""Neuron splitting has stalled after this much work, which then doubles. It starts afresh for each proposal, so it
+settles for this share of the margin."""
 FIRST_SECONDS = 1.5, 5.0
 """The general prover's time, where training is cheap and where it is not. It grows whenever failed proofs use it up."""
-PATIENT_SECONDS = 15.0
-"""With few free inputs, the method is asked for bounds only once the prover has had about this long."""
 CHEAP = 1e5
 """The most multiply-adds of a network that is cheap to train."""
 
@@ -80,7 +81,8 @@ class Examiner:
         """The decisions, if all of them are `holds`. Otherwise none, and the goal with what the search has learnt."""
         network, nodes = repaired.network, len(self._task.network.nodes)
         network = network if len(network.nodes) == nodes else network.head(nodes - 1)
-        targets = [target for target in goal.targets if self._splits(network, target)]
+        wide = [target for target in goal.targets if _splits_neurons(network, target.region)]
+        targets = [target for target in goal.targets if target not in wide and self._splits(network, target)]
         resumed = [target for target in targets if target.region in self._left]
         passes = (
             [(target, self._left.pop(target.region), target.margin / 2) for target in resumed],
@@ -88,6 +90,8 @@ class Examiner:
             [(target, None, 0.0) for target in resumed],
         )
         proved: set[ProvedRegion] = set()
+        if unproved := [found for target in wide if (found := self._search_neurons(network, proved, target))]:
+            return {}, goal.updated(unproved)
         for searches in passes:
             if unproved := [target for search in searches if (target := self._search(network, proved, *search))]:
                 return {}, goal.updated(unproved)
@@ -121,7 +125,7 @@ class Examiner:
             return search.work > 0 and earlier_work + search.work > allowance * (1 + extension * search.share)
 
         proof = search.run(until=lambda: len(search.failed) >= WEAK_POINTS or has_stalled())
-        self.boxes, failed = obligation.branches, search.failed
+        self.boxes = obligation.branches
         if proof.status == "proved":
             proved.update(filter(None, [search.proved_region]))
             return None
@@ -134,10 +138,30 @@ class Examiner:
         else:
             self._work[region] = earlier_work + search.work
         self._left[region] = search
+        return self._weakened(network, target, search)
+
+    def _search_neurons(self, network: Network, proved: set[ProvedRegion], target: Target) -> Target | None:
+        """As `_search`. Many searches that each find weak points count as one that stalls."""
+        region, allowance = target.region, NEURON_PATIENCE * 2 ** self._stalls[target.region]
+        obligation = Obligation(region, self._settings, self._task.budget, branches=self.boxes)
+        search = NeuronMarginSearch(network, obligation, NEURON_MARGIN * target.margin)
+        search.run(until=lambda: len(search.failed) >= WEAK_POINTS or search.work > allowance * (1 + search.share))
+        self.boxes = obligation.branches
+        if search.proved_region:
+            proved.add(search.proved_region)
+            return None
+        self._work[region] = self._work.get(region, 0.0) + search.work
+        if self._work[region] > allowance * (1 + bool(len(search.failed))):
+            self._stalls[region] += 1
+            target, self._work[region] = replace(target, needs_bound=True), 0.0
+        return self._weakened(network, target, search)
+
+    def _weakened(self, network: Network, target: Target, search: MarginSearch) -> Target:
+        """With the points on which the search failed."""
         self.state = f"the last proof covered {search.share:.1%} of a region"
-        if len(failed):
+        if len(failed := search.failed):
             points = search.inputs(failed.points[np.argsort(failed.margins)[:WEAK_POINTS]])
-            falsifier = Falsifier(network, target.region, self._task.rng, budget, -np.inf)
+            falsifier = Falsifier(network, target.region, self._task.rng, self._task.budget, -np.inf)
             target = self._noted(
                 target, np.vstack([points[target.region.contains(points)], falsifier.refine(points[:64], 8, 0.01)[0]])
             )
@@ -160,8 +184,7 @@ class Examiner:
             target = self._noted(target, decision.witness.x[None].astype(np.float64), weight=3)
         elif not (decision.witness or decision.timed_out):
             target = replace(target, margin=4 * target.margin)
-        is_wide = len(target.region.free) > SPLITTING_SUFFICES
-        return replace(target, needs_bound=True) if has_stalled and (is_wide or self._seconds > PATIENT_SECONDS) else target
+        return replace(target, needs_bound=True) if has_stalled else target
 
     def _noted(self, target: Target, points: np.ndarray, weight: int = 1) -> Target:
         region = target.region
@@ -170,4 +193,9 @@ class Examiner:
         if self._setbacks[region] < (6 if len(region.free) > FEW_INPUTS else 60):
             return target
         self._setbacks[region] = 0
-        return replace(target, needs_bound=len(region.free) > SPLITTING_SUFFICES)
+        return replace(target, needs_bound=target.needs_bound or len(region.free) > SPLITTING_SUFFICES)
+
+
+def _splits_neurons(network: Network, region: Region) -> bool:
+    is_wide = len(region.free) > SPLITTING_SUFFICES or len(few_valued(region)) > 0
+    return is_wide and compiled.always_splits_neurons(network, region)

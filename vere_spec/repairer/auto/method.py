@@ -42,6 +42,7 @@ class Auto:
         self._solver: Solver = OutputLayer(self._problem.original)
         self._tolerated = self._problem.negligible
         self._stalls: Counter[Region] = Counter()
+        self._is_patient = False
         self._certified: Candidate | None = None
         """The last that was made for bounds alone to prove."""
 
@@ -50,7 +51,7 @@ class Auto:
         for owner, target in enumerate(goal.targets):
             if len(target.stubborn_boxes):
                 best = self._easier_to_prove(best, owner)
-        if regions := [target.region for target in goal.targets if target.needs_bound]:
+        if not self._is_patient and (regions := [target.region for target in goal.targets if target.needs_bound]):
             best = self._with_more_bound(best, regions)
             self._tolerated = max(ACCEPTABLE, GROWTH * best.cost)
         if best.cost > self._tolerated or best.cost == np.inf:
@@ -72,14 +73,18 @@ class Auto:
             problem = replace(best.problem, certified={**best.problem.certified, **shares})
             return _search(replace(best, problem=problem, cost=np.inf))
 
-        old, certified = best.problem.certified, self._certified
-        if certified is None or any(old.get(region, 1) == 1 for region in regions):
-            certified = self._certified = searched(dict.fromkeys(regions, 1.0))
+        old, slack = best.problem.certified, best.problem.task.behaviour.slack
+        if self._certified is None or any(old.get(region, 1) == 1 for region in regions):
+            self._certified = searched(dict.fromkeys(regions, 1.0))
+        found = self._certified
         shares = {region: SHARE_GROWTH * old[region] if region in old else FIRST_SHARE for region in regions}
-        shares = {region: share for region, share in shares.items() if share < 1 and len(region.free) <= FEW_INPUTS}
-        if certified.cost <= ACCEPTABLE * best.problem.task.behaviour.slack or len(shares) < len(regions):
-            return certified
-        return min(certified, searched(shares), key=lambda candidate: candidate.cost)
+        is_open = all(share < 1 and len(region.free) <= FEW_INPUTS for region, share in shares.items())
+        if found.cost > ACCEPTABLE * slack and is_open:
+            found = min(found, searched(shares), key=lambda candidate: candidate.cost)
+        if found.cost > slack > best.cost and is_open:  # the gate would refuse it, so the prover must take longer
+            self._is_patient = True
+            return best
+        return found
 
     def _easier_to_prove(self, best: Candidate, owner: int) -> Candidate:
         """After a target's proof has stalled: a dominance. If there is none twice, a wider margin that costs little."""
