@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -33,14 +35,14 @@ class Partition:
 
     def weakest(self, network: Network, layers: list[int], softness: float) -> tuple[float, Changes]:
         """The lowest bound on a margin, and the gradient of a minimum that is smoothed over `softness`."""
-        leaves = {
-            node: tuple(torch.tensor(p, device=self._task.device, requires_grad=True) for p in network.parameters(node))
-            for node in layers
-        }
+        leaf = partial(torch.tensor, device=self._task.device, requires_grad=True)
+        leaves = {node: (leaf(network.weighted(node).weight), leaf(network.weighted(node).bias)) for node in layers}
         bounds = _margins(self._task, network, self._region, self._boxes, leaves).ravel()
         smooth = torch.softmax(-bounds.detach() / softness, 0) @ bounds
         parts = iter(torch.autograd.grad(smooth, sum(leaves.values(), ()), materialize_grads=True))
-        gradient = {node: torch.column_stack([next(parts).flatten(1), next(parts)]).numpy(force=True) for node in layers}
+        gradient = {
+            node: torch.column_stack([next(parts).flatten(1), next(parts)]).numpy(force=True) for node in layers
+        }
         return bounds.min().item(), gradient
 
     def refine(self, network: Network, reached: float) -> None:

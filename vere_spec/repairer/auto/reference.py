@@ -75,7 +75,9 @@ class Reference:
         """With a wider scale for gaps. On the narrow one, a class that long steps have lost would never come back."""
         loss = self.full_loss
         pairs = zip(loss.rules, loss.scales, strict=True)
-        scales = tuple(max(scale, float(np.quantile(lead(loss.outputs, rule), TRAINING_CALLS))) for rule, scale in pairs)
+        scales = tuple(
+            max(scale, float(np.quantile(lead(loss.outputs, rule), TRAINING_CALLS))) for rule, scale in pairs
+        )
         return replace(loss, scales=scales).thinned(self.rng)
 
     @cached_property
