@@ -14,27 +14,32 @@ LEAST_INFLUENCE = 0.1
 
 
 class Coordinates:
-    """A unit step in all of a neuron's weights moves it by about its own standard deviation at the points `x`.
+    """A unit step in all of a neuron's weights moves it by about its own standard deviation.
 
-    Each weight acts on its input less that input's mean, over its standard deviation. The `fixed` neurons never move.
+    Each weight acts on its input less that input's mean, over its standard deviation. Means and a bias's step come
+    from the points to keep, `x`. The spreads for weights also count the `weak` points, at which alone a neuron may be
+    on. The `fixed` neurons never move.
     """
 
-    def __init__(self, network: Network, layers: list[int], x: np.ndarray, fixed: Mapping[int, Sequence[int]]) -> None:
+    def __init__(
+        self, network: Network, layers: list[int], x: np.ndarray, weak: np.ndarray, fixed: Mapping[int, Sequence[int]]
+    ) -> None:
         self._layers, self._means, self._steps = layers, [], []
-        values, silent = network.trace(x), _without(network, fixed).trace(x)
+        values, silent = (each.trace(np.vstack([x, weak])) for each in (network, _without(network, fixed)))
         for node in layers:
             layer = network.weighted(node)
-            seen = layer.patches(values[network.nodes[node].inputs[0]]).reshape(-1, layer.weight[0].size)
-            means = seen.mean(axis=0, dtype=float) * (layer.bias_slot is not None)
-            spreads = np.sqrt(np.square(seen - means.astype(seen.dtype)).mean(axis=0, dtype=float))
-            of_neurons = silent[node].reshape(len(x), len(layer.bias), -1).std(axis=(0, 2), dtype=float)
+            seen, has_bias = layer.patches(values[network.nodes[node].inputs[0]]), layer.bias_slot is not None
+            means = seen[: len(x)].mean(axis=(0, 1), dtype=float) * has_bias
+            spreads = np.sqrt(np.square(seen - means.astype(seen.dtype)).mean(axis=(0, 1), dtype=float))
+            sums = silent[node].reshape(len(seen), len(layer.bias), -1)
+            of_neurons, of_biases = (part.std(axis=(0, 2), dtype=float) for part in (sums, sums[: len(x)]))
             shares = layer.weight.reshape(len(of_neurons), -1) / np.where(of_neurons, of_neurons, np.inf)[:, None]
             norms = np.linalg.norm(shares, axis=0)
             influences = spreads * norms
             least = LEAST_INFLUENCE * np.median(influences[influences > 0]) if influences.any() else 1.0
             of_inputs = norms / (influences + least) / len(norms) ** 0.5
             self._means.append(means)
-            self._steps.append(np.outer(of_neurons, np.append(of_inputs, 0.5 * (layer.bias_slot is not None))))
+            self._steps.append(np.column_stack([np.outer(of_neurons, of_inputs), of_biases / 2 * has_bias]))
         self.size = sum(steps.size for steps in self._steps)
 
     def gradient(self, of_parameters: Changes) -> np.ndarray:

@@ -95,9 +95,9 @@ class _Run:
 
         limit = batch_limit(self._top, self._layers)
         self._batch = min(limit, affordable(self._top, 8 * BATCH, BATCH) // 8)
-        x = np.vstack([self._loss.x[:limit], first.at_cut(problem.task.rng.permutation(self._known.x)[: limit // 32])])
+        weak = first.at_cut(problem.task.rng.permutation(self._known.x)[: limit // 32])
         fixed = {node - first.cut: neurons for node, neurons in trainer.fixed.items() if node > first.cut}
-        self._coordinates = Coordinates(self._top, self._layers, x, fixed)
+        self._coordinates = Coordinates(self._top, self._layers, self._loss.x[:limit], weak, fixed)
         self._adam = Adam(np.zeros(self._coordinates.size), (0.9, 0.99))
 
         self._partitions = {}
