@@ -34,6 +34,7 @@ from vere_spec.search.attacks import attack
 from vere_spec.search.decide import check_sizes, decide_all, find_violations
 from vere_spec.search.falsifier import affordable
 from vere_spec.search.narrowing import narrowed
+from vere_spec.search.pairs import plain_inputs
 from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.properties import by_point
@@ -104,7 +105,7 @@ def check(
     own = {}
     if counterexamples is not None:
         x = read_rows(counterexamples, old, columns).x.astype(old.runtime.input_type)
-        own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given}
+        own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given if not prop.relation}
 
     budget = start_clock(new, read, timeout, threads, progress)
     decide_all(new, parts, settings, budget.reserving(measuring_seconds(old)), decisions)
@@ -113,7 +114,7 @@ def check(
     drift = measure_drift(old, new, given + broken, behaviour, seed, lack_of_evidence(old, given + broken, behaviour))
     watchdog.on_timeout(lambda: judged(drift))
     before = find_violations(old, given, settings, budget.capped(20), every=True)
-    witnesses = {prop: found.witness.x[None] for prop, found in before.items() if found.witness}
+    witnesses = {prop: plain_inputs(prop, found.witness) for prop, found in before.items() if found.witness}
     return replace(
         with_safety(judged(drift), old, new, read, own, witnesses, None, seed, budget),
         before=tuple(PropertyResult.of(prop, before[prop]) for prop in witnesses),

@@ -88,8 +88,6 @@ def load(model: PathLike, properties: Sequence[Path], may_join: bool = False) ->
     loaded = Model.of(stored, next((n.inputs[0].shape for prop, n in networks.items() if prop.inputs != size), None))
     for path in filter(is_rule_file, properties):
         read += read_rules(path, as_subject(loaded))
-    for prop in (prop for prop in read if prop.relation and not may_join):
-        raise InputError(f"{prop.path}: {prop.title} is over two runs, so it can be verified, but not used here.")
     read.sort(key=lambda prop: properties.index(prop.path))
     for prop in read:
         check_sizes(loaded, prop)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from vere_spec.network.model import Model
 from vere_spec.network.runtime import Runtime
 from vere_spec.search.collect import collect, fingerprints
 from vere_spec.search.falsifier import affordable
+from vere_spec.search.pairs import as_plain
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import sample_regions
 
@@ -178,7 +179,7 @@ def _other_figures(
 
     def compare(part: Part) -> Comparison:
         before, after = (function(part.x) for function in functions)
-        return Comparison(part, before, after, joint_margins(properties, part.x, original(part.x)))
+        return Comparison(part, before, after, joint_margins(original, properties, part.x, original(part.x)))
 
     count = affordable(old, NEAR_POINTS, least=1000)
     parts = list(map(compare, behaviour.domain.held_out(count * (3 if behaviour.domain.is_guess else 1), rng)))
@@ -220,18 +221,28 @@ def measure_safety(
     budget: Budget,
     witnesses: dict[Property, np.ndarray],
 ) -> Safety:
-    """`counterexamples` are the repair's own; `witnesses` only seed the search for fresh ones."""
+    """`counterexamples` are the repair's own; `witnesses` only seed the search for fresh ones.
+
+    For a rule over two runs, each point is a pair.
+    """
+    plain = cache(as_plain)
+
+    def is_safe(model: Model, prop: Property, x: np.ndarray) -> np.ndarray:
+        model, stated = plain(model, prop)
+        margins = stated.margin(x, model(x))
+        return margins >= 0 if prop.relation else margins > 0  # two runs may be equal
+
     fixed, generalized, broken = [np.zeros(0, bool)], [np.zeros(0, bool)], []
     for prop, own in counterexamples.items():
-        fixed.append(prop.margin(own, repaired(own)) > 0)
+        fixed.append(is_safe(repaired, prop, own))
     for prop, known in (witnesses | counterexamples).items():
-        fresh = collect(original, prop, count, rng, budget, known[:64])
+        fresh = collect(*plain(original, prop), count, rng, budget, known[:64])
         fresh = fresh[~np.isin(fingerprints(fresh), fingerprints(counterexamples.get(prop, known[:0])))]
-        generalized.append(prop.margin(fresh, repaired(fresh)) > 0)
+        generalized.append(is_safe(repaired, prop, fresh))
     for prop in properties:
-        x = sample_regions(prop.regions, affordable(original.function, DRAWDOWN_SAMPLES, least=200), rng)
-        x = x[prop.margin(x, original(x)) > 0]
-        broken.append(Share.of(~(prop.margin(x, repaired(x)) > 0)))
+        regions = plain(original, prop)[1].regions
+        x = sample_regions(regions, affordable(original.function, DRAWDOWN_SAMPLES, least=200), rng)
+        broken.append(Share.of(~is_safe(repaired, prop, x[is_safe(original, prop, x)])))
     percents = [share.percent for share in broken if share.percent is not None]
     drawdown = Share(float(np.mean(percents)) if percents else None, sum(share.samples for share in broken))
     return Safety(Share.of(np.concatenate(fixed)), Share.of(np.concatenate(generalized)), drawdown)

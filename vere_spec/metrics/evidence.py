@@ -31,7 +31,7 @@ def lack_of_evidence(model: Model, properties: Sequence[Property], behaviour: Be
         return lack
     x = domain.held_out(count, rng)[0].x[:count]
     y = model(x)
-    if ((joint_margins(properties, x, y) > 0) & np.isfinite(y).all(axis=1)).sum() < min(LEAST_ROWS, len(x)):
+    if ((joint_margins(model, properties, x, y) > 0) & np.isfinite(y).all(axis=1)).sum() < min(LEAST_ROWS, len(x)):
         return (
             f"the original is safe at fewer than {LEAST_ROWS} points of {domain.description}, too few to show that "
             "its behaviour is kept. Pass --data or --domain with inputs that need not change."

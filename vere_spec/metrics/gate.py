@@ -14,8 +14,9 @@ from vere_spec.metrics.baseline import LEAST_CLASS, Baseline, Group
 from vere_spec.metrics.behaviour import Behaviour
 from vere_spec.metrics.confidence import WEAK_Z, Z, lower_bound, upper_bound
 from vere_spec.metrics.domain import MANY_ROWS, Part, Points
-from vere_spec.metrics.reading import Rule
+from vere_spec.metrics.reading import Rule, decide
 from vere_spec.network.model import Model
+from vere_spec.search.pairs import Pair
 from vere_spec.spec.property import Property
 
 NEAR_POINTS = 20_000
@@ -94,11 +95,24 @@ class Comparison:
     @classmethod
     def of(cls, old: Model, new: Model, properties: Sequence[Property], part: Part) -> Comparison:
         before = old(part.x)
-        return cls(part, before, before if new is old else new(part.x), joint_margins(properties, part.x, before))
+        after = before if new is old else new(part.x)
+        return cls(part, before, after, joint_margins(old, properties, part.x, before))
 
 
-def joint_margins(properties: Sequence[Property], x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.min([np.full(len(x), np.inf), *(prop.margin(x, y) for prop in properties)], axis=0)
+def joint_margins(model: Model, properties: Sequence[Property], x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """[points]: at most zero where the model's outputs `y` have to change, and infinite outside the regions."""
+    return np.min([np.full(len(x), np.inf), *(_margins(model, prop, x, y) for prop in properties)], axis=0)
+
+
+def _margins(model: Model, prop: Property, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of two runs that disagree either may change, so neither has to, unless the other is another model's decision."""
+    if not (relation := prop.relation):
+        return prop.margin(x, y)
+    is_right = np.ones(len(x), bool)
+    if relation.other and (rule := relation.decision):
+        other = Pair.of(model, prop).second
+        is_right = decide(y, rule, model.sign_threshold) == decide(other(x), rule, other.sign_threshold)
+    return np.where(prop.contains(x), is_right, np.inf)
 
 
 class _Estimate(NamedTuple):

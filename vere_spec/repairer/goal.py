@@ -10,8 +10,10 @@ import numpy as np
 
 from vere_spec.network.model import Model
 from vere_spec.repairer.triggers import Trigger
+from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Region
+from vere_spec.spec.relation import Relation
 
 if TYPE_CHECKING:  # it loads SciPy
     from vere_spec.repairer.demands import Demands
@@ -55,6 +57,14 @@ class Goal:
     """If given, the points are triggered samples to learn from, and only the held-out ones decide."""
     aims: Mapping[Property, Property] = field(default_factory=dict)
     """A property's targets may be the regions of an equivalent one."""
+    relations: Mapping[Property, Relation] = field(default_factory=dict)
+    """The rules over two runs that must hold too. They have no targets."""
+    setbacks: Mapping[Property, Decision] = field(default_factory=dict)
+    """Those of them on which the last proposal failed; at first, those that the original violates."""
+
+    @property
+    def regions(self) -> list[Region]:
+        return [target.region for target in self.targets] + [each for prop in self.relations for each in prop.regions]
 
     def misses_points(self, model: Model) -> bool:
         return self.points is not None and self.trigger is None and len(self.points.missed_by(model)) > 0

@@ -19,6 +19,7 @@ from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.task import Method, Neuron
 from vere_spec.repairer.triggers import Rates
 from vere_spec.search.attacks import attack
+from vere_spec.search.decide import decide
 from vere_spec.search.falsifier import confirm
 from vere_spec.search.proof import Settings
 from vere_spec.search.verification import Decision
@@ -66,32 +67,35 @@ class Loop:
         has only points watches the clock itself, and its last proposal counts even if it is late.
         """
         rounds = 0
-        while rounds < MAX_ROUNDS and not (goal.targets and self.budget.spent):
-            self.budget.report("Changing weights", stage=f"Round {rounds + 1}" if goal.targets else None)
+        while rounds < MAX_ROUNDS and not (goal.regions and self.budget.spent):
+            self.budget.report("Changing weights", stage=f"Round {rounds + 1}" if goal.regions else None)
             with np.errstate(all="ignore"):
                 proposal = method.propose(goal)
             if proposal is None or not proposal.is_finite:
                 break
             rounds += 1
-            withstood, goal = True, goal.with_margins(proposal.margins)
+            withstood, goal = True, replace(goal.with_margins(proposal.margins), setbacks={})
             if examiner:
                 withstood, goal = examiner.attack(proposal.network, goal)
             if not withstood and not proposal.doubtful:
                 continue
             repaired = self.original.with_network(proposal.network, network)
-            if goal.targets and not isinstance(repaired.graph, Network):
+            if goal.regions and not isinstance(repaired.graph, Network):
                 break
             measured = self.measure(repaired, goal) if proposal.doubtful else None
             if measured and measured.failure:  # more demands would not lower the damage
                 return replace(measured, neurons=proposal.neurons, rounds=rounds)
             if not withstood or goal.misses_points(repaired):
                 continue
+            related, goal = self._related(repaired, goal, proposal.proof_seconds if examiner else None)
+            if goal.setbacks:
+                continue
             if examiner:
                 decisions, goal = examiner.prove(repaired, goal.properties, goal)
             else:
                 decisions = {prop: self._attacked(repaired, prop, goal) for prop in goal.properties}
             if len(decisions) == len(goal.properties):
-                measured = measured or self.measure(repaired, goal)
+                measured, decisions = measured or self.measure(repaired, goal), decisions | related
                 return replace(measured, goal=goal, decisions=decisions, neurons=proposal.neurons, rounds=rounds)
         return Outcome(goal, rounds=rounds)
 
@@ -106,6 +110,20 @@ class Loop:
             return Outcome(goal, repaired, drift.shortfall, drift)
         rates, on_clean = goal.trigger.rates(repaired), drift.shortfall and f"On the clean samples: {drift.shortfall}"
         return Outcome(goal, repaired, goal.trigger.shortfall(rates) or on_clean, drift, rates)
+
+    def _related(self, repaired: Model, goal: Goal, seconds: float | None) -> tuple[dict[Property, Decision], Goal]:
+        """Prove each rule over two runs in so many seconds, or with None only attack it. Stops at a setback."""
+        decisions = {}
+        for prop in goal.relations:
+            if seconds is None:
+                witness = attack(repaired, prop, self.settings, Budget())
+                decision = Decision("violated" if witness else "unknown", witness)
+            else:
+                decision = decide(repaired, prop, self.settings, self.budget.capped(seconds))
+            if decision.witness or (seconds is not None and decision.verdict != "holds"):
+                return {}, replace(goal, setbacks={prop: decision})
+            decisions[prop] = decision
+        return decisions, goal
 
     def _attacked(self, repaired: Model, prop: Property, goal: Goal) -> Decision:
         """`violated` where an attack, or a counterexample of the original, still succeeds; otherwise `unknown`."""

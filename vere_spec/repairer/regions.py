@@ -27,6 +27,7 @@ from vere_spec.search.collect import collect
 from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.search.heads import on_logits
+from vere_spec.search.pairs import as_plain, plain_inputs
 from vere_spec.search.proof import Settings
 from vere_spec.search.verification import ALWAYS_BROKEN, ALWAYS_VIOLATED, Decision
 from vere_spec.spec.covering import reachable
@@ -66,8 +67,11 @@ def repair(
 ) -> Repair:
     """The properties to repair and those to keep must all hold afterwards."""
     rng, properties = np.random.default_rng(settings.seed), (*given, *kept)
+    relations = {prop: prop.relation for prop in properties if prop.relation}
+    for prop in relations if options.method != "auto" else ():
+        raise InputError(f"{prop.path}: {prop.title} is over two runs, which only --method auto repairs or keeps.")
     before = find_violations(model, properties, settings, budget.capped(budget.seconds_left / 2))
-    witnesses = {prop: decision.witness.x[None] for prop, decision in before.items() if decision.witness}
+    witnesses = {prop: plain_inputs(prop, decision.witness) for prop, decision in before.items() if decision.witness}
     loop = Loop(model, behaviour, settings, budget, list(dict.fromkeys([*given, *witnesses])))
     if not witnesses:
         open_ones = [decision for decision in before.values() if decision.verdict != "holds"]
@@ -76,7 +80,7 @@ def repair(
         if budget.spent or not options.proof or not isinstance(model.graph, Network):
             return Repair(Outcome(failure=open_ones[0].reason), before, {}, undecided=True)
     for prop in witnesses:
-        if not options.rewrite_region and always_violated(model, prop, rng):
+        if not (options.rewrite_region or prop.relation) and always_violated(model, prop, rng):
             cause = f"{prop.name}: {ALWAYS_BROKEN}" if prop.rule else ALWAYS_VIOLATED
             raise InputError(f"{prop.path}: {cause} If it is meant, pass --rewrite-region.")
     if not model.network.layers:
@@ -88,14 +92,17 @@ def repair(
 
     samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
     budget.report("Collecting counterexamples")
+    properties = tuple(prop for prop in properties if not prop.relation)
     found, aims = {}, {prop: reachable(prop, model.output_limit) for prop in properties}
     for prop, known in witnesses.items():
-        x = collect(model, aims[prop], samples, rng, budget.capped(budget.seconds_left / 4), known)
+        x = collect(*as_plain(model, aims.get(prop, prop)), samples, rng, budget.capped(budget.seconds_left / 4), known)
         found[prop] = x if len(x) else known
-    if moved := _on_logits(model.network, aims, behaviour, settings):
+    if not properties:
+        network = model.network
+    elif moved := _on_logits(model.network, aims, behaviour, settings):
         network, aims, behaviour = moved
     else:
-        network = _ordering_network(model.network, properties, found)
+        network = _ordering_network(model.network, properties, {p: x for p, x in found.items() if p in aims})
     rounding = Rounding.of(network, settings.arithmetic if options.proof else "real")
     nothing = np.zeros((0, network.inputs))
     targets = tuple(
@@ -103,12 +110,13 @@ def repair(
         for prop in properties
         for region in aims[prop].regions
     )
-    goal = Goal(targets, properties, aims=aims)
+    setbacks = {prop: before[prop] for prop in witnesses if prop.relation}
+    goal = Goal(targets, properties, aims=aims, relations=relations, setbacks=setbacks)
     task = Task(network, goal, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
     outcome, boxes = _attempt(loop, task)
     narrowly = outcome.drift and all(figure.used < NARROW_MISS for figure in outcome.drift.figures)
     if outcome.failure and narrowly and not isinstance(behaviour.domain, Points):  # rows would be held out no longer
-        again, more = _attempt(loop, replace(task, goal=outcome.goal))
+        again, more = _attempt(loop, replace(task, goal=replace(outcome.goal, setbacks=setbacks)))
         if again.model:
             outcome, boxes = replace(again, rounds=outcome.rounds + again.rounds), more
     return Repair(outcome, before, found, boxes, undecided=not outcome.model and budget.spent)
@@ -116,22 +124,26 @@ def repair(
 
 def _attempt(loop: Loop, task: Task) -> tuple[Outcome, int]:
     """One run of the loop, and the number of boxes that its proofs took."""
-    method, examiner = _method(task), Examiner(task, loop.settings)
+    method, examiner = _method(task, loop.original), Examiner(task, loop.settings)
     outcome = loop.run(task.goal, method, task.network, examiner if task.options.proof else None)
     if outcome.model:
         return outcome, examiner.boxes
     spent = task.budget.spent
     cause = "time ran out" if spent else "no provable repair was found"
-    advice = "a longer --timeout" if spent else "another --method or --layer"
+    advice, state = "a longer --timeout" if spent else "another --method or --layer", examiner.state
+    for prop, decision in outcome.goal.setbacks.items():
+        state = f"{prop.title} was {'still violated' if decision.witness else 'not proved'}"
+    if task.goal.relations and not spent:
+        advice = "it without --layer" if task.options.layer else "a rule on values with a wider `within`"
     if outcome.rounds and task.options.proof:
         advice += ", or --no-proof for an unproved repair"
-    failure = f"{cause} in round {max(outcome.rounds, 1)}: {examiner.state}. Try {advice}."
+    failure = f"{cause} in round {max(outcome.rounds, 1)}: {state}. Try {advice}."
     if not spent and (task.behaviour.limits_decisions or task.behaviour.limits_values):
         failure = f"{failure} The limits on behaviour may be in the way. {ways_on(task.behaviour)}".strip()
     return replace(outcome, failure=failure), examiner.boxes
 
 
-def _method(task: Task) -> Method:
+def _method(task: Task, model: Model) -> Method:
     if task.options.method == "vere":
         from vere_spec.repairer.vere.method import Vere
 
@@ -140,9 +152,10 @@ def _method(task: Task) -> Method:
         from vere_spec.repairer.lp import LinearProgram
 
         return LinearProgram(task)
-    from vere_spec.repairer.auto.method import Auto
+    from vere_spec.repairer.auto.method import Auto, problem_of
+    from vere_spec.repairer.tied.method import Tied
 
-    return Auto(task)
+    return Tied(task, model) if task.goal.relations else Auto(problem_of(task))
 
 
 def _on_logits(

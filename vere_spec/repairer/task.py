@@ -89,6 +89,8 @@ class Proposal:
     """Whether the method expects it to miss a limit on behaviour, so that it is measured before any proof."""
     margins: Mapping[Region, float] = field(default_factory=dict)
     """The margins that the method aimed for in place of the goal's. The loop adopts them."""
+    proof_seconds: float = np.inf
+    """For the rules over two runs, where the method has another proposal to fall back on."""
 
     @property
     def is_finite(self) -> bool:

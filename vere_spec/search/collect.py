@@ -11,7 +11,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.search import compiled
 from vere_spec.search.falsifier import Falsifier, operations
-from vere_spec.search.pairs import Pair
+from vere_spec.search.pairs import Pair, plain_inputs
 from vere_spec.search.proof import Obligation, Settings, Witness
 from vere_spec.spec.property import Property
 from vere_spec.spec.sampling import pull_inside, round_inside, sample
@@ -65,7 +65,7 @@ def counterexamples(
     """Up to `count`: `witness`, and others that onnxruntime confirms."""
     if prop.relation:
         pair, second = Pair.of(model, prop), witness.second or witness
-        both = Witness(np.append(witness.x, second.x[list(prop.relation.varied)]), np.append(witness.y, second.y))
+        both = Witness(plain_inputs(prop, witness)[0], np.append(witness.y, second.y))
         return list(map(pair.split, counterexamples(pair.model, pair.prop, both, count, rng, collecting, confirming)))
     x, found = collect(model, prop, count + count // 20 + 8, rng, collecting, witness.x[None]), [witness]
     for point in distinct(np.vstack([witness.x, x]))[1:]:

@@ -50,6 +50,18 @@ def _fitting(other: Model, model: Model, prop: Property) -> Model:
     return other
 
 
+def as_plain(model: Model, prop: Property) -> tuple[Model, Property]:
+    """Those of the `Pair` for a rule over two runs, and otherwise themselves."""
+    pair = Pair.of(model, prop) if prop.relation else None
+    return (pair.model, pair.prop) if pair else (model, prop)
+
+
+def plain_inputs(prop: Property, witness: Witness) -> np.ndarray:
+    """[1, inputs]: the witness as a point of `as_plain`."""
+    own = witness.second.x[list(prop.relation.varied)] if prop.relation and witness.second else witness.x[:0]
+    return np.append(witness.x, own)[None]
+
+
 @dataclass(frozen=True, eq=False)
 class Pair:
     """`model` and `prop` are over the first run's inputs and the second's varied ones, and over both runs' outputs."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.repairer.layer import Changes, rounded
+from vere_spec.repairer.weight_bounds import BoundedSlot, bounds_of, parameters
 
 LEAST_INFLUENCE = 0.1
 """An input counts as moving its layer by at least this share of what the median one does."""
@@ -54,6 +55,8 @@ class Coordinates:
         changes, start = {}, 0
         for node, means, steps in zip(self._layers, self._means, self._steps, strict=True):
             change = changes[node] = steps * step[start : start + steps.size].reshape(steps.shape)
+            if isinstance((layer := network.weighted(node)).weight_slot, BoundedSlot):  # before the bias makes up
+                change[:] = change.clip(*(bounds_of(layer) - parameters(layer)))
             change[:, -1] -= change[:, :-1] @ means
             start += steps.size
         return rounded(network, changes)

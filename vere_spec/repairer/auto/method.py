@@ -37,8 +37,8 @@ NARROW_MARGINS = 1 / 32
 class Auto:
     """Between rounds it keeps the best candidate's problem and solver, and refits that to the new goal first."""
 
-    def __init__(self, task: Task) -> None:
-        self._problem = _problem(task)
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
         self._solver: Solver = OutputLayer(self._problem.original)
         self._tolerated = self._problem.negligible
         self._stalls: Counter[Region] = Counter()
@@ -100,7 +100,7 @@ class Auto:
         return wider if wider.cost <= min(ACCEPTABLE, 2 * best.cost + stalls * MAX_COST) else best
 
 
-def _problem(task: Task) -> Problem:
+def problem_of(task: Task) -> Problem:
     network = task.network
     body, activation = network.split_activation(after=network.layers[-1])
     allowed = network.layers if task.options.layer is None else [network.layers[task.options.layer - 1]]

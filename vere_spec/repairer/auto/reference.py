@@ -120,7 +120,7 @@ def draw_reference(task: Task, body: Network, activation: Network | None) -> Ref
     rng, count, behaviour = task.rng, affordable(body, 8 * POINTS, least=2048), task.behaviour
     behaviour = replace(behaviour, limits=behaviour.limits.at_least(default_limits(behaviour.domain)))
     domain, parts = task.sample_domain(count)
-    inside = sample_regions([target.region for target in task.goal.targets], count // 32, rng)
+    inside = sample_regions(task.goal.regions, count // 32, rng)
     x = np.concatenate([domain, inside]).astype(body.working_type)
     y = evaluate(body, x)
     final = activation(y) if activation else y

@@ -1,0 +1,1 @@
+"""Repairing rules over two runs, with the weights of both tied."""
