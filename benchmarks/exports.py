@@ -63,6 +63,7 @@ def try_row(folder: Path, row: dict[str, str], arguments: argparse.Namespace) ->
         with tempfile.TemporaryDirectory() as scratch:
             output, rows = Path(scratch, "repaired.onnx"), model.with_suffix(".csv")
             options = ["--data", rows, "-o", output, "--timeout", arguments.repair_timeout, "--json", "-q"]
+            options += ["--method", arguments.method]
             done = measure([*VERE_SPEC, "repair", model, prop, *options])
             if (result := json.loads(done.stdout)).get("exit_code") == 0:
                 is_safe, detail = judge(model, output, prop, rows)
@@ -80,6 +81,7 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="holds expected.csv")
     parser.add_argument("--only", default="", help="a regular expression for the properties' file names")
     parser.add_argument("--no-repair", action="store_true")
+    parser.add_argument("--method", default="auto", help="of the repairs")
     parser.add_argument("--timeout", type=float, default=20, help="for each verdict")
     parser.add_argument("--repair-timeout", type=float, default=120)
     parser.add_argument("--cores", type=int, help="pin everything to this many")

@@ -3,9 +3,11 @@
     python benchmarks/tabular.py ../shared/tabular                # the bare command
     python benchmarks/tabular.py ../shared/tabular --rows all     # with the training rows as --data
     python benchmarks/tabular.py FOLDER --rows 60 --method lp     # tasks from draw_tabular.py
+    python benchmarks/tabular.py ../shared/tabular --method guard
 
-`fine` is a repair that exits with 0 and that `real_damage.py` does not call harmed. Options that this script does not
-know are passed on to vere-spec.
+`fine` is a repair that exits with 0 and that `real_damage.py` does not call harmed. It is `wrong` if `judge.py` finds a
+violation, or a changed graph that no `--method guard` asked for. Options that this script does not know
+are passed on to vere-spec.
 """
 
 import argparse
@@ -35,6 +37,11 @@ def run(folder: Path, task: dict[str, str], arguments: argparse.Namespace, optio
             judge = [sys.executable, arguments.tools / "real_damage.py", model, output, rule, test, task["decision"]]
             damage = json.loads(measure(judge).stdout)
             outcome = "harmed" if damage.pop("harmed") else "fine"
+            search = [sys.executable, arguments.tools / "judge.py", model, output, rule, "--samples", arguments.samples]
+            found = json.loads(measure(search).stdout)
+            damage["lowest margin"] = min(found["lowest_margin"].values())
+            if not damage["lowest margin"] > 0 or not (found["same_graph"] or result["method"] == "guard"):
+                outcome = "wrong"
             detail = ", ".join(f"{name} {value:.4g}" for name, value in damage.items())
         else:
             outcome = {"failed": "refused"}.get(result.get("status"), result.get("status", "error"))
@@ -51,6 +58,7 @@ def main() -> int:
     parser.add_argument("--rows", help="give the first so many training rows, or all, as --data")
     parser.add_argument("--state-decision", action="store_true", help="give each task's --decision")
     parser.add_argument("--only", default="", help="a regular expression for the rules' file names")
+    parser.add_argument("--samples", type=int, default=20_000, help="for judge.py's search")
     parser.add_argument("--cores", type=int, help="pin everything to this many")
     parser.add_argument("--tools", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "tools")
     arguments, options = parser.parse_known_args()
@@ -63,7 +71,7 @@ def main() -> int:
     print(f"{len(results)} tasks:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     if times := [seconds for outcome, seconds in results if outcome == "fine"]:
         print(f"The fine ones took a median of {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
-    return int(bool(counts["harmed"] or counts["error"]))
+    return int(bool(counts["harmed"] or counts["wrong"] or counts["error"]))
 
 
 if __name__ == "__main__":

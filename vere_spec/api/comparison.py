@@ -30,6 +30,7 @@ from vere_spec.metrics.drift import Drift, measure_drift, measure_safety, measur
 from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
+from vere_spec.repairer.guard import method as guard
 from vere_spec.search.attacks import attack
 from vere_spec.search.decide import check_sizes, decide_all, find_violations
 from vere_spec.search.falsifier import affordable
@@ -71,6 +72,7 @@ def check(
     started, paths = time.monotonic(), as_paths(*properties)
     every, decisions = as_paths(paths, keep), dict[Property, Decision]()
     parts: list[Property] = []
+    is_guard = False
 
     def judged(drift: Drift | None) -> RepairResult:
         files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
@@ -82,7 +84,7 @@ def check(
         elif drift.shortfall:
             message, code = drift.shortfall, 1
         else:
-            message, code = GUESSED * drift.guessed, EXIT_CODES[verdict]
+            message, code = guard.UNCHANGED if is_guard else GUESSED * drift.guessed, EXIT_CODES[verdict]
         result = RepairResult(
             verdict, "missed" if code else "passed", message, code, *files, arithmetic, seconds, results
         )
@@ -110,8 +112,11 @@ def check(
     budget = start_clock(new, read, timeout, threads, progress)
     decide_all(new, parts, settings, budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
-    broken = [prop for prop in kept if attack(old, prop, settings, budget)]  # these had to change too
-    drift = measure_drift(old, new, given + broken, behaviour, seed, lack_of_evidence(old, given + broken, behaviour))
+    if is_guard := guard.is_guarded(old, new, given + kept):
+        drift = guard.measure(old, new, given + kept, behaviour, seed)
+    else:
+        broken = given + [prop for prop in kept if attack(old, prop, settings, budget)]  # these had to change too
+        drift = measure_drift(old, new, broken, behaviour, seed, lack_of_evidence(old, broken, behaviour))
     watchdog.on_timeout(lambda: judged(drift))
     before = find_violations(old, given, settings, budget.capped(20), every=True)
     witnesses = {prop: plain_inputs(prop, found.witness) for prop, found in before.items() if found.witness}

@@ -29,12 +29,14 @@ from vere_spec.api.inputs import (
 )
 from vere_spec.api.results import OUT_OF_TIME, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
+from vere_spec.errors import InputError
 from vere_spec.files.writing import check_output
 from vere_spec.metrics.drift import measuring_seconds
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import check_format, format_of
 from vere_spec.repairer import regions
+from vere_spec.repairer.guard import method as guard
 from vere_spec.repairer.task import Options
 from vere_spec.search.narrowing import narrowed
 
@@ -77,24 +79,32 @@ def repair(
     settings = make_settings(arithmetic, device, seed)
     require_choice("method", method, regions.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
+    is_guard = method == "guard"
+    if is_guard and layer is not None:
+        raise InputError("--method guard changes no layer, so it takes no --layer")
     old, read = narrowed(*load(model, paths and as_paths(paths, keep)))
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given, kept = given_and_kept(read, paths)
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
-        old, given, make_domain(old, given, domain, data, columns, seed, DATA_SHOWN, kept), decision, *limits
+        old,
+        given,
+        make_domain(old, given, domain, data, columns, seed, 0 if is_guard else DATA_SHOWN, kept),
+        decision,
+        *limits,
     )
-    path = _output_path(old, output, with_named_files(paths, keep, domain, data))
+    path = _output_path(old, output, with_named_files(paths, keep, domain, data), is_guard)
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     budget = start_clock(old, read, timeout, threads, progress)
 
     # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
-    import scipy.linalg  # noqa: F401  # its own BLAS must be loaded to be limited
+    if not is_guard:
+        import scipy.linalg  # noqa: F401  # its own BLAS must be loaded to be limited
 
     with threadpool_limits(1, user_api="blas"):
         searching = budget.reserving(measuring_seconds(old))
-        outcome, known, found, boxes, undecided = regions.repair(
+        outcome, known, found, boxes, undecided = (guard.repair if is_guard else regions.repair)(
             old, given, kept, behaviour, options, settings, searching
         )
         before = tuple(PropertyResult.of(prop, each, prop not in given) for prop, each in known.items() if each.witness)
@@ -126,23 +136,28 @@ def repair(
                     new.save(path)
                 results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)
                 module = new.stored.export.module if new.stored.export else None
-                result = _written(replace(result, output=path, properties=results, module=module), new is old)
+                result = _written(
+                    replace(result, output=path, properties=results, module=module), new is old, outcome.remark
+                )
             return replace(result, seconds=time.monotonic() - started)
 
         result = with_drift(result, drift)
         watchdog.on_timeout(lambda: finished(result))  # it is proved and gated; only further metrics are to come
+        if is_guard:  # it has no counterexamples of its own
+            brief = budget.capped(guard.SAMPLING_SECONDS)
+            return finished(with_safety(result, old, new, read, {}, found, samples or guard.SAMPLES, seed, brief))
         count = samples or max(map(len, found.values()), default=None)
         return finished(with_safety(result, old, new, read, found, {}, count, seed, budget))
 
 
-def _written(result: RepairResult, unchanged: bool) -> RepairResult:
+def _written(result: RepairResult, unchanged: bool, remark: str) -> RepairResult:
     verdict = joint_verdict(result.properties)
     done = "written" if result.output else "returned"
     if unchanged:
         state = "already holds" if verdict == "holds" else "has no known violation"
         message = f"the model {state}, and is {done} unchanged"
         return replace(result, verdict=verdict, status="unchanged", message=message, exit_code=0)
-    remarks = [GUESSED] if result.drift and result.drift.guessed else []
+    remarks = [remark] if remark else [GUESSED] if result.drift and result.drift.guessed else []
     if verdict == "holds":
         return replace(result, verdict=verdict, status="repaired", message="".join(remarks), exit_code=0)
     state = "still violates" if verdict == "violated" else "is not proved"
@@ -150,14 +165,16 @@ def _written(result: RepairResult, unchanged: bool) -> RepairResult:
     return replace(result, verdict=verdict, status="unproved", message=message, exit_code=int(verdict == "violated"))
 
 
-def _output_path(model: Model, output: PathLike | None, inputs: list[Path]) -> Path | None:
+def _output_path(model: Model, output: PathLike | None, inputs: list[Path], is_guard: bool) -> Path | None:
     if model.stored.export and output is None:
         return None
     stem = Path(model.path.name.removesuffix(".gz")).stem
-    suffix = ".nnet" if format_of(model.path) == ".nnet" else ".onnx"
+    suffix = ".nnet" if format_of(model.path) == ".nnet" and not is_guard else ".onnx"
     path = model.path.with_name(f"{stem}.repaired{suffix}") if output is None else Path(output)
     check_output(path, [*model.stored.files, *inputs])
     check_format(model.stored, path)
     if format_of(path) == ".nnet":
+        if is_guard:
+            raise InputError(f"{path}: a .nnet file cannot hold a guard. Write an .onnx file.")
         dense_layers(model.network, str(path))
     return path

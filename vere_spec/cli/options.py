@@ -44,8 +44,9 @@ PROVER = TIMEOUT, ARITHMETIC, DEVICE, SEED, THREADS
 REPAIR = (
     choice(
         "--method",
-        "auto|vere|lp",
-        "auto: least change in behaviour; vere: neuron by neuron; lp: least change in the last weights.",
+        "auto|vere|lp|guard",
+        "auto: least change in behaviour; vere: neuron by neuron; lp: least change in the last weights; "
+        "guard: add nodes that replace unsafe outputs.",
         "auto",
     ),
     NORM,

@@ -13,7 +13,7 @@ from vere_spec.files.data import is_one_hot
 from vere_spec.metrics.domain import Domain, Points
 from vere_spec.metrics.guess import Guess
 from vere_spec.network.model import Model
-from vere_spec.network.ports import is_argmax
+from vere_spec.network.ports import deciding_node
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition
@@ -147,7 +147,9 @@ def own_labels(model: Model) -> list[str]:
     """The integer and string outputs that name the highest of the model's outputs, which are one row of scores."""
     port, *others = model.runtime.output_ports
     is_row = not others and port.size > 1 and port.size == port.shape[-1]
-    return [name for name in model.runtime.labels if is_row and is_argmax(model.stored.proto.graph, name, port.name)]
+    return [
+        name for name in model.runtime.labels if is_row and deciding_node(model.stored.proto.graph, name, port.name)
+    ]
 
 
 def predicts(model: Model, x: np.ndarray, labels: np.ndarray | None) -> bool:

@@ -24,6 +24,8 @@ from vere_spec.operators.lookup import Truncation, lower_integers
 from vere_spec.operators.table import Call, Value, Variable
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+GUARD_NOTE = "Added by vere-spec: replaces the outputs where they would violate a property."
+"""On a guard's last choice. No proof relies on it."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,18 @@ class NoNetwork(Unsupported):
     """The model is of another kind, such as a tree ensemble."""
 
 
+class Guarded(Unsupported):
+    """Its jumps and exact choices are lost in a `Network`. `search/tail.py` proves it without one."""
+
+
 def read_graph(
     model: onnx.ModelProto, inputs: Sequence[Port], outputs: Sequence[str], rewrite: Rewrite | None = None
 ) -> Reading:
     """The network from the tensors `inputs` to those named `outputs`. Raises `Unsupported`."""
     calls: list[Call] = []
     nodes, dtype = _nodes_between(model.graph, [port.name for port in inputs], outputs), flat_type(inputs)
+    if any(node.doc_string == GUARD_NOTE for _, node in nodes):
+        raise Guarded("a guard")
     for _, node in nodes:
         for start, kind in classical.OTHER_MODELS.items():
             if node.op_type.startswith(start):

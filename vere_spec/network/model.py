@@ -66,6 +66,14 @@ class Model:
         """The model with only these of its file's floating-point outputs. Nothing else of the graph is read."""
         return self if list(names) == self.runtime.output_names else Model._read(self.stored, self.runtime.only(names))
 
+    def ending_at(self, tensor: str) -> Model:
+        """The model whose only output is this tensor of its graph."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.stored.proto)
+        del proto.graph.output[:]
+        proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(tensor))
+        return Model.of(replace(self.stored, proto=proto, content=None), self.runtime.input_shape)
+
     def black_box(self, names: Sequence[str]) -> Model:
         """As `part`, but run in onnxruntime alone."""
         return Model(self.stored, self.runtime.only(names), Unsupported(DISAGREEMENT))
@@ -140,10 +148,15 @@ class Model:
         """
         if export := self.stored.export:
             tensors = changed_tensors(original or self.network, changed)
-            stored = export.with_tensors({slot.tensor: values for slot, values in tensors}).stored
-        else:
-            content = with_weights(self.stored.proto, original or self.network, changed).SerializeToString()
-            stored = replace(self.stored, proto=onnx.load_from_string(content), content=content)
+            return self._reloaded(export.with_tensors({slot.tensor: values for slot, values in tensors}).stored)
+        return self.with_proto(with_weights(self.stored.proto, original or self.network, changed))
+
+    def with_proto(self, proto: onnx.ModelProto) -> Model:
+        """A changed file with the same inputs and outputs, serialised and loaded again."""
+        content = proto.SerializeToString()
+        return self._reloaded(replace(self.stored, proto=onnx.load_from_string(content), content=content))
+
+    def _reloaded(self, stored: Stored) -> Model:
         runtime = Runtime(stored.proto, str(self.path), self.runtime.input_shape, stored.content)
         return Model._read(stored, runtime.only(self.runtime.output_names))
 

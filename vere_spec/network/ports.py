@@ -97,15 +97,20 @@ def last_operator(graph: onnx.GraphProto, name: str) -> str:
     return next((node.op_type for node in _producers(graph, name, _RESHAPING) if node.op_type not in _RESHAPING), "")
 
 
-def is_argmax(graph: onnx.GraphProto, label: str, scores: str) -> bool:
-    """Whether the graph picks the output `label` by the highest entries of the output `scores`."""
+def map_input(graph: onnx.GraphProto, name: str) -> str:
+    """The tensor behind an output: a ZipMap's input, or else the output itself."""
+    return next((node.input[0] for node in _producers(graph, name, ("Identity",)) if node.op_type == "ZipMap"), name)
+
+
+def deciding_node(graph: onnx.GraphProto, label: str, scores: str) -> onnx.NodeProto | None:
+    """The node that picks the output `label` by the highest entries of the output `scores`, if there is one."""
     behind = {scores}
     for node in _producers(graph, scores, (*_RESHAPING, *_ORDER_KEEPING)):
         behind.update(node.input[:1] if node.op_type in (*_RESHAPING, *_ORDER_KEEPING) else ())
     for node in _producers(graph, label, (*_RESHAPING, "ArrayFeatureExtractor")):
-        if node.op_type == "LinearClassifier":
-            classes = max((len(part.floats) for part in node.attribute if part.name == "intercepts"), default=0)
-            return classes > 1 and node.output[1] in behind
+        if node.op_type in ("LinearClassifier", "TreeEnsembleClassifier"):
+            rows = max((len(part.floats) for part in node.attribute if part.name == "intercepts"), default=0)
+            return node if (rows > 1 or node.op_type != "LinearClassifier") and node.output[1] in behind else None
         if node.op_type == "ArgMax":
-            return node.input[0] in behind
-    return False
+            return node if node.input[0] in behind else None
+    return None

@@ -81,17 +81,21 @@ class Rounding:
 
         Bounds are the float64 nearest to the exact ones. In real arithmetic `own` covers that difference.
         """
-        if self.input_type is None or self.input_type == np.float64:
-            return lower, upper
-        with np.errstate(over="ignore"):
-            outer = np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)
-            return outer[0].astype(self.input_type).astype(float), outer[1].astype(self.input_type).astype(float)
+        return (lower, upper) if self.input_type is None else cast_box(lower, upper, self.input_type)
 
     def input_slack(self, coefficients: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
         """[rows]: how far the input's cast, and our own sum, can move `coefficients @ x` within a box."""
         cast = 0.0 if self.input_type is None else float(np.finfo(self.input_type).eps)
         tiny = 0.0 if self.input_type is None else float(np.finfo(self.input_type).tiny)
         return np.abs(coefficients) @ (np.maximum(-lower, upper) + tiny) * (cast + self.own)
+
+
+@np.errstate(over="ignore")
+def cast_box(lower: np.ndarray, upper: np.ndarray, kind: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    if kind == np.float64:
+        return lower, upper
+    outer = np.nextafter(lower, -np.inf), np.nextafter(upper, np.inf)
+    return outer[0].astype(kind).astype(float), outer[1].astype(kind).astype(float)
 
 
 def _growth(unit: float, roundings: int) -> float:

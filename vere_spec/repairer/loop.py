@@ -44,6 +44,8 @@ class Outcome:
     decisions: dict[Property, Decision] = field(default_factory=dict)
     neurons: tuple[Neuron, ...] = ()
     rounds: int = 0
+    remark: str = ""
+    """What the user of the model should know."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ from vere_spec.spec.property import Property
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import sample
 
-METHODS = ("auto", "vere", "lp")
+METHODS = ("auto", "vere", "lp", "guard")
 NARROW_MISS = 1.3
 """A repair that uses less than this share of every limit is tried again, on other samples."""
 MARGIN_SHARE = 0.02
@@ -79,10 +79,7 @@ def repair(
             return Repair(replace(loop.measure(model, Goal()), decisions=before), before, {})
         if budget.spent or not options.proof or not isinstance(model.graph, Network):
             return Repair(Outcome(failure=open_ones[0].reason), before, {}, undecided=True)
-    for prop in witnesses:
-        if not (options.rewrite_region or prop.relation) and always_violated(model, prop, rng):
-            cause = f"{prop.name}: {ALWAYS_BROKEN}" if prop.rule else ALWAYS_VIOLATED
-            raise InputError(f"{prop.path}: {cause} If it is meant, pass --rewrite-region.")
+    require_safe_points(model, witnesses, options, rng)
     if not model.network.layers:
         raise InputError(
             f"{model.path}: the model has no dense or convolutional layer whose weights could change{model.left_alone}"
@@ -120,6 +117,13 @@ def repair(
         if again.model:
             outcome, boxes = replace(again, rounds=outcome.rounds + again.rounds), more
     return Repair(outcome, before, found, boxes, undecided=not outcome.model and budget.spent)
+
+
+def require_safe_points(model: Model, violated: Iterable[Property], options: Options, rng: np.random.Generator) -> None:
+    for prop in violated:
+        if not (options.rewrite_region or prop.relation) and always_violated(model, prop, rng):
+            cause = f"{prop.name}: {ALWAYS_BROKEN}" if prop.rule else ALWAYS_VIOLATED
+            raise InputError(f"{prop.path}: {cause} If it is meant, pass --rewrite-region.")
 
 
 def _attempt(loop: Loop, task: Task) -> tuple[Outcome, int]:

@@ -102,7 +102,8 @@ def demo_lines(result: RepairResult) -> Lines:
 def metric_rows(result: RepairResult) -> Iterator[tuple[str, str, str]]:
     """Each metric's name, value and sample."""
     if safety := result.safety:
-        yield _row("RSR", safety.rsr, "counterexamples of the repair's own")
+        if result.method != "guard":
+            yield _row("RSR", safety.rsr, "counterexamples of the repair's own")
         yield _row("Generalization", safety.generalization, "fresh counterexamples")
         yield _row("Drawdown", safety.drawdown, "safe points")
     if result.drift:

@@ -12,6 +12,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
+from vere_spec.network.importer import Guarded
 from vere_spec.network.model import DISAGREEMENT, Model
 from vere_spec.operators import Unsupported
 from vere_spec.search import engines, foreign
@@ -22,6 +23,7 @@ from vere_spec.search.pair_proofs import PairProofs
 from vere_spec.search.pairs import Pair
 from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Prover, Settings, Way, Witness
 from vere_spec.search.scheduler import Task, take_turns
+from vere_spec.search.tail import Rest, left_by_tail
 from vere_spec.spec.covering import covering
 from vere_spec.spec.narrowing import few_valued, halves
 from vere_spec.spec.property import Property
@@ -40,6 +42,10 @@ ALWAYS_BROKEN = "every sampled point violates; a rule states what is wanted, so 
 
 _REWRITTEN = (
     "onnxruntime may drop nodes of this graph or compute its constants differently, and a proof covers each way"
+)
+_NOT_GUARDED = (
+    "no violation was found, but the model has a guard that does not test for this property; "
+    "give all its properties together to `repair --method guard`"
 )
 _REASONS = {
     "timeout": "time ran out with {share:.1%} of a region proved; try a longer --timeout",
@@ -82,7 +88,7 @@ class Verification:
         """The first proof that failed. It stands unless a violation is found."""
         self._before, self._after = "", ""
         """What stands round a reason for `unknown`, to say what was being proved."""
-        if not isinstance(model.graph, Network):
+        if not isinstance(model.graph, Network | Guarded):
             self._before = f"the model has {model.graph}, which vere-spec cannot bound itself; "
 
     def advance(self, seconds: float) -> Decision:
@@ -112,9 +118,12 @@ class Verification:
     def _decide(self) -> Decision:
         """Prove the graph as written and as onnxruntime may rewrite it, and then compare with onnxruntime itself."""
         model, prop, settings = self._model, self._prop, self._settings
-        if not all(self._is_proved(model, region) for region in prop.regions) and (witness := self._attack(prop)):
+        rest = left_by_tail(model, prop, settings.arithmetic, self._budget)
+        if not all(self._is_proved(model, region) for region in rest.regions) and (witness := self._attack(prop)):
             return self._violated(witness)
         replay = Replay.of(model, prop, settings.seed)
+        if not rest.regions or isinstance(model.graph, Guarded):
+            return self._decide_guarded(rest, replay)
         covered = covering(prop, replay.y, model.output_limit)
         if covered is not prop and (witness := self._attack(covered)):
             return self._violated(witness)
@@ -138,6 +147,24 @@ class Verification:
         if witness := replay.witness(model, prop) or self._attacker(black_box, covered).attack(1):
             return self._violated(witness)
         return Decision("unknown", reason=f"inside the region, the model has {DISAGREEMENT}")
+
+    def _decide_guarded(self, rest: Rest, replay: Replay) -> Decision:
+        """For a graph that tests its own outputs. Where it passes them on untested, the nodes in front must be safe."""
+        model, prop, settings, in_front = self._model, self._prop, self._settings, None
+        if witness := replay.witness(model, prop):
+            return self._violated(witness)
+        if rest.front:
+            in_front = Verification(rest.front, replace(prop, regions=rest.regions), settings, self._budget)._decide()
+        if not rest.regions or (in_front and in_front.verdict == "holds"):
+            return Decision("holds") if np.isfinite(replay.y).all() else self._unknown("overflow")
+        if in_front and not in_front.witness:
+            return in_front
+        attacker = replace(self._attacker(model, prop), budget=self._budget.capped(BRIEF_SECONDS))
+        if in_front and in_front.witness:
+            witness = Replay(x := in_front.witness.x[None], model.runtime.replay(x)).witness(model, prop)
+        if witness := witness or attacker.attack(*settings.last_attacks):
+            return self._violated(witness)
+        return self._unknown("timeout") if self._budget.spent else Decision("unknown", reason=_NOT_GUARDED)
 
     def _is_proved(self, version: Model, region: Region) -> bool:
         return bool(self._proved) and ProvedRegion(version.network, region, self._settings.arithmetic) in self._proved

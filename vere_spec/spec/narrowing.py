@@ -50,7 +50,8 @@ def on_outputs(prop: Property, kept: np.ndarray) -> Property:
 
     @cache
     def narrowed(condition: Condition) -> Condition:
-        return replace(condition, on_outputs=condition.on_outputs[:, kept])
+        written = (replace(a, outputs=tuple((numbers[j], f) for j, f in a.outputs)) for a in condition.written)
+        return replace(condition, on_outputs=condition.on_outputs[:, kept], written=tuple(written))
 
     formula, query = renumbered(prop.formula), copy.copy(prop.query)
     if query:

@@ -47,7 +47,7 @@ class NormalForm:
         self._formula, self._whole = without_choices(formula or query.formula)
         self._skipped: list[tuple[int | None, str]] = []
         self._steps = self._numbers = 0
-        self._atom_numbers: dict[tuple[int, Fraction], int] = {}
+        self._atom_numbers: dict[tuple[int, Fraction, bool], int] = {}
         self._directions: dict[tuple[Terms, Terms], int] = {}
         self._atoms: list[tuple[int, Atom]] = []
         self._clauses_of: dict[int, list[Clause]] = {}
@@ -194,7 +194,7 @@ class NormalForm:
 
     def _number(self, atom: Atom) -> int:
         direction = self._directions.setdefault((atom.inputs, atom.outputs), len(self._directions))
-        number = self._atom_numbers.setdefault((direction, atom.offset), len(self._atoms))
+        number = self._atom_numbers.setdefault((direction, atom.offset, atom.strict), len(self._atoms))
         if number == len(self._atoms):
             self._atoms.append((direction, atom))
         return number
@@ -237,6 +237,7 @@ class NormalForm:
             dense([atom.inputs for atom in atoms], self.query.inputs) if names_inputs else None,
             np.array([float(atom.offset) for atom in atoms]),
             tuple(np.array([rows[number] for number in clause]) for clause in clauses),
+            written=tuple(atoms),
         )
 
 

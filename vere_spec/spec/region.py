@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.spec.constraints import dense
+from vere_spec.spec.formula import Atom
 
 
 class EmptyRegion(InputError):
@@ -30,6 +32,14 @@ class Condition:
     on_inputs: np.ndarray | None  # [atoms, inputs]; None if no atom names an input
     offset: np.ndarray  # [atoms]
     clauses: tuple[np.ndarray, ...]  # atom indices
+    written: tuple[Atom, ...] = field(default=(), kw_only=True, repr=False)
+
+    @cached_property
+    def exact_atoms(self) -> tuple[Atom, ...] | None:
+        """The atoms with their exact numbers and strictness; None if the arrays were not made from `written`."""
+        rows = dense([atom.outputs for atom in self.written], self.on_outputs.shape[1])
+        same = np.array_equal(rows, self.on_outputs) and [float(a.offset) for a in self.written] == self.offset.tolist()
+        return self.written if same else None
 
     @property
     def comparisons(self) -> np.ndarray:
