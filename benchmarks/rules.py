@@ -7,6 +7,8 @@ import argparse
 import gzip
 import json
 import re
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,16 @@ from processes import VERE_SPEC, measure, pin, read_csv, warm_up
 LIMIT_SECONDS = 20
 
 
-def run(model: Path, x: list[float]) -> np.ndarray:
+@cache
+def session_of(model: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     content = model.read_bytes() if model.exists() else gzip.decompress(Path(f"{model}.gz").read_bytes())
-    session = onnxruntime.InferenceSession(content)
+    return onnxruntime.InferenceSession(content, options)
+
+
+def run(model: Path, x: list[float]) -> np.ndarray:
+    session = session_of(model)
     (port,) = session.get_inputs()
     shape = [size if isinstance(size, int) else 1 for size in port.shape]
     return session.run(None, {port.name: np.float32(x).reshape(shape)})[0].ravel().astype(float)
@@ -82,13 +91,41 @@ def judged(folder: Path, row: dict[str, str], result: dict) -> str:
     return rule["verdict"]
 
 
+def repair_digits(folder: Path) -> str:
+    """With the first half of the MNIST test images as `--data`, and the accuracy on the other half."""
+    model, images = (
+        folder / "../benchmarks/mnist_fc/onnx/mnist-net_256x2.onnx",
+        np.load(folder / "../backdoor/mnist_test.npz"),
+    )
+    x, y, centres = images["x"] / np.float32(255), images["y"], np.load(folder / "digits.npz")["x"]
+    with tempfile.TemporaryDirectory() as scratch:
+        data, repaired = Path(scratch, "data.npz"), Path(scratch, "repaired.onnx")
+        np.savez(data, x=x[:5000], y=y[:5000])
+        done = measure([*VERE_SPEC, "repair", model, folder / "digits.rules", "--data", data, "-o", repaired, "--json"])
+        summary = f"digits.rules: {json.loads(done.stdout)['status']} in {done.seconds:.1f} s"
+        if not repaired.exists():
+            return summary
+        before, after = (
+            np.array([decision(run(each, row)) for row in (*centres, *x[5000:])]) for each in (model, repaired)
+        )
+    accuracy = (100 * np.mean(each[len(centres) :] == y[5000:]) for each in (before, after))
+    kept = (before == after)[: len(centres)].sum()
+    return "{}; {} of {} points keep their decision; accuracy {:.2f}% to {:.2f}%".format(
+        summary, kept, len(centres), *accuracy
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(__file__).resolve().parents[2] / "shared" / "rules")
     parser.add_argument("--cores", type=int)
+    parser.add_argument("--repair-digits", action="store_true", help="repair digits.rules instead")
     arguments = parser.parse_args()
     pin(arguments.cores)
     warm_up()
+    if arguments.repair_digits:
+        print(repair_digits(arguments.folder))
+        return
     rows, right, times = read_csv(arguments.folder / "expected.csv"), 0, []
     for row in rows:
         files = arguments.folder / row["onnx"], arguments.folder / row["rules"]

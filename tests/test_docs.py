@@ -62,7 +62,27 @@ def examples(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p) or blocks(p, "python")], ids=lambda page: page.name)
+WALKS = [ROOT / "README.md", ROOT / "docs" / "rules.md"]
+
+
+@pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
+def test_the_way_from_a_csv_to_a_proof_can_be_walked_in_an_empty_folder(page, in_tmp_path):
+    for language, block in re.findall(
+        r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL
+    ):
+        if language == "python":
+            exec(block, {})
+        elif language == "rules":
+            Path(block.split()[1]).write_text(block, encoding="utf-8")
+        for line in re.findall(r"^vere-spec (.*)", block * (language == "sh"), re.MULTILINE):
+            done = command(*shlex.split(line, comments=True))
+            assert done.exit_code == ("exits with 1" in line), (line, done.output)
+    assert len(list(Path().glob("*.repaired.onnx"))) == 1
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in WALKS and (commands(p) or blocks(p, "python"))], ids=lambda page: page.name
+)
 def test_the_examples_run(page, examples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(examples, tmp_path / "work"))
     if page.name == "backdoor.md":
