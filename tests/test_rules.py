@@ -143,6 +143,14 @@ def test_a_decision_behind_a_softmax_and_exact_strict_bounds():
     assert verdicts("input x in -1..1\noutput y\nrule closed: y >= 0\nrule open: y > 0") == ["holds", "violated"]
 
 
+def test_a_ratio_over_a_positive_input_is_multiplied_out():
+    linear([[1, -0.5]], [0])
+    head = "input debt in 0..9\ninput income in 1..9\n"
+    premises = ["debt / income > 0.51", "2 * debt / income in 1.02..8", "1 <= (debt + 1) / income"]
+    text = head + "".join(f"rule r{i}: if {each} then decision is positive\n" for i, each in enumerate(premises))
+    assert verdicts(text) == ["holds", "holds", "violated"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -159,6 +167,7 @@ def test_a_decision_behind_a_softmax_and_exact_strict_bounds():
         ("rule a: home < 50,000", r":5:18: .*no commas"),
         ("rule a: home < 1e999", r":5:16: .*outside the range"),
         ("rule a: home * age < 1", r":5:9: .*non-linear"),
+        ("rule a: home / age < 1", r":5:16: to divide by age, its range must lie above 0"),
         ("rule a: if age then home < 1", r":5:12: 'age' is no condition"),
         ("rule a: if age > 6 then home < 1", r":5:12: .*No input meets the condition of the rule 'a'"),
         ("rule a: if red and blue then home < 1", r":5:\d+: .*No input meets"),
@@ -251,6 +260,7 @@ def test_the_table_is_the_data_and_the_column_that_the_model_predicts_its_labels
     assert [(found.name, found.kept) for found in result.properties] == [("a", False), ("a", False), ("k", True)]
     assert (result.status, result.drift.decision_from) == ("passed", "the rule file")
     assert (result.drift.accuracy_before.percent, result.drift.accuracy_before.samples) == (100, len(GRID))
+    assert {figure.name for figure in result.drift.figures if figure.index is not None} <= set(CLASSES)
     with pytest.raises(InputError, match=r"would overwrite the input rows\.csv"):
         vere_spec.repair("m.onnx", path, output="rows.csv")
 

@@ -48,7 +48,7 @@ def export(rules: PathLike, model: PathLike, output: PathLike) -> ExportResult:
         raise InputError(f"{path}: is no .rules file. The rule file comes first, and then the model.")
     if folder.is_file():
         raise InputError(f"{folder}: is a file, but `export` writes a folder. Choose another -o.")
-    loaded, read = load(model, [path], may_join=True)
+    loaded, read = load(model, [path])
     texts: dict[Path, str] = {}
     results = tuple(
         _exported(loaded, prop, folder / stem, texts) for prop, stem in zip(read, _stems(read), strict=True)

@@ -33,7 +33,6 @@ from vere_spec.search.proof import Witness
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.properties import by_point
-from vere_spec.spec.rules.syntax import is_rule_file
 
 CONFIRMING_SECONDS = 60.0
 """The time that `falsify` reserves to replay its counterexamples in onnxruntime."""
@@ -105,7 +104,7 @@ def falsify(
 
     watchdog.on_timeout(lambda: nothing("unknown", OUT_OF_TIME))
     settings = make_settings("float", device, seed)
-    loaded, read = narrowed(*load(model, [Path(prop)], may_join=is_rule_file(Path(prop))))
+    loaded, read = narrowed(*load(model, [Path(prop)]))
     model = loaded.path
     require_range("count", count, 1, 2**27 // loaded.runtime.inputs)
     check_output(path, [*loaded.stored.files, *with_named_files(prop)])

@@ -131,7 +131,7 @@ def measure_drift(
         minority = decisions != np.bincount(decisions).argmax()
         inside = np.equal(*(behaviour.decide(y, rule) for y in inner_outputs))
         agreements.append(Agreement(rule, *map(Share.of, (kept, kept[minority], kept[outside], inside))))
-    figures = tuple(_in_file(figure, original.runtime) for figure in figures)
+    figures = tuple(_named(_in_file(figure, original.runtime), properties) for figure in figures)
     deviation = next((figure for figure in figures if figure.kind == "deviation"), None)
     was, now, accuracy = _accuracy(parts[0], behaviour)
     figures += accuracy
@@ -156,6 +156,16 @@ def _in_file(figure: Figure, runtime: Runtime) -> Figure:
     """With an output's number among all those of the file, of which `runtime` may give only some."""
     numbers = [i for port in runtime.complete.output_ports if port.name in runtime.output_names for i in port.indices]
     return replace(figure, index=int(numbers[figure.index or 0])) if figure.kind == "deviation" else figure
+
+
+def _named(figure: Figure, properties: Sequence[Property]) -> Figure:
+    names = next((prop.rule.names for prop in properties if prop.rule), None)
+    if names is None or figure.index is None:
+        return figure
+    if figure.kind == "deviation":
+        return replace(figure, name=names.outputs[figure.index])
+    has_all_outputs = properties[0].outputs == len(names.outputs)
+    return replace(figure, name=names.classes[figure.index]) if has_all_outputs else figure
 
 
 def _other_figures(

@@ -50,6 +50,12 @@ class Figure:
     limit: float
     output: str = ""
     """The name of the output tensor, if it is one that no property names."""
+    name: str = ""
+    """What a rule file calls the class or the output."""
+
+    @property
+    def called(self) -> str:
+        return self.name or f"{'Y_' * (self.kind == 'deviation')}{self.index}"
 
     @property
     def is_floor(self) -> bool:
@@ -73,8 +79,8 @@ class Figure:
         by = f" ({self.rule})" * bool(self.rule) + f" of {self.output!r}" * bool(self.output)
         return {
             "agreement": f"agreement{by}",
-            "class": f"agreement{by} on class {self.index}",
-            "deviation": f"the deviation of Y_{self.index}",
+            "class": f"agreement{by} on class {self.called}",
+            "deviation": f"the deviation of {self.called}",
             "accuracy": "the loss of accuracy",
         }[self.kind]
 

@@ -126,7 +126,7 @@ def _pictures(
     rule: str,
 ) -> Iterator[Picture]:
     """`facts` is the result as `--json` has it. `given` are the properties to which a guessed domain was fitted."""
-    loaded, read = load(model, [path], may_join=is_rule_file(path))
+    loaded, read = load(model, [path])
     old, (prop,) = narrowed(loaded, [next((prop for prop in read if prop.name == rule), read[0])])
     models = [old, Model.load(output, old.runtime.input_shape)] if output else [old]
     models = [each.part(each.runtime.names_like(old.runtime)) for each in models]
@@ -192,7 +192,7 @@ def _measured_domain(call: Call, model: Model, given: Sequence[Path]) -> Domain:
     """The domain on which the result's metrics were measured."""
     box, data, shown = call.arguments["domain"], call.arguments["data"], 0 if call.name == "check" else DATA_SHOWN
     paths = [path for path in as_paths(given, call.paths("keep")) if is_rule_file(path) or not (box or data)]
-    properties, kept = given_and_kept(load(model.stored, paths, may_join=True)[1] if paths else [], given)
+    properties, kept = given_and_kept(load(model.stored, paths)[1] if paths else [], given)
     return make_domain(model, properties, box, data, _columns(call), call.arguments["seed"], shown, kept)
 
 

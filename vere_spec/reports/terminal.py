@@ -119,13 +119,13 @@ def _drift_rows(drift: Drift) -> Iterator[tuple[str, str, str]]:
             part = f", in the worst part: {worst.part}" * bool(worst.part)
             yield "  where it was safe", percent(worst.value), f"of {worst.samples:,} {points}{part}"
         if worst := figures.get(("class", agreement.rule)):
-            yield "  worst class", percent(worst.value), f"of {worst.samples:,} {points} of class {worst.index}"
+            yield "  worst class", percent(worst.value), f"of {worst.samples:,} {points} of class {worst.called}"
         yield _row("  rarer decisions", agreement.minority, "outside the commonest class")
         if agreement.inside.samples:
             yield _row("  outside the region", agreement.outside, points)
             yield _row("  inside the region", agreement.inside, "points")
     if worst := figures.get(("deviation", None)):
-        sample = f"of the spread of Y_{worst.index}, on {worst.samples:,} {points}"
+        sample = f"of the spread of {worst.called}, on {worst.samples:,} {points}"
         yield "Output deviation", f"{worst.value:.3g}", sample
     if drift.accuracy_before and drift.accuracy_after:
         yield _row("Accuracy before", drift.accuracy_before, "labelled points")

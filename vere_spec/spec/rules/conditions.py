@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import pairwise
+from typing import NamedTuple
 
-from lark import Token
+from lark import Token, Tree
 
 from vere_spec.spec.discrete import sums_to_one
 from vere_spec.spec.formula import Atom, BoundRow, Bounds, Formula, join
@@ -22,6 +23,13 @@ from vere_spec.spec.variables import Variables
 _COMPARISONS = {"\N{LESS-THAN OR EQUAL TO}": "<=", "\N{GREATER-THAN OR EQUAL TO}": ">=", "\N{NOT EQUAL TO}": "!="}
 _OPERATORS = {"PLUS": "+", "MINUS": "-", "TIMES": "*", "OVER": "/"}
 _ONE = Fraction(1)
+
+
+class _Side(NamedTuple):
+    """Of a comparison."""
+
+    term: Term
+    divisor: Term | None = None
 
 
 class _NamedVariables(Variables):
@@ -44,7 +52,7 @@ class RuleQuery(Query):
 
     def __init__(self, file: RuleFile, subject: Subject, names: Names, ranges: Sequence[Range]) -> None:
         super().__init__(file.source, variables=_NamedVariables(file.source, names))
-        self.file, self.subject, self.names, self.ranges = file, subject, names, ranges
+        self.file, self.subject, self.names = file, subject, names
         self.skips_empty_boxes, self._whole = True, set(names.whole.tolist())
         rows = [
             self.bound(index, is_upper, end, each.place)
@@ -69,19 +77,20 @@ class RuleQuery(Query):
     def condition(self, node: Node, positive: bool) -> Formula:
         """The condition's formula, or its negation."""
         if isinstance(node, Token):
-            return self._compared(self._flag(node), "==", Word("1" if positive else "0", place(node)), True)
+            at = place(node)
+            return self._formula(Form([Word("==", at), self._flag(node), Word(str(int(positive)), at)], at), True)
         match node.data, node.children:
             case ("any" | "all") as kind, parts:
                 return join((kind == "all") == positive, [self.condition(part, positive) for part in parts])
             case "negated", [part]:
                 return self.condition(part, not positive)
             case "chain", parts:
-                pairs = zip(pairwise(map(self._term, parts[::2])), parts[1::2], strict=True)
+                pairs = zip(pairwise(map(self._side, parts[::2])), parts[1::2], strict=True)
                 return join(positive, [self._compared(left, sign, right, positive) for (left, right), sign in pairs])
             case ("inside" | "outside") as kind, [term, ends]:
-                lower, upper = (Word(str(end), place(ends)) for end in self.file.range(ends))
-                chain = Form([Word("<=", place(node)), lower, self._term(term), upper], place(node))
-                return self._formula(chain, positive == (kind == "inside"))
+                lower, upper = (_Side(Word(str(end), place(ends))) for end in self.file.range(ends))
+                limits, is_inside = pairwise([lower, self._side(term), upper]), positive == (kind == "inside")
+                return join(is_inside, [self._compared(left, "<=", right, is_inside) for left, right in limits])
             case ("decides" | "avoids") as kind, [_, classes]:
                 return self.deciding(map(self._class, classes.children), positive == (kind == "decides"))
         raise self.file.error(node, "this is a number, but a condition is needed. Compare it, as in `a + b <= 4`.")
@@ -137,15 +146,28 @@ class RuleQuery(Query):
 
     def _flag(self, token: Token) -> Term:
         variable = self.variable(token) if token.type == "NAME" else -1
-        if variable in self._whole and (ends := self.ranges[variable].ends) and 0 <= ends[0] <= ends[1] <= 1:
+        if variable in self._whole and self.box[0][variable] >= 0 and self.box[1][variable] <= 1:
             return self._term(token)
         cause = "is no condition by itself, as a whole input in 0..1 would be"
-        raise self.file.error(token, f"{bare(token)!r} {cause}. Compare it, as in `{token} >= 1`.".replace("``", "`"))
+        raise self.file.error(token, f"{bare(token)!r} {cause}. Compare it with a number.")
 
-    def _compared(self, left: Term, sign: str, right: Term, positive: bool) -> Formula:
-        return self._formula(
-            Form([Word(_COMPARISONS.get(sign, str(sign)), left.place), left, right], left.place), positive
+    def _compared(self, left: _Side, sign: str, right: _Side, positive: bool) -> Formula:
+        at = left.term.place
+        terms = (
+            Form([Word("*", at), side.term, other.divisor], at) if other.divisor else side.term
+            for side, other in ((left, right), (right, left))
         )
+        return self._formula(Form([Word(_COMPARISONS.get(sign, str(sign)), at), *terms], at), positive)
+
+    def _side(self, node: Node) -> _Side:
+        """A ratio such as `debt / income` is linear once both sides are multiplied by an input that is positive."""
+        match getattr(node, "children", None):
+            case [*first, Token("OVER"), Token("NAME") as divisor] if (index := self.variable(divisor)) >= 0:
+                if not self.box[0][index] > 0:
+                    raise self.file.error(divisor, f"to divide by {divisor}, its range must lie above 0.")
+                dividend = Tree("product", first, node.meta) if len(first) > 1 else first[0]
+                return _Side(self._term(dividend), self._term(divisor))
+        return _Side(self._term(node))
 
     def _term(self, node: Node) -> Term:
         at = place(node)
