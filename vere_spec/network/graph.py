@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from vere_spec.network.ports import Port
-from vere_spec.operators import Add, Affine, Node, Operator, Weighted
+from vere_spec.operators import Add, Affine, Dense, Node, Operator, Relu, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
@@ -40,6 +40,12 @@ class Network:
     @property
     def last(self) -> Operator:
         return self.nodes[-1].operator
+
+    @property
+    def ends_behind_relu(self) -> bool:
+        """Whether the last node is a dense layer that reads a plain Relu."""
+        before = self.nodes[self.nodes[-1].inputs[0]].operator if isinstance(self.last, Dense) else None
+        return isinstance(before, Relu) and not before.leak
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
@@ -97,7 +103,7 @@ class Network:
 
     @cached_property
     def _single(self) -> tuple[Operator, ...]:
-        return tuple(node.operator.astype(np.dtype(np.float32)) for node in self.nodes)
+        return tuple(node.operator.single for node in self.nodes)
 
     def _operators(self, dtype: np.dtype) -> tuple[Operator, ...]:
         return self._single if dtype == np.float32 else tuple(node.operator for node in self.nodes)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
     from vere_spec.operators.activation import Activation, Array
     from vere_spec.operators.layers import Conv
     from vere_spec.operators.product import Product
@@ -52,7 +55,8 @@ class Assembler(Protocol):
     def size(self, source: int) -> int: ...
     def matrix(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int: ...
     def diagonal(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int: ...
-    def convolution(self, layer: Conv, source: int) -> int: ...
+    def sparse(self, weight: csr_array, bias: np.ndarray, source: int) -> int: ...
+    def convolution(self, layer: Conv, source: int, *, transposed: bool = False) -> int: ...
     def gather(self, index: np.ndarray, *sources: int) -> int: ...
     def total(self, *sources: int) -> int: ...
     def difference(self, first: int, second: int) -> int: ...
@@ -111,6 +115,11 @@ class Operator:
         """Whether it is the same function, wherever a file keeps its parameters."""
         names = [part.name for part in fields(self) if not part.name.endswith("_slot")]
         return type(self) is type(other) and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in names)
+
+    @cached_property
+    def single(self) -> Self:
+        """In float32. A repair's candidates share most operators, so it is kept here."""
+        return self.astype(np.dtype(np.float32))
 
     def lacks(self, fact: str) -> NotImplementedError:
         return NotImplementedError(f"the operator {type(self).__name__} defines no {fact}")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -17,8 +18,13 @@ from vere_spec.operators.product import contract
 from vere_spec.operators.table import Call, Variable, imports
 from vere_spec.operators.windows import Window, declared_window, padded_window, pair, result_shape, window_indices
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 FEW_ROWS = 4
 """A product with more rows than this is so sparse as a matrix that it is left to the batched engine."""
+LARGE_MATRIX, SPARSE = 2**18, 0.02
+"""With so many entries, of which at most this share is not zero, a sparse product is quicker."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,22 +33,45 @@ class Dense(Weighted):
 
     has_patches = True
 
+    @cached_property
+    def sparse(self) -> csr_array | None:
+        """The weight, if it is large and nearly all zero, as in networks that were built and not trained."""
+        if not isinstance(self.weight, np.ndarray) or self.weight.size < LARGE_MATRIX:  # a tensor is being trained
+            return None
+        if np.count_nonzero(nonzero := self.weight != 0) > SPARSE * self.weight.size:
+            return None
+        from scipy.sparse import csr_array
+
+        places = np.divmod(np.flatnonzero(nonzero), self.weight.shape[1])
+        return csr_array((self.weight[places], places), self.weight.shape)
+
+    @property
+    def gain(self) -> float:
+        if self.sparse is None or np.any(self.factor != 1):
+            return super().gain
+        return float(abs(self.sparse).sum(axis=1).max(initial=1))
+
+    def astype(self, dtype: np.dtype) -> Self:
+        return super().astype(dtype) if self.sparse is None else self
+
     def forward(self, *x: np.ndarray) -> np.ndarray:
-        y = x[0] @ self.weight.T
+        y = x[0] @ self.weight.T if self.sparse is None else (self.sparse.astype(x[0].dtype) @ x[0].T).T
         y += self.bias
         return y
 
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (gradient @ self.weight,)
+        return (gradient @ (self.weight if self.sparse is None else self.sparse.astype(gradient.dtype)),)
 
     def patches(self, x: np.ndarray) -> np.ndarray:
         return x[:, None]
 
     def assemble(self, into: Assembler, *sources: int) -> int:
-        return into.matrix(self.weight, self.bias, *sources)
+        if self.sparse is None:
+            return into.matrix(self.weight, self.bias, *sources)
+        return into.sparse(self.sparse, self.bias, *sources)
 
     def cost(self, size: int) -> int:
-        return self.weight.size
+        return self.weight.size if self.sparse is None else int(self.sparse.nnz / SPARSE)
 
     def as_conv(self, rows: int = 1) -> Conv:
         """The layer applied to each of `rows` rows. Its result is [outputs, rows]."""
@@ -117,10 +146,13 @@ class Conv(Weighted):
     def forward(self, *x: np.ndarray) -> np.ndarray:
         kernels = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1)
         windows = self.windows.reshape(self.groups, kernels.shape[2], -1)
-        chunks = np.array_split(with_zero(x[0]), 1 + len(x[0]) * windows.size // 2**20)
-        y = np.concatenate([kernels @ chunk.take(windows, axis=1) for chunk in chunks])
-        y += self.bias.reshape(self.groups, -1, 1)
-        return y.reshape(len(y), -1)
+        y, step = np.empty((len(x[0]), len(self.weight), windows.shape[2]), x[0].dtype), max(8, 2**19 // windows.size)
+        for i in range(0, len(y), step):  # points last: contiguous copies, and one product
+            seen = np.ascontiguousarray(with_zero(x[0][i : i + step]).T).take(windows, axis=0)
+            sums = kernels @ seen.reshape(*windows.shape[:2], -1)
+            y[i : i + step] = sums.reshape(*y.shape[1:], -1).transpose(2, 0, 1)
+        y += self.bias[:, None]
+        return y.reshape(len(y), math.prod(self.output_shape))
 
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
         kernels, results = self.weight.reshape(self.groups, len(self.weight) // self.groups, -1), []
@@ -133,7 +165,7 @@ class Conv(Weighted):
             for i, j in np.ndindex(self.weight.shape[2:]):
                 seen = padded[:, i * self.dilations[0] :: self.strides[0], j * self.dilations[1] :: self.strides[1]]
                 seen[:, : spread.shape[3], : spread.shape[4]] += spread[:, i, j]
-            results.append(padded[:, top : top + height, left : left + width].reshape(x[0].shape[1], chunk.shape[1]).T)
+            results.append(padded[:, top : top + height, left : left + width].reshape(-1, chunk.shape[1]).T)
         return (np.concatenate(results),)
 
     def assemble(self, into: Assembler, *sources: int) -> int:
@@ -141,6 +173,34 @@ class Conv(Weighted):
 
     def cost(self, size: int) -> int:
         return size * self.weight[0].size
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedConv(Weighted):
+    """The transpose of the convolution `geometry`, with this `weight`. Its bias is zero."""
+
+    geometry: Conv
+    is_dense = False
+
+    @cached_property
+    def transpose(self) -> Conv:
+        return replace(self.geometry, weight=self.weight, bias=np.zeros(len(self.weight), self.weight.dtype))
+
+    @property
+    def gain(self) -> float:
+        return float(np.abs(self.weight).sum(axis=(0, 2, 3)).max(initial=1))
+
+    def forward(self, *x: np.ndarray) -> np.ndarray:
+        return self.transpose.backward(x[0], x[0])[0] + self.bias
+
+    def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
+        return (self.transpose.forward(gradient),)
+
+    def assemble(self, into: Assembler, *sources: int) -> int:
+        return into.convolution(self.transpose, *sources, transposed=True)
+
+    def cost(self, size: int) -> int:
+        return self.transpose.cost(math.prod(self.transpose.output_shape))
 
 
 @imports("Gemm")
@@ -242,26 +302,26 @@ def conv(builder: Builder, call: Call) -> Variable:
 
 @imports("ConvTranspose")
 def conv_transpose(builder: Builder, call: Call) -> Variable:
-    """A plain convolution with flipped kernels, over the input with zeros set between its entries."""
+    """The whole result, which is then cut to its size, and then the bias."""
     x, weight, groups = call.variable(), call.constant(1), call.attribute("group", 1)
     window, mode = declared_window(call, weight.shape[2:]), call.attribute("auto_pad", "NOTSET")
-    spread = (window.size - 1) * window.strides + 1
-    full = spread + window.span - 1 + pair(call.attribute("output_padding", []), 0)
+    reached = (window.size - 1) * window.strides + window.span
+    full = reached + pair(call.attribute("output_padding", []), 0)
     if call.attribute("output_shape") or mode.startswith("SAME"):
         stated = call.attribute("output_shape", [])[2 - len(x.shape) :]
         wanted = pair(stated, 1) if stated else window.size * window.strides
         window = window.padded(np.maximum(0, full - wanted), mode == "SAME_UPPER")
         full = np.maximum(full, wanted) if stated else full
 
-    index = np.full((window.channels, *(full + window.span - 1)), -1)
-    places = (slice(s - 1, s - 1 + n, step) for s, n, step in zip(window.span, spread, window.strides, strict=True))
-    index[:, *places] = np.arange(x.size).reshape(-1, *window.size)
-    ends = index.shape[1:] - window.after
-    index = index[:, window.before[0] : ends[0], window.before[1] : ends[1]]
+    channels, zero = groups * weight.shape[1], np.zeros(2, int)
+    whole = replace(window, channels=channels, size=reached, before=zero, after=zero)
+    geometry = Conv.over(whole, weight, np.zeros(len(weight)), groups)
+    terms = len(weight) // groups * int(np.bincount(geometry.windows[0].ravel()).max())  # any others are exact zeros
+    layer = TransposedConv(geometry.weight, np.zeros(1), geometry, roundings=terms + 2)
+    y = builder.add(layer, x, shape=(channels, *reached.tolist()))
 
-    kernels = weight.reshape(groups, -1, weight.shape[1], *window.kernel).swapaxes(1, 2)[..., ::-1, ::-1]
-    kernels = np.ascontiguousarray(kernels).reshape(-1, *kernels.shape[2:])
-    zero = np.zeros(2, int)
-    plain = replace(window, size=np.array(index.shape[1:]), strides=zero + 1, before=zero, after=zero)
-    layer = Conv.over(plain, kernels, _bias(call, len(kernels)), groups)
-    return builder.add(layer, builder.select(index, x), shape=result_shape(call, *layer.output_shape))
+    index = np.pad(np.arange(y.size).reshape(y.shape), [(0, 0), *((0, n) for n in full - reached)], constant_values=-1)
+    ends = full - window.after
+    index = index[:, window.before[0] : ends[0], window.before[1] : ends[1]]
+    y = builder.scale(builder.select(index, y), shift=_bias(call, channels)[:, None, None])
+    return y.reshaped(*result_shape(call, *index.shape))

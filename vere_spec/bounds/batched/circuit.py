@@ -8,16 +8,30 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.cones import Residual, Secant
-from vere_spec.bounds.batched.linear import Convolution, Diagonal, Gather, Larger, Linear, Matrix, Winner
+from vere_spec.bounds.batched.linear import (
+    Convolution,
+    Diagonal,
+    Gather,
+    Larger,
+    Linear,
+    Matrix,
+    Sparse,
+    TransposedConvolution,
+    Winner,
+)
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Activation, Affine, Conv, Product, Relu
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Overrides = Mapping[int, tuple[Tensor, Tensor]]
 """A weight and a bias, shaped like the operator's own, for some of a network's nodes."""
@@ -222,8 +236,17 @@ class Assembly:
     def diagonal(self, weight: np.ndarray, bias: np.ndarray, source: int) -> int:
         return self.add(Step(Diagonal(weights=(self.tensor(weight),), bias=self.tensor(bias)), (source,), len(bias)))
 
-    def convolution(self, layer: Conv, source: int) -> int:
+    def sparse(self, weight: csr_array, bias: np.ndarray, source: int) -> int:
+        entries = weight.tocoo()
+        places = torch.tensor(np.array(entries.coords), dtype=torch.int64, device=self.device)
+        linear = Sparse(places, len(bias), weights=(self.tensor(entries.data),), bias=self.tensor(bias))
+        return self.add(Step(linear, (source,), len(bias)))
+
+    def convolution(self, layer: Conv, source: int, *, transposed: bool = False) -> int:
         windows = torch.from_numpy(layer.windows.ravel() + 1).to(self.device)
+        if transposed:
+            transpose = TransposedConvolution(layer, windows, weights=(self.tensor(layer.weight),))
+            return self.add(Step(transpose, (source,), math.prod(layer.input_shape)))
         bias = self.tensor(layer.bias).repeat_interleave(math.prod(layer.output_shape[1:]))
         linear = Convolution(layer, windows, weights=(self.tensor(layer.weight),), bias=bias)
         return self.add(Step(linear, (source,), len(bias)))

@@ -19,6 +19,7 @@ from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.signs import least_value
+from vere_spec.bounds.batched.zonotope import Zonotope, suits_zonotope
 from vere_spec.operators import Activation, Product
 
 
@@ -155,22 +156,28 @@ class Propagated(NamedTuple):
     """[boxes]: nothing can overflow or be undefined. The bounds of the other boxes mean nothing."""
 
 
-def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None) -> Propagated:
+def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int = 0) -> Propagated:
     """Bound every neuron in turn: by interval bound propagation (IBP), and then by `bounder` if it is unstable.
 
-    `known` has the boxes under 0, and may have earlier bounds on activations' inputs.
+    `known` has the boxes under 0, and may have earlier bounds on activations' inputs. Those in front of the step
+    `start` are not tightened.
     """
     rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
+    zonotope = Zonotope(relaxed) if bounder and suits_zonotope(relaxed) else None
     for i, step in enumerate(circuit.steps[1:], 1):
         if i in circuit.activations:
             activation, source = relaxed.activation(i), step.inputs[0]
             span = least_value(circuit, source, spans) if activation.may_fail else spans[source][0], spans[source][1]
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
-            if bounder and (relaxed.relaxations or activation.may_fail):
+            if zonotope and i >= start:
+                span = zonotope.narrowed(source, span)
+            if bounder and i >= start and (relaxed.relaxations or activation.may_fail):
                 wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else crown
+                if zonotope:
+                    wanted = zonotope.doubtful(source, wanted)
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
             relaxed.relaxations[i] = relax(activation, *span)

@@ -123,6 +123,36 @@ class Convolution(Linear):
 
 
 @dataclass(frozen=True, eq=False)
+class TransposedConvolution(Convolution):
+    def apply(self, *x: Tensor) -> Tensor:
+        return super().transpose(x[0], [math.prod(self.geometry.input_shape)])[0]
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        flat = rows.reshape(-1, rows.shape[-1])
+        parts = [Convolution.apply(self, chunk) for chunk in flat.split(max(1, 2**22 // len(self.windows)))]
+        return [torch.cat(parts).reshape(*rows.shape[:-1], -1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(Linear):
+    """A matrix by its entries that are not zero. The others give exact zeros, and so cannot underflow."""
+
+    places: Tensor
+    """[2, entries]: their rows and columns."""
+    outputs: int
+
+    def apply(self, *x: Tensor) -> Tensor:
+        return self._product(x[0], self.places[1], self.places[0], self.outputs)
+
+    def transpose(self, rows: Tensor, sizes: list[int]) -> list[Tensor]:
+        return [self._product(rows, self.places[0], self.places[1], sizes[0])]
+
+    def _product(self, x: Tensor, read: Tensor, written: Tensor, size: int) -> Tensor:
+        terms = x.reshape(-1, x.shape[-1]).T.contiguous()[read] * self.weights[0][:, None]
+        return terms.new_zeros(size, terms.shape[1]).index_add_(0, written, terms).T.reshape(*x.shape[:-1], size)
+
+
+@dataclass(frozen=True, eq=False)
 class Gather(Linear):
     """Entries of the inputs laid end to end, followed by one zero."""
 
