@@ -18,6 +18,7 @@ from vere_spec.metrics.behaviour import Behaviour, default_limits
 from vere_spec.metrics.domain import Boxes, Domain, Points
 from vere_spec.metrics.guess import guess_domain
 from vere_spec.metrics.reading import Reading, class_numbers, own_labels, predicts, read_decision
+from vere_spec.metrics.variations import guess_variations
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.spec.narrowing import whole_regions
@@ -60,8 +61,8 @@ def make_domain(
         return replace(rows, whole=whole[is_whole], groups=groups)
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None
-        guess = guess_domain(network, [region for prop in properties for region in prop.regions])
-        return replace(guess, whole=whole, groups=groups)
+        every = [region for prop in properties for region in prop.regions]
+        return replace(guess_variations(every) or guess_domain(network, every), whole=whole, groups=groups)
     path = Path(domain)
     regions = read_ranges(path, as_subject(model)) if is_rule_file(path) else read_domain(path)
     if (inputs := len(regions[0].lower)) != model.runtime.inputs:
