@@ -174,9 +174,10 @@ def weight_changes(old: Model, new: Model) -> tuple[Change, ...]:
         first, second = before.weighted(node), after.weighted(node)
         if first.weight.shape != second.weight.shape:
             return ()
+        if np.array_equal(first.weight, second.weight) and np.array_equal(first.bias, second.bias):
+            continue
         weights = (second.weight - first.weight).reshape(len(first.bias), -1)
         sizes = np.abs(np.column_stack([weights, second.bias - first.bias]))
-        if sizes.any():
-            counts = int(sizes.any(axis=1).sum()), int(np.count_nonzero(sizes))
-            changes.append(Change(number, before.nodes[node].name, *counts, float(sizes.max()), float(sizes.sum())))
+        counts = int(sizes.any(axis=1).sum()), int(np.count_nonzero(sizes))
+        changes.append(Change(number, before.nodes[node].name, *counts, float(sizes.max()), float(sizes.sum())))
     return tuple(changes)

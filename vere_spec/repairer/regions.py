@@ -23,7 +23,7 @@ from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.loop import Loop, Outcome
 from vere_spec.repairer.task import Method, Options, Task
 from vere_spec.search.attacks import always_violated
-from vere_spec.search.collect import collect
+from vere_spec.search.collect import SWEEPS, collect
 from vere_spec.search.decide import find_violations
 from vere_spec.search.falsifier import Falsifier, affordable
 from vere_spec.search.heads import on_logits
@@ -88,6 +88,8 @@ def repair(
         return Repair(Outcome(failure=loop.lack_of_evidence), before, {})
 
     samples = options.samples or affordable(model.function, 10_000 if options.method == "vere" else 2_000, least=200)
+    if options.method == "auto" and not options.samples:  # it finds its own weak points, and each of these is costly
+        samples = affordable(model.function, SWEEPS * samples, least=256) // SWEEPS
     budget.report("Collecting counterexamples")
     properties = tuple(prop for prop in properties if not prop.relation)
     found, aims = {}, {prop: reachable(prop, model.output_limit) for prop in properties}

@@ -110,7 +110,7 @@ def _from_prover(falsifier: Falsifier) -> np.ndarray:
     """Violations in the boxes that a short run of the prover cannot clear: it finds islands that sampling misses."""
     network, region = falsifier.function, falsifier.region
     found = [np.zeros((0, len(region.lower)))]
-    if isinstance(network, Network) and compiled.applies(network, region):
+    if isinstance(network, Network) and compiled.applies(network, region) and not compiled.is_huge(network):
         obligation = Obligation(region, Settings("real"), replace(falsifier.budget, progress=None), found.append)
         search = compiled.CompiledSplitting(network, obligation)
         search.run(until=lambda: search.work > PROVER_WORK or sum(map(len, found)) > PROVER_POINTS)

@@ -13,7 +13,7 @@ from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, 
 from vere_spec.bounds.compiled.state import OVERFLOW, TOO_LARGE, UNVISITED
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
-from vere_spec.operators import Relu
+from vere_spec.operators import Dense, Relu
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, ProvedRegion
 from vere_spec.search.scheduler import pause, turn_deadline
@@ -29,18 +29,34 @@ MAX_STUCK = 4096
 """How many boxes that rounding or overflow keeps from a proof are split further."""
 STORED_BOUNDS = 2**23
 """How many bounds on neurons the open boxes store in all. The oldest boxes lose theirs."""
+HUGE = 2**20
+"""With more weights than this, the first box alone takes about a second."""
 MOST_ATOMS = 256
 """Of a clause whose neurons are split, with the input constraints. `Rounding.own` covers a sum of that many."""
 
 
 def applies(network: Network, region: Region) -> bool:
-    return is_chain(network) and len(region.free) <= MAX_SPLIT_INPUTS
+    return _suits(network, region) and len(region.free) <= MAX_SPLIT_INPUTS
+
+
+def is_huge(network: Network) -> bool:
+    return sum(node.operator.weight.size for node in network.nodes if isinstance(node.operator, Dense)) > HUGE
+
+
+def _suits(network: Network, region: Region) -> bool:
+    """A huge chain is left to the batched engine's intervals if the signs of its last layer settle the matter."""
+    if is_huge(network) and network.ends_behind_relu:
+        (weight, bias), condition = network.parameters(len(network.nodes) - 1), region.condition
+        false = (condition.on_outputs @ weight >= 0).all(axis=1) & (condition.on_outputs @ bias + condition.offset > 0)
+        if condition.on_inputs is None and all(false[clause].any() for clause in condition.clauses):
+            return False
+    return is_chain(network)
 
 
 def splits_neurons(network: Network, region: Region) -> bool:
     """Whether `CompiledNeuronSplitting` is worth a try. It gives up at once if too many neurons are unstable."""
     atoms = max(map(len, region.condition.clauses)) + len(region.limits)
-    return len(region.free) < MOST_COLUMNS and atoms <= MOST_ATOMS and is_chain(network)
+    return len(region.free) < MOST_COLUMNS and atoms <= MOST_ATOMS and _suits(network, region)
 
 
 def always_splits_neurons(network: Network, region: Region) -> bool:

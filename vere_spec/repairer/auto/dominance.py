@@ -13,7 +13,6 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
-from vere_spec.operators import Dense, Relu
 from vere_spec.repairer.auto.reference import Reference
 from vere_spec.repairer.goal import Target
 
@@ -47,9 +46,8 @@ def cheap_dominances(
     network: Network, owner: int, target: Target, reference: Reference, known: Sequence[Dominance]
 ) -> Iterator[Dominance]:
     """For each clause that is nearest to true where a proof stalled, the cheap choice that leaves most margin there."""
-    condition, before = target.region.condition, network.nodes[network.nodes[-1].inputs[0]].operator
-    behind_relu = isinstance(network.last, Dense) and isinstance(before, Relu) and not before.leak
-    if not behind_relu or condition.on_inputs is not None:
+    condition = target.region.condition
+    if not network.ends_behind_relu or condition.on_inputs is not None:
         return
     centres, affordable = target.stubborn_boxes.mean(axis=1), reference.cost(network) + MAX_COST
     margins = np.median(condition.clause_margins(centres, evaluate(network, centres)), axis=1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.distillation import Distillation
-from vere_spec.repairer.layer import rounded
+from vere_spec.repairer.layer import Changes, rounded
 from vere_spec.repairer.weight_bounds import BoundedSlot, Projection
 
 HIDDEN_DAMPING = 0.5, 1e-3
@@ -115,7 +115,7 @@ class Kfac:
         values = network.trace(loss.x)
         gradients = network.gradients(values, loss.probes(rng), until=layers[0])
         for node in layers:
-            left, right = factors(network, node, values, gradients)
+            left, right = _factors(network, node, values, gradients)
             hidden = node != network.layers[-1]
             of_neurons, of_inputs = HIDDEN_DAMPING if hidden else LAST_DAMPING
             activation = node + hidden if gradients[node + hidden].shape == gradients[node].shape else node
@@ -136,14 +136,13 @@ class Kfac:
     def jacobian(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Jacobian:
         """One row for each point of a trace: the derivative of `at_end[point] @ output`."""
         gradients = network.gradients(values, at_end, until=self._layers[0])
-        pairs = zip((factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
+        pairs = zip((_factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
         return Jacobian([(_whiten(left, g), _whiten(right, a)) for (left, right), (g, a) in pairs])
 
     def gradient(self, network: Network, values: list[np.ndarray], at_end: np.ndarray) -> Step:
         """The sum of the rows that `jacobian` would give."""
-        gradients = network.gradients(values, at_end, until=self._layers[0])
-        pairs = zip((factors(network, node, values, gradients) for node in self._layers), self._whiteners, strict=True)
-        return [_times(_times(_flat(left).T @ _flat(right), a).T, g).T for (left, right), (g, a) in pairs]
+        pairs = zip(layer_gradients(network, self._layers, values, at_end).values(), self._whiteners, strict=True)
+        return [_times(_times(part, a).T, g).T for part, (g, a) in pairs]
 
     def moved(self, network: Network, step: Step) -> Network:
         parts = zip(self._layers, self._whiteners, step, strict=True)
@@ -153,7 +152,14 @@ class Kfac:
         return rounded(network, changes)
 
 
-def factors(
+def layer_gradients(network: Network, layers: list[int], values: list[np.ndarray], at_end: np.ndarray) -> Changes:
+    """Of the sum of `at_end * outputs` over a trace, in each layer's weights and bias."""
+    gradients = network.gradients(values, at_end, until=layers[0])
+    pairs = {node: _factors(network, node, values, gradients) for node in layers}
+    return {node: _flat(left).T @ _flat(right) for node, (left, right) in pairs.items()}
+
+
+def _factors(
     network: Network, node: int, values: list[np.ndarray], gradients: list[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients at a layer's neurons [points, positions, neurons], and its inputs [points, positions, inputs]."""

@@ -16,12 +16,10 @@ from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.constraints import Points
 from vere_spec.repairer.auto.output_layer import OutputLayer
 from vere_spec.repairer.auto.problem import Candidate, Problem
-from vere_spec.repairer.auto.pruning import Pruner, relu_chain
+from vere_spec.repairer.auto.pruning import MAX_PRUNED, Pruner, relu_chain
 from vere_spec.repairer.auto.reference import draw_reference
 from vere_spec.repairer.auto.svm import Svm
 
-MAX_PRUNED = 1 / 3
-"""The largest share of a layer that is taken."""
 RAMP = 0.01
 """How far beyond a face the correction fades out, in standard deviations of the domain."""
 GAIN, PATIENCE = 0.9, 2
@@ -89,9 +87,9 @@ class _Builder:
             spreads = np.concatenate([self.spreads, self.spreads, (x @ region.normals.T).std(axis=0)])
             spreads = np.maximum(spreads, 1e-3 * np.abs(limits) + 1e-9)  # so that rounding does not cross a face
             normals, limits = (normals / spreads[:, None]).astype(x.dtype), limits / spreads + RAMP / 10
-            directions = _directions(region.condition.on_outputs)
-            losses = [self.sample.full_loss.cost_along(direction) for direction in directions]
-            parts.append(_Part(owner, directions, losses, normals, limits, region.lower[None]))
+            moves = directions(region.condition.on_outputs)
+            losses = [self.sample.full_loss.cost_along(move) for move in moves]
+            parts.append(_Part(owner, moves, losses, normals, limits, region.lower[None]))
             if len(parts) > MAX_PRUNED * self.body.nodes[self.chain[-2]].size:
                 return None
         return self.wire(parts) if parts else None
@@ -229,7 +227,7 @@ class Correction:
                     yield number, x[rows[own]], shortfalls[own] / slopes[own, number]
 
 
-def _directions(on_outputs: np.ndarray) -> np.ndarray:
+def directions(on_outputs: np.ndarray) -> np.ndarray:
     """One direction that makes every atom less true, if there is one. Otherwise one for each atom."""
     atoms = on_outputs[on_outputs.any(axis=1)]
     direction = np.linalg.lstsq(atoms, np.ones(len(atoms)))[0]

@@ -8,22 +8,22 @@ from dataclasses import replace
 import numpy as np
 
 from vere_spec.errors import InputError
+from vere_spec.repairer.auto.bounded import Bounded, clamp, is_beyond_search, is_final, meet_bounds
 from vere_spec.repairer.auto.dominance import MAX_COST, cheap_dominances
 from vere_spec.repairer.auto.local import correct_locally
 from vere_spec.repairer.auto.output_layer import OutputLayer
-from vere_spec.repairer.auto.problem import ACCEPTABLE, Candidate, Problem, Solver, Stage
+from vere_spec.repairer.auto.problem import ACCEPTABLE, LARGE, Candidate, Problem, Solver, Stage
 from vere_spec.repairer.auto.reference import draw_reference
+from vere_spec.repairer.auto.rescaling import rescale
 from vere_spec.repairer.auto.training import fine_tune
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Proposal, Task
 from vere_spec.search.falsifier import FEW_INPUTS, operations
 from vere_spec.spec.region import Region
 
-STAGES: tuple[Stage, ...] = correct_locally, fine_tune
+STAGES: tuple[Stage, ...] = meet_bounds, correct_locally, clamp, fine_tune
 NEGLIGIBLE = 0.1
-"""Up to this cost, the output layer alone will do."""
-LARGE = 1e5
-"""With so many multiply-adds a stage takes seconds, so a deviation counts as negligible if its square does."""
+"""Up to this cost, the output layer alone will do. In a large network, a deviation counts by its square."""
 GROWTH = 1.2
 """The stages run again once new weak points have raised the cost of their result by this factor."""
 WIDENING = 3
@@ -39,7 +39,7 @@ class Auto:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._solver: Solver = OutputLayer(self._problem.original)
+        self._solver: Solver = Bounded() if is_beyond_search(problem) else OutputLayer(problem.original)
         self._tolerated = self._problem.negligible
         self._stalls: Counter[Region] = Counter()
         self._is_patient = False
@@ -113,9 +113,9 @@ def problem_of(task: Task) -> Problem:
 
 def _search(start: Candidate) -> Candidate:
     """Take the stages' attempts in order, until one is acceptable."""
-    best = start
+    best = rescale(start)
     for stage in STAGES:
-        if best.problem.task.budget.spent:
+        if best.problem.task.budget.spent or is_final(best):
             break
         for found in stage(min(best, start, key=lambda each: each.problem.reference.cost(each.body))):
             best = found if found.cost < best.cost or best.cost == np.inf else best

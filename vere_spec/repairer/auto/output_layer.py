@@ -44,8 +44,8 @@ class OutputLayer:
             if least >= ENOUGH or contradictory or problem.task.budget.spent:
                 break
             if kfac is None:  # after another stage there is often nothing left to do
-                loss = problem.reference.loss[: batch_limit(start, [node])]
-                kfac = Kfac(start, [node], loss.at_cut(layer), problem.task.rng)
+                loss = problem.reference.loss_at(self.base, layer.cut, batch_limit(start, [node]))
+                kfac = Kfac(start, [node], loss, problem.task.rng)
             shares[*binding] = np.inf
             clauses, rows = np.concatenate([binding, lowest(shares, NEW_CONSTRAINTS, 1.0)], axis=1)
             values = top.trace(features[rows])

@@ -11,6 +11,8 @@ from vere_spec.operators import Affine, Dense, Relu
 from vere_spec.repairer.auto.distillation import Distillation
 from vere_spec.repairer.auto.kfac import FULL_FACTOR_LIMIT
 
+MAX_PRUNED = 1 / 3
+"""The largest share of a layer that is taken."""
 RIDGE = 1e-7
 PROBES = 3
 """How many random vectors estimate the loss's curvature."""
@@ -18,17 +20,34 @@ SHORTLIST = 4, 16
 """So many of the least salient neurons are tried for real: in most layers, and in the last, where a trial is cheap."""
 
 
+def relu_tail(body: Network) -> list[int]:
+    """The dense layers with biases that the body ends with, if there are several with a Relu between each two."""
+    nodes, layers = body.nodes, list[int]()
+    for node in range(len(nodes) - 1, 0, -2):
+        layer, after = nodes[node].operator, nodes[node + 1].operator if layers else Relu()
+        plain = (
+            isinstance(layer, Dense)
+            and layer.weight_slot
+            and layer.bias_slot
+            and isinstance(after, Relu)
+            and not after.leak
+        )
+        if (
+            not plain
+            or nodes[node].size > FULL_FACTOR_LIMIT
+            or nodes[node].inputs != (node - 1,)
+            or not body.tail(node - 1)
+        ):
+            break
+        layers.insert(0, node)
+    return layers if len(layers) > 1 else []
+
+
 def relu_chain(body: Network) -> list[int]:
-    """The layers, if the body is dense layers with biases and a Relu between each two, behind a scaling at most."""
-    nodes = body.nodes
-    layers = [node for node in body.layers if isinstance(nodes[node].operator, Dense)]
-    if len(layers) < 2 or not body.is_sequential or layers != list(range(layers[0], len(nodes), 2)):
-        return []
-    scaling = all(isinstance(node.operator, Affine) and node.size == body.inputs for node in nodes[1 : layers[0]])
-    plain = all(isinstance(op := nodes[node + 1].operator, Relu) and not op.leak for node in layers[:-1])
-    small = max(node.size for node in nodes) <= FULL_FACTOR_LIMIT
-    fits = scaling and plain and small and layers[-1] == len(nodes) - 1
-    return layers if fits and all(body.weighted(node).bias_slot for node in layers) else []
+    """The `relu_tail`, if it is the whole body but for a scaling."""
+    layers = relu_tail(body) if body.is_sequential and body.inputs <= FULL_FACTOR_LIMIT else []
+    front = body.nodes[1 : layers[0]] if layers else ()
+    return layers if all(isinstance(node.operator, Affine) and node.size == body.inputs for node in front) else []
 
 
 class _Layer:

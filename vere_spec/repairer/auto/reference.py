@@ -11,7 +11,6 @@ from vere_spec.metrics.baseline import COMMON_CLASS, Baseline, GroupKey
 from vere_spec.metrics.behaviour import default_limits
 from vere_spec.metrics.reading import lead
 from vere_spec.network.graph import Network, Node
-from vere_spec.network.model import evaluate
 from vere_spec.repairer.auto.distillation import POINTS, Distillation, variances
 from vere_spec.repairer.task import Task
 from vere_spec.search.falsifier import affordable
@@ -26,6 +25,9 @@ CLOSE_CALLS, TRAINING_CALLS = 0.005, 0.1
 MAX_CACHED = 2**23
 """The most numbers of one node that are kept for the next network."""
 
+Cache = dict[int, tuple[tuple[Node, ...], np.ndarray]]
+"""A node's values, with the nodes that gave them."""
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -38,18 +40,11 @@ class Reference:
     rng: np.random.Generator
     factors: dict[GroupKey, float] = field(default_factory=dict)
     """On the weights of the baseline's groups; 1 where none is given."""
-    _cache: dict[int, tuple[tuple[Node, ...], np.ndarray]] = field(default_factory=dict, repr=False)
+    _cache: Cache = field(default_factory=dict, repr=False)
 
     def values(self, body: Network, node: int) -> np.ndarray:
         """One node's values at the points. Successive candidates share most layers, so what these gave is kept."""
-        nodes = body.nodes[: node + 1]
-        if node in self._cache and self._cache[node][0] == nodes:
-            return self._cache[node][1]
-        cuts = (body.nodes[layer].inputs[0] for layer in reversed(body.layers[-2:]) if layer <= node)
-        cut = next((i for i in cuts if body.nodes[i].size * len(self.x) <= MAX_CACHED and body.tail(i)), 0)
-        top = body.tail(cut) if cut else None
-        self._cache[node] = nodes, top(self.values(body, cut), node - cut) if top else body(self.x, node)
-        return self._cache[node][1]
+        return _values(self.x, body, node, self._cache)
 
     def _shares(self, body: Network) -> np.ndarray:
         y = self.values(body, len(body.nodes) - 1)
@@ -69,6 +64,13 @@ class Reference:
     @cached_property
     def loss(self) -> Distillation:
         return self.full_loss.thinned(self.rng)
+
+    def loss_at(self, body: Network, cut: int, count: int = 2 * POINTS) -> Distillation:
+        """On at most `count` points, for the part of `body` behind the node `cut`."""
+        loss = self.loss[:count]
+        if len(self.x) > POINTS or body.nodes[cut].size * len(self.x) > MAX_CACHED:
+            return replace(loss, x=body(loss.x, cut))
+        return replace(self.full_loss, x=self.values(body, cut)).batch(count, self.rng)
 
     @cached_property
     def training_loss(self) -> Distillation:
@@ -122,14 +124,27 @@ def draw_reference(task: Task, body: Network, activation: Network | None) -> Ref
     domain, parts = task.sample_domain(count)
     inside = sample_regions(task.goal.regions, count // 32, rng)
     x = np.concatenate([domain, inside]).astype(body.working_type)
-    y = evaluate(body, x)
+    cache: Cache = {}
+    y = _values(x, body, len(body.nodes) - 1, cache)
     final = activation(y) if activation else y
     finite, safe = np.isfinite(y).all(axis=1), task.was_safe(x, final)
     parts = np.where(safe, np.append(parts, np.full(len(inside), -1)), -1)
     floor = MINOR_WEIGHT / np.repeat([len(domain), len(inside)], [len(domain), len(inside)])
     floor[len(domain) :] *= np.where(safe[len(domain) :], 1, MINOR_WEIGHT)
     x, y, final, parts, floor = (array[finite] for array in (x, y, final, parts, floor))
-    return Reference(x, y, floor, Baseline(behaviour, final, parts), activation, rng)
+    cache = {node: (nodes, values[finite]) for node, (nodes, values) in cache.items()}
+    return Reference(x, y, floor, Baseline(behaviour, final, parts), activation, rng, _cache=cache)
+
+
+def _values(x: np.ndarray, body: Network, node: int, cache: Cache) -> np.ndarray:
+    nodes = body.nodes[: node + 1]
+    if node in cache and cache[node][0] == nodes:
+        return cache[node][1]
+    cuts = (body.nodes[layer].inputs[0] for layer in reversed(body.layers[-2:]) if layer <= node)
+    cut = next((i for i in cuts if body.nodes[i].size * len(x) <= MAX_CACHED and body.tail(i)), 0)
+    top = body.tail(cut) if cut else None
+    cache[node] = nodes, top(_values(x, body, cut, cache), node - cut) if top else body(x, node)
+    return cache[node][1]
 
 
 def _through(activation: Network, y: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -20,10 +20,10 @@ from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.auto.adversary import renewed
 from vere_spec.repairer.auto.constraints import Points, lowest
 from vere_spec.repairer.auto.coordinates import Coordinates
-from vere_spec.repairer.auto.kfac import batch_limit, factors
+from vere_spec.repairer.auto.kfac import batch_limit, layer_gradients
 from vere_spec.repairer.auto.output_layer import OutputLayer
 from vere_spec.repairer.auto.problem import Candidate, Problem
-from vere_spec.repairer.layer import Changes, Layer
+from vere_spec.repairer.layer import Layer
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.region import Region
 
@@ -147,15 +147,9 @@ class _Run:
         y, z = np.split(values[-1], [self._batch])
         directions = self._constraints.linearise(self.pool[rows], clauses, z)[0]
         at_end = np.concatenate([batch(y)[1], -weights[:, None] * directions])
-        gradient += self._coordinates.gradient(_of_parameters(top, self._layers, values, at_end))
+        gradient += self._coordinates.gradient(layer_gradients(top, self._layers, values, at_end))
         if not np.isfinite(gradient).all():
             return False
         self._top = self._coordinates.moved(top, -self._adam.step(gradient, rate))
         self.body = self.body.with_parameters({node + cut: self._top.parameters(node) for node in self._layers})
         return True
-
-
-def _of_parameters(network: Network, layers: list[int], values: list[np.ndarray], at_end: np.ndarray) -> Changes:
-    gradients = network.gradients(values, at_end, until=layers[0])
-    pairs = {node: factors(network, node, values, gradients) for node in layers}
-    return {node: np.tensordot(left, right, ((0, 1), (0, 1))) for node, (left, right) in pairs.items()}
