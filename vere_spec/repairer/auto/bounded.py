@@ -30,7 +30,7 @@ MANY_NEURONS = 2048
 """With more, branching is slow even over few inputs."""
 PROVED = 0.8
 """The share of its margin that a bound must have."""
-PASSES, MAX_CUTS = 100, 600
+PASSES, MAX_CUTS, SHRINKAGE = 100, 600, 0.03
 OVERSHOOT = 0.03
 """Cutting planes approach from the wrong side, so they aim further by this share of what was missing at first."""
 
@@ -126,8 +126,8 @@ def _with_output_layer(problem: Problem, body: Network, fronts: Mapping[Target, 
     best, found = body, _Bounds.of(body, features)
     nearest, (weight, bias) = found, body.parameters(last)
     if 0 < found.missing.max() < np.inf:
-        cuts, beyond = Cuts(problem.reference.values(body, cut), body.outputs, True), OVERSHOOT * found.missing.max()
-        change = 0 * weight, 0 * bias
+        cuts = Cuts(problem.reference.values(body, cut), body.outputs, SHRINKAGE, moves_mean=True)
+        change, beyond = (0 * weight, 0 * bias), OVERSHOOT * found.missing.max()
         for _ in range(PASSES):
             rows, lows, points, needed, _ = (part[found.missing > 0] for part in found)
             gained = (rows * (points @ change[0].T + change[1])).sum(axis=1)

@@ -9,17 +9,17 @@ import numpy as np
 
 from vere_spec.repairer.auto.kfac import FULL_FACTOR_LIMIT, MAX_BATCH, least_distance
 
-SHRINKAGE = 0.03
-"""What is added to the features' covariance, as a share of their mean variance: a sample lacks some directions."""
-
 
 class Cuts:
     """Kelley's cutting planes (J. SIAM, 1960): the region enters by the points at which its bounds are attained."""
 
-    def __init__(self, features: np.ndarray, outputs: int, moves_mean: bool) -> None:
-        """Unless it `moves_mean`, the map is zero at the mean of the `features` [points, inputs]."""
+    def __init__(self, features: np.ndarray, outputs: int, shrinkage: float, moves_mean: bool) -> None:
+        """Unless it `moves_mean`, the map is zero at the mean of the `features` [points, inputs].
+
+        A sample lacks some directions, so `shrinkage` times the features' mean variance is added to their covariance.
+        """
         self._mean, self._moves_mean = features.mean(axis=0, dtype=float), moves_mean
-        self._whiten = _inverse_covariance(features - self._mean.astype(features.dtype))
+        self._whiten = _inverse_covariance(features - self._mean.astype(features.dtype), shrinkage)
         self._rows, self._needed = np.zeros((0, outputs)), np.zeros(0)
         self._points, self._whitened = np.zeros((2, 0, len(self._mean)))
 
@@ -37,14 +37,14 @@ class Cuts:
         return weight, self._moves_mean * pushes.sum(axis=1) - weight @ self._mean
 
 
-def _inverse_covariance(centred: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _inverse_covariance(centred: np.ndarray, shrinkage: float) -> Callable[[np.ndarray], np.ndarray]:
     """The product of rows with it. With many features it comes from a few points, by Woodbury's identity."""
     from scipy.linalg import cho_factor, cho_solve
 
     is_wide = centred.shape[1] > FULL_FACTOR_LIMIT
     rows = centred[: FULL_FACTOR_LIMIT if is_wide else MAX_BATCH].astype(float)
     rows /= len(rows) ** 0.5
-    ridge = SHRINKAGE * np.vdot(rows, rows) / rows.shape[1] + 1e-30
+    ridge = shrinkage * np.vdot(rows, rows) / rows.shape[1] + 1e-30
     gram = rows @ rows.T if is_wide else rows.T @ rows
     solve = partial(cho_solve, cho_factor(gram + ridge * np.eye(len(gram)), check_finite=False), check_finite=False)
     return lambda x: (x - solve(rows @ x.T).T @ rows) / ridge if is_wide else solve(x.T).T

@@ -22,8 +22,10 @@ from vere_spec.repairer.layer import Layer
 if TYPE_CHECKING:  # it loads torch
     from vere_spec.repairer.auto.enclosure import Enclosure
 
-PASSES, CLOSE = 60, 0.95
-"""The fit ends after so many cutting planes, or once its bound is this share of what they promise."""
+PASSES, CLOSE = 30, 0.95
+"""A fit takes so many cutting planes, or ends once its bound is this share of what they promise."""
+SHRINKAGES = 0.1, 10, 1000
+"""Of successive fits. Loose bounds spread in every direction, so they need a fit that heeds the sample's shape less."""
 RAMP = 0.1
 """The correction fades out over this share of the way from the region to the sample's mean."""
 STEEPNESS = 8
@@ -65,14 +67,16 @@ def _separator(features: np.ndarray, front: Enclosure) -> np.ndarray | None:
     Of all such they vary least on the features, and so fire on the fewest by Chebyshev's bound: a one-sided minimax
     probability machine (Lanckriet et al., JMLR 2002).
     """
-    cuts, point, best, highest = Cuts(features, 1, moves_mean=False), front.centre, None, 0.0
-    for _ in range(PASSES):
-        weight, bias = cuts.add(np.ones((1, 1)), point, np.ones(1))
-        lows, point = front.lowest(weight)
-        if (low := lows[0] + bias[0]) > highest:
-            best, highest = np.append(weight, bias - (1 - RAMP) * low) / (RAMP * low), low
-        if not -np.inf < low < CLOSE or front.task.budget.spent:
-            break
+    best, highest = None, 0.0
+    for shrinkage in SHRINKAGES:
+        cuts, point = Cuts(features, 1, shrinkage, moves_mean=False), front.centre
+        for _ in range(PASSES):
+            weight, bias = cuts.add(np.ones((1, 1)), point, np.ones(1))
+            lows, point = front.lowest(weight)
+            if (low := lows[0] + bias[0]) > highest:
+                best, highest = np.append(weight, bias - (1 - RAMP) * low) / (RAMP * low), low
+            if not -np.inf < low < CLOSE or front.task.budget.spent:
+                return best
     return best
 
 
