@@ -92,7 +92,8 @@ def random_condition(rng, y, depth, with_outputs):
         ("not red and age > 2 or blue", (GRID[:, 2] == 0) & (age > 2) | (GRID[:, 4] == 1)),
     ]
     on_outputs = [
-        (f"decision is {CLASSES[first]}", decision == first),
+        (f"decision {rng.choice(['is', '=='])} {CLASSES[first]}", decision == first),
+        (f"decision != {CLASSES[first]}", decision != first),
         (f"decision is not {CLASSES[first]} or {CLASSES[second]}", decision == 3 - first - second),
         (f"decision is {CLASSES[first]} or {CLASSES[second]} or age > 4", (decision != 3 - first - second) | (age > 4)),
         (f"urgent - 0.5 * ward <= {limit} * age + 0.1", y[:, 2] - 0.5 * y[:, 1] <= limit * age + 0.1),
@@ -372,13 +373,22 @@ def test_export_writes_two_runs_as_version_2_and_names_what_it_cannot_state():
     linear([[1, 0]], [-0.5])
     linear([[1, 0]], [-0.4], name="old.onnx")
     head = "input a in 0..1\ninput b in 0..3 whole\noutputs y\n"
-    claims = ["decision ignores a", "y ignores b within 0.1", "y falls with a", 'y matches "old.onnx" within 0.2']
+    claims = [
+        "decision ignores a",
+        "y ignores b within 0.1",
+        "y falls with a",
+        "y rises with a",
+        'y matches "old.onnx" within 0.2',
+    ]
     path = rules(head + "".join(f"rule r{i}: {claim}\n" for i, claim in enumerate(claims)))
     exported = vere_spec.export(path, "m.onnx", "out").rules
-    assert [(rule.version, rule.exact) for rule in exported] == [("2.0", True)] * 4
-    models = ["m.onnx"] * 3 + ["[('f', 'm.onnx'), ('g', 'old.onnx')]"]
-    found = [vere_spec.verify(model, rule.files).verdict for model, rule in zip(models, exported, strict=True)]
-    assert found == verdicts(path.read_text()) == ["violated", "holds", "violated", "holds"]
+    assert [(rule.version, rule.exact) for rule in exported] == [("2.0", True)] * 5
+    models = ["m.onnx"] * 4 + ["[('f', 'm.onnx'), ('g', 'old.onnx')]"]
+    found = [
+        vere_spec.verify(model, rule.files, arithmetic="real").verdict
+        for model, rule in zip(models, exported, strict=True)
+    ]
+    assert found == verdicts(path.read_text()) == ["violated", "holds", "violated", "holds", "holds"]
 
     done = command(
         "export", rules(head.replace("0..3", "0..5000") + "rule `../wide`: y < 1 / 3"), "m.onnx", "-o", "out"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 from vere_spec.api.inputs import PathLike, load, with_named_files
@@ -12,7 +13,7 @@ from vere_spec.errors import InputError
 from vere_spec.files.writing import check_outputs, write_atomically
 from vere_spec.network.model import Model
 from vere_spec.network.ports import Port
-from vere_spec.search.pairs import other_model
+from vere_spec.search.pairs import Pair, other_model
 from vere_spec.spec.declaration import INTEGER_TYPES, DeclaredNetwork, Tensor
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.export import MOST_VALUES, Unstatable, Written, of_one_run, of_two_runs
@@ -74,20 +75,22 @@ def _exported(model: Model, prop: Property, stem: Path, texts: dict[Path, str]) 
     """Adds the rule's files to `texts`."""
     assert prop.rule
     version, points = "2.0" if prop.relation else "1.0", len(prop.rule.decisions)
+    remarks = []
+    if prop.relation and prop.relation.is_monotone:
+        allowance = f"{Pair.of(model, prop).allowance:.2g}"
+        prop = replace(prop, relation=replace(prop.relation, tolerance=prop.relation.tolerance + Fraction(allowance)))
+        remarks.append(f"it allows {allowance} for this model's rounding")
     suffixes = {part: f".{part.regions[0].point:0{len(str(points - 1))}}" * bool(points) for part in by_point([prop])}
     try:
         files = {Path(f"{stem}{suffix}.vnnlib"): _written(model, part) for part, suffix in suffixes.items()}
     except Unstatable as cause:
         return ExportedRule(prop.name, (), version, False, (f"the standard cannot state this rule: {cause}",))
     texts |= {file: written.text for file, written in files.items()}
-    remarks = []
     if relaxed := dict.fromkeys(name for written in files.values() for name in written.relaxed):
         remarks.append(
             f"the standard cannot state that {', '.join(relaxed)} is whole, with over {MOST_VALUES:,} values. "
             "So `unsat` proves the rule, but `sat` may lie between whole numbers."
         )
-    if prop.relation and prop.relation.is_monotone:
-        remarks.append("it is stated over the real numbers: the standard has no allowance for the model's rounding.")
     if prop.relation and prop.relation.other:
         remarks.append(f"the network f is {model.path}, and g is {prop.relation.other}")
     return ExportedRule(prop.name, tuple(files), version, not relaxed, tuple(remarks))

@@ -141,8 +141,9 @@ class PropertyResult:
             parts = [cls.of(prop, decisions.get(prop, late)) for prop in same]
             worst = min(parts, key=lambda part: ("violated", "unknown", "holds").index(part.verdict))
             if worst.points:
-                totals = sum(part.branches for part in parts), min(seconds, sum(part.seconds for part in parts))
-                worst = replace(worst, branches=totals[0], seconds=totals[1])
+                reason = next((part.reason for part in parts if part.verdict == "unknown"), "")
+                worst = replace(worst, reason=reason, branches=sum(part.branches for part in parts))
+                worst = replace(worst, seconds=min(seconds, sum(part.seconds for part in parts)))
                 worst = worst._with_points(point for part in parts for point in part.points)
             results.append(worst)
         return tuple(results)

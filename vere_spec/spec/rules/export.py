@@ -56,7 +56,7 @@ def of_one_run(prop: Property, integers: np.ndarray) -> Written:
 
 
 def of_two_runs(prop: Property, networks: Sequence[DeclaredNetwork], thresholds: Sequence[float]) -> Written:
-    """Over the real numbers, so `rises` and `falls` have no allowance for rounding."""
+    """`thresholds` says where each network's `sign` changes."""
     assert prop.rule and prop.relation
     names, varied, places = prop.rule.names, prop.relation.varied, second_inputs(prop.relation, prop.inputs)
     first, second, *outputs = (_elements(getattr(each, side)) for side in ("inputs", "outputs") for each in networks)

@@ -40,7 +40,7 @@ _EXPECTED = {
     "_OUTPUT": "'outputs'",
     "_BREAK": "the end of the line",
 }
-_UNMENTIONED = {"PLUS", "MINUS", "TIMES", "OVER", "LPAR", "_OR_CLASS", "$END"}
+_UNMENTIONED = {"PLUS", "MINUS", "TIMES", "OVER", "LPAR", "_OR_CLASS", "_DIFFERS", "$END"}
 _STATEMENTS = ("rule", "input", "inputs", "outputs", "one", "decision")
 
 
@@ -185,7 +185,7 @@ def _unexpected(source: Source, last: Token | None, accepted: set[str]) -> Input
     expected = f"expected {', '.join(others)}{' or ' * bool(others)}{final}"
     if on_next_line or not found:
         return source.error(end, f"{expected}, but the line ends.")
-    hint = _nearest_word(found, keywords) or _usual_mistake(last, source.text[start : start + 5])
+    hint = _nearest_word(found, keywords) or _usual_mistake(last, found)
     return source.error(start, f"{expected}, but found {found[:40]!r}. {hint}".strip())
 
 
@@ -193,10 +193,16 @@ def _nearest_word(found: str, keywords: Iterable[str]) -> str:
     return "".join(f"Did you mean {word!r}?" for word in difflib.get_close_matches(found.lower(), keywords, 1, 0.7))
 
 
-def _usual_mistake(last: Token, rest: str) -> str:
+def _usual_mistake(last: Token, found: str) -> str:
+    if found in "&|!~":
+        return "Join conditions with and, or and not."
+    if found == "(" and last.type == "NAME":
+        return "There are no functions. For abs(a) <= 1, write -1 <= a <= 1."
+    if found in "\"'" and last.type == "COMPARISON":
+        return "Inputs are numbers: give the one that this category is encoded as."
     if last.type == "NUMBER":
         return "Write numbers as 50000 or 0.5, with no commas or units, ranges as 1..5, and products as 2 * x."
-    if last.type == "NAME" or rest[0] in "\"'`":
+    if last.type == "NAME" or found in "\"'`":
         misspelled = _nearest_word(last, ("decision", "outputs")) if last.type == "NAME" else ""
         return misspelled or "A name with spaces or other odd characters stands in backticks: `heart rate`."
     return ""
