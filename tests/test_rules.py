@@ -236,6 +236,12 @@ def test_grouped_thousands_and_a_row_of_totals_do_not_change_the_ranges(cells):
     assert (prop.regions[0].upper.tolist(), prop.regions[0].whole.tolist()) == ([1200.5, 2000], [1])
 
 
+def test_columns_that_are_headed_by_index_bind_by_it():
+    linear([[1, 0]], [0])
+    Path("rows.csv").write_text("X_1,X_0\n5,0\n9,1\n")
+    assert verdicts('inputs from "rows.csv"\nrule a: Y_0 < 2') == ["holds"]
+
+
 def test_a_stated_range_takes_the_place_of_the_rows_own(table):
     (prop,) = load("m.onnx", [rules(table + "input age in 2..9\ninput `heart rate` real\nrule a: home < 1")])[1]
     (region,) = prop.regions
@@ -252,6 +258,7 @@ def test_every_sampler_keeps_to_whole_values_and_one_hot_groups(table, head):
     inside = sample_regions(read[0].regions, 500, rng)
     x = np.concatenate([inside, *(part.x for part in parts)])
     assert not (x % 1).any() and (np.sort(x[:, 2:]) == [0, 0, 1]).all() and not inside[:, 2].any()
+    assert (x.min(axis=0) >= GRID.min(axis=0)).all() and (x.max(axis=0) <= GRID.max(axis=0)).all()
 
 
 def test_the_table_is_the_data_and_the_column_that_the_model_predicts_its_labels(table):

@@ -62,7 +62,8 @@ def make_domain(
     if domain is None:
         network = model.graph if isinstance(model.graph, Network) else None
         every = [region for prop in properties for region in prop.regions]
-        return replace(guess_variations(every) or guess_domain(network, every), whole=whole, groups=groups)
+        guess = guess_variations(every) or guess_domain(network, every)
+        return replace(guess, whole=whole, groups=groups, box=names.box if names else None)
     path = Path(domain)
     regions = read_ranges(path, as_subject(model)) if is_rule_file(path) else read_domain(path)
     if (inputs := len(regions[0].lower)) != model.runtime.inputs:

@@ -73,12 +73,18 @@ class Guess(Domain):
     """Indices of the inputs that take whole values."""
     groups: tuple[np.ndarray, ...] = field(default=(), compare=False)
     """Indices of each one-hot group's flags."""
+    box: np.ndarray | None = field(default=None, compare=False)
+    """[2, inputs]: a rule file's ranges. A whole input, such as a flag, takes no value outside its own."""
     description = "a guess at the inputs, from the model's first layer and the property's region"
     is_guess = True
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         parts = self.own + self.fitted
         samples = [made_whole(part.sample(count // len(parts), rng), self.whole, self.groups) for part in parts]
+        if self.box is not None:
+            lower, upper = self.box[:, self.whole]
+            for x in samples:
+                x[:, self.whole] = np.clip(x[:, self.whole], np.ceil(lower), np.floor(upper))
         return [Part(samples[i], part.name, i) for i, part in enumerate(parts)]
 
     def has_classes(self, part: int) -> bool:

@@ -60,8 +60,7 @@ class RuleQuery(Query):
             for is_upper, end in zip((False, True), each.ends or (), strict=False)
         ]
         sums = [atom for group in names.groups for atom in sums_to_one(group.tolist())]
-        self.box = (bounds := Bounds.of(rows)).box(self.inputs)
-        self.written = self.formula = join(True, [bounds, *sums])
+        self.written = self.formula = join(True, [Bounds.of(rows), *sums])
 
     def stating(self, *parts: Formula) -> RuleQuery:
         """With these formulas asserted too."""
@@ -146,7 +145,7 @@ class RuleQuery(Query):
 
     def _flag(self, token: Token) -> Term:
         variable = self.variable(token) if token.type == "NAME" else -1
-        if variable in self._whole and self.box[0][variable] >= 0 and self.box[1][variable] <= 1:
+        if variable in self._whole and self.names.box[0, variable] >= 0 and self.names.box[1, variable] <= 1:
             return self._term(token)
         cause = "is no condition by itself, as a whole input in 0..1 would be"
         raise self.file.error(token, f"{bare(token)!r} {cause}. Compare it with a number.")
@@ -163,7 +162,7 @@ class RuleQuery(Query):
         """A ratio such as `debt / income` is linear once both sides are multiplied by an input that is positive."""
         match getattr(node, "children", None):
             case [*first, Token("OVER"), Token("NAME") as divisor] if (index := self.variable(divisor)) >= 0:
-                if not self.box[0][index] > 0:
+                if not self.names.box[0, index] > 0:
                     raise self.file.error(divisor, f"to divide by {divisor}, its range must lie above 0.")
                 dividend = Tree("product", first, node.meta) if len(first) > 1 else first[0]
                 return _Side(self._term(dividend), self._term(divisor))

@@ -66,7 +66,7 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
 
     groups: list[np.ndarray] = []
     for statement in file.statements("input") + file.statements("group"):
-        indices = [index_of(bare(token), inputs, "X") or 0 for token in statement.children[0].children]
+        indices = [_declared_input(file, token, inputs) for token in statement.children[0].children]
         if statement.data == "group":
             groups.append(_group(file, statement, indices, groups, rows))
         for index in indices:
@@ -76,7 +76,8 @@ def declared(file: RuleFile, subject: Subject) -> tuple[Names, list[Range]]:
     classes = outputs if file.only("outputs") else subject.labels or tuple(map(str, range(subject.outputs)))
     classes = classes if subject.outputs > 1 else ("negative", "positive")
     notices = (*_renamed(inputs, subject.input_names), *_renamed(outputs, _class_names(subject)))
-    names = Names(inputs, outputs, classes, decision, subject.threshold, whole, tuple(groups), notices)
+    box = np.array([each.ends or (-np.inf, np.inf) for each in ranges], float).T
+    names = Names(inputs, outputs, classes, decision, subject.threshold, box, whole, tuple(groups), notices)
     columns = replace(columns, inputs=inputs if names.names_inputs else (), classes=names.classes)
     return replace(names, table=file.path(table.children[0]) if len(rows) else None, columns=columns), ranges
 
@@ -97,6 +98,12 @@ def index_of(name: str, names: Sequence[str], letter: str) -> int | None:
         return found
     match = re.fullmatch(rf"{letter}_(\d{{1,9}})", name)
     return int(match[1]) if match and int(match[1]) < len(names) else None
+
+
+def _declared_input(file: RuleFile, token: Node, inputs: Sequence[str]) -> int:
+    if (index := index_of(bare(token), inputs, "X")) is None:
+        raise file.error(token, f"{bare(token)!r} could mean several inputs. {suggestion(bare(token), inputs)}")
+    return index
 
 
 def _header(file: RuleFile, table: Node, inputs: int) -> tuple[Header, dict[int, str], list[int]] | None:
@@ -173,12 +180,10 @@ def _output_names(file: RuleFile, subject: Subject) -> tuple[str, ...]:
     if statement and len(names) != subject.outputs:
         tensors = f" in {', '.join(map(repr, subject.output_tensors))}"
         advice = " One output decides by its sign, as `positive` or `negative`." * (subject.outputs == 1)
-        advice += f" Name one for each of its classes: {', '.join(subject.labels[:NAMES_SHOWN])}." * bool(
-            subject.labels
-        )
-        raise file.error(
-            statement, f"names {len(names)} outputs, but {subject.path} has {subject.outputs}{tensors}.{advice}"
-        )
+        if subject.labels:
+            advice += f" Name one for each of its classes: {', '.join(subject.labels[:NAMES_SHOWN])}."
+        cause = f"names {len(names)} outputs, but {subject.path} has {subject.outputs}{tensors}."
+        raise file.error(statement, cause + advice)
     return _in_model_order(file, statement, names, _class_names(subject), numbered, subject)
 
 
@@ -197,9 +202,10 @@ def _in_model_order(
 ) -> tuple[str, ...]:
     """Names that the model has too take those places, and the others the places that are left."""
     exported = list(map(_as_exported, names))
+    own = own or (numbered if {*map(folded, names)} == {*map(folded, numbered)} else ())
     found = [find_name(exported, _as_exported(name)) for name in own] or [None] * len(numbered)
     others = [name for index, name in enumerate(names) if index not in found]
-    if len(others) > 1 and any(index not in (None, at) for at, index in enumerate(found)):
+    if others and any(index not in (None, at) for at, index in enumerate(found)):
         free = (name for name, index in zip(own, found, strict=True) if index is None)
         cause = f"{subject.path} has these names in another order, and none like {others[0]!r}"
         raise file.error(statement, f"{cause}. {suggestion(others[0], free)}")
@@ -227,9 +233,7 @@ def _group(
     if len(flags) < 2:
         raise file.error(statement, "a one-hot group needs at least two flags.")
     if len(rows) and not is_one_hot(rows[:, flags], len(flags)):
-        cause = (
-            "some rows of `inputs from` do not have exactly one of these set to 1, and a proof would leave them out."
-        )
+        cause = "some rows of `inputs from` do not have exactly one of these at 1, and a proof would leave them out."
         raise file.error(statement, f"{cause} List every flag of the group, or remove this line.")
     return np.array(flags)
 

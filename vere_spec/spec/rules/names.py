@@ -25,6 +25,8 @@ class Names:
     """None if the file never speaks of a decision. Of equal outputs the first wins."""
     threshold: float
     """`sign` is positive above this, and negative at it."""
+    box: np.ndarray
+    """[2, inputs]: the ends of each input's range; infinite where it has none."""
     whole: np.ndarray
     """Indices of the inputs that take whole values."""
     groups: tuple[np.ndarray, ...]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lark import Token
+from lark import Token, Tree
 
 from vere_spec.files.reading import resolve
 from vere_spec.spec.formula import TRUE, Bounds, Formula, Junction
@@ -88,7 +88,7 @@ def _property(query: RuleQuery, statement: Node) -> Property:
         regions = whole_regions(form.regions(), query.names.whole, prop.path)
     except EmptyRegion as error:
         raise EmptyRegion(f"{error} No input meets the condition of the rule {name!r}.") from None
-    has_branches = premise is not None and not isinstance(premise, Token) and any(premise.find_data("any"))
+    has_branches = isinstance(premise, Tree) and any(premise.find_data("any"))  # and not only those of a `!=`
     prop = replace(prop, notices=form.notices() if has_branches else ())
     if kind in _RELATIONS:
         return replace(prop, regions=regions, relation=_relation(query, claim, regions))
@@ -185,7 +185,7 @@ def _boxes(x: np.ndarray, radius: Fraction, names: Names, at: int) -> Iterator[B
 
 
 def _check_reach(where: RuleQuery, box: Bounds, target: Node, row: int) -> None:
-    (lower, upper), (least, most) = box.box(where.inputs), where.box
+    (lower, upper), (least, most) = box.box(where.inputs), where.names.box
     for index in np.flatnonzero((lower > most) | (upper < least))[:1].tolist():
         name, value = where.names.inputs[index], (lower[index] + upper[index]) / 2
         raise where.file.error(
