@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 
+from vere_spec.bounds.compiled.lemmas import deep_layers
 from vere_spec.budget import Budget
 from vere_spec.search.batched.strategy import batched_task
 from vere_spec.search.compiled import CompiledNeuronSplitting, CompiledSplitting, MarginSearch
@@ -28,6 +29,17 @@ def compiled(network, obligation):
 
 def neurons(network, obligation):
     return CompiledNeuronSplitting(network, obligation).run()
+
+
+def with_lemmas(search, work):
+    """Left to itself, it proves them only once a search has been slow."""
+    if deep_layers(search._pool.problem):
+        list(search._tighten(work))
+    return search
+
+
+def neurons_after_lemmas(network, obligation):
+    return with_lemmas(CompiledNeuronSplitting(network, obligation), 1e-3).run()
 
 
 def batched(network, obligation):

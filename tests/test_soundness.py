@@ -24,6 +24,7 @@ from vere_spec.network import rewrites
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Relu
 from vere_spec.search.batched.goal import Clauses
+from vere_spec.search.compiled import CompiledNeuronSplitting
 from vere_spec.search.crosscheck import Replay
 from vere_spec.spec.typed import RoundedAtom
 from vere_spec.spec.variables import Variables
@@ -80,6 +81,16 @@ def skip_a_neuron_branch(patch):
     patch.setattr(NeuronSearcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
 
 
+def overstate_the_lemmas(patch):
+    start = CompiledNeuronSplitting._start
+
+    def with_halved_bounds(search, clauses):
+        search._bounds = search._bounds / 2
+        start(search, clauses)
+
+    patch.setattr(CompiledNeuronSplitting, "_start", with_halved_bounds)
+
+
 def skip_a_batched_branch(patch):
     screened = Clauses.screened
     patch.setattr(Clauses, "screened", lambda *call: replace(left := screened(*call), open=left.open[:-1]))
@@ -97,6 +108,7 @@ def skip_a_batched_branch(patch):
         (drop_the_compiled_weight_error, "neuron"),
         (flip_the_compiled_slope, "neuron"),
         (skip_a_neuron_branch, "neuron"),
+        (overstate_the_lemmas, "neuron"),
     ],
 )
 def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):

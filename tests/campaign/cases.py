@@ -12,7 +12,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from engines import batched, margin_search, neurons
+from engines import batched, margin_search, neurons, neurons_after_lemmas
 
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
@@ -193,7 +193,8 @@ class Trial:
         if compiled and self.chance(SECOND_ENGINE_SHARE):
             verdicts["batched"] = self.verdict_alone(batched, "batched", prop, arithmetic)
         if all(splits_neurons(self.network, region) for region in prop.regions):
-            verdicts["neuron"] = self.verdict_alone(neurons, "compiled", prop, arithmetic)
+            search = neurons_after_lemmas if self.tally.counts["cases"] % 2 else neurons
+            verdicts["neuron"] = self.verdict_alone(search, "compiled", prop, arithmetic)
         self.describe(formula, settings, why_unsafe, exact, verdicts)
 
         tolerance = 1e-5 + 100 * float(np.finfo(self.network.precision).eps)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import is_chain
+from vere_spec.bounds.compiled.lemmas import deep_layers, lemmas_for
 from vere_spec.bounds.compiled.pool import pool_for
-from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, Result
+from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, Lemma, Result
 from vere_spec.bounds.compiled.state import OVERFLOW, TOO_LARGE, UNVISITED
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
@@ -21,7 +24,7 @@ from vere_spec.spec.region import Region
 
 INSTRUCTIONS_PER_SECOND = 4e9
 """Turns the kernel's count of vector instructions into the scheduler's work."""
-BATCH, NEURON_BATCH = 64, 16
+BATCH = 64
 """Boxes handed to the threads in one round. It is fixed, so that no result depends on the number of threads."""
 MIN_QUOTA = 16
 """How many boxes a thread visits below one that it is handed, at first. The quota grows with the search."""
@@ -31,6 +34,15 @@ STORED_BOUNDS = 2**23
 """How many bounds on neurons the open boxes store in all. The oldest boxes lose theirs."""
 HUGE = 2**20
 """With more weights than this, the first box alone takes about a second."""
+NEURON_BATCH, NEURON_QUOTA = 4, 2048
+"""The least batch and quota of neuron splitting. A batch grows to take about ROUND_SHARE of the work so far."""
+ROUND_SHARE = 0.125
+FIRST_REVIEW, REVIEW_SHARE = 0.25, 0.2
+"""Neuron splitting first looks at its pace after this much work, and after a new start with this share more."""
+TIGHTENING = 2.0
+"""The work for lemmas, as a multiple of all work before them."""
+SLOW = 3.0
+"""They are proved if at its latest pace the search would take this many times as much."""
 MOST_ATOMS = 256
 """Of a clause whose neurons are split, with the input constraints. `Rounding.own` covers a sum of that many."""
 
@@ -102,20 +114,27 @@ class CompiledSplitting(BranchAndBound):
         x[:, self._free] = free
         return x
 
-    def _take_batch(self) -> Boxes:
+    def _take_batch(self, count: int) -> Boxes:
         """The boxes with the lowest margins among the newest, which keeps the number of open boxes small."""
-        count = BATCH if self._kind == "inputs" else NEURON_BATCH
         recent = self.open[-16 * count :]
         order = np.argsort(recent.margins, kind="stable")
         self.open = self.open[: -len(recent)] + recent[order[: count - 1 : -1]]
         return recent[order[:count]]
 
-    def _bound_and_branch(self) -> Round:
-        batch, quota = self._take_batch(), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2))
+    def _run(self, batch: Boxes, quota: int) -> dict[int, Result]:
+        """A result for each box, by its place, unless time runs out."""
         results, budget = dict[int, Result](), self.obligation.budget
         while len(results) < len(batch) and not budget.spent:
             pause()
             results |= self._pool.run(batch, results.keys(), quota, self.margin, budget, turn_deadline())
+        self._charge(sum(result.work for result in results.values()) / INSTRUCTIONS_PER_SECOND)
+        return results
+
+    def _bound_and_branch(self) -> Round:
+        return self._search_below(self._take_batch(BATCH), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2)))
+
+    def _search_below(self, batch: Boxes, quota: int) -> Round:
+        results = self._run(batch, quota)
         done = [results[i] for i in sorted(results)]
         returned = Boxes.joined([batch[:0], *(result.returned for result in done)])
         skipped = batch[np.array([i not in results for i in range(len(batch))])]
@@ -123,7 +142,6 @@ class CompiledSplitting(BranchAndBound):
         self._save_memory()
         visited = sum(result.visited for result in done)
         self._visited += visited
-        self._charge(sum(result.work for result in done) / INSTRUCTIONS_PER_SECOND)
         if len(stuck := returned[returned.reasons != UNVISITED]):
             self._handle_stuck(stuck)
             return Round(visited, self.inputs(stuck.points[np.argsort(stuck.margins)[:MAX_QUOTA]]), True)
@@ -147,16 +165,68 @@ class CompiledSplitting(BranchAndBound):
 
 
 class CompiledNeuronSplitting(CompiledSplitting):
-    """The kernel splits neurons and whole inputs, over a linear program. Each clause has a tree of its own."""
+    """The kernel splits neurons and whole inputs, over a linear program. Each clause has a tree of its own.
+
+    Where that is slow, it proves lemmas: tighter bounds on the deep neurons, each by a tree of its own. Then it starts
+    again with those.
+    """
 
     _kind = "neurons"
     splits_whole_inputs = True
 
     def __init__(self, network: Network, obligation: Obligation) -> None:
         super().__init__(network, obligation)
-        count = len(self._pool.problem.chain.clauses)
-        self.open = self.open[np.zeros(count, int)]
-        self.open.bounds[:] = [Branch(clause, 1 / count) for clause in range(count)]
+        self._root, self._clauses = self.open, len(self._pool.problem.chain.clauses)
+        self._bounds = np.outer([-np.inf, np.inf], np.ones(self._pool.problem.start[-1]))
+        """[2, neurons], which hold throughout the region."""
+        self._tightening: Iterator[Round] = iter(())
+        self._batch = NEURON_BATCH
+        self._start(range(self._clauses))
+
+    def _start(self, clauses: Sequence[int]) -> None:
+        self.open = self._root[np.zeros(len(clauses), int)]
+        self.open.bounds[:] = [Branch(clause, 1 / self._clauses, self._bounds) for clause in clauses]
+        self._started, self._reviewed = self.work, (self.work, self._volume(self.open))
+        self._next_review = max(FIRST_REVIEW, (1 + REVIEW_SHARE) * self.work)
+
+    def _bound_and_branch(self) -> Round:
+        if self.work >= self._next_review:
+            self._review()
+        if found := next(self._tightening, None):
+            return found
+        batch, before = self._take_batch(self._batch), self.work
+        found = self._search_below(batch, max(NEURON_QUOTA, self._visited // 4))
+        each = max(self.work - before, 1e-9) / len(batch)
+        self._batch = int(np.clip(ROUND_SHARE * max(self.work, FIRST_REVIEW) / each, NEURON_BATCH, BATCH))
+        return found
+
+    def _review(self) -> None:
+        """Tighten, if at its latest pace the search would take much longer than that."""
+        (work, before), left, price = self._reviewed, self._volume(self.open), TIGHTENING * self.work
+        self._reviewed, self._next_review = (self.work, left), 2 * self.work - self._started
+        is_slow = left * (self.work - work) > SLOW * price * (before - left)
+        if is_slow and not self.obstacle and deep_layers(self._pool.problem):
+            self._tightening, self._next_review = self._tighten(price), math.inf
+
+    def _tighten(self, work: float) -> Iterator[Round]:
+        """Tighten each deep layer's bounds in turn by searches of their own, and start the open clauses again."""
+        problem, end = self._pool.problem, self.work + work
+        layers = deep_layers(problem)
+        yield self._prove_lemmas([Lemma(1, problem.start[1], 0, self._bounds)])  # for CROWN's bounds
+        for place, layer in enumerate(layers):
+            share = max(end - self.work, 0.0) / (len(layers) - place)
+            lemmas = lemmas_for(problem, layer, self._bounds, share * INSTRUCTIONS_PER_SECOND)
+            for first in range(0, len(lemmas), BATCH // 4):
+                yield self._prove_lemmas(lemmas[first : first + BATCH // 4])
+        self._start(sorted({branch.clause for branch in self.open.bounds}))
+
+    def _prove_lemmas(self, lemmas: list[Lemma]) -> Round:
+        batch = self._root[np.zeros(len(lemmas), int)]
+        batch.bounds[:] = lemmas
+        for result in self._run(batch, MIN_QUOTA).values():
+            for lower, upper in result.returned.bounds:
+                self._bounds = np.array([np.maximum(self._bounds[0], lower), np.minimum(self._bounds[1], upper)])
+        return Round(len(lemmas), self.inputs(batch.points[:0]), False)
 
     def _volume(self, boxes: Boxes) -> float:
         return min(1.0, sum(branch.share for branch in boxes.bounds))

@@ -6,9 +6,12 @@ from functools import partial
 
 from vere_spec.network.graph import Network
 from vere_spec.search import compiled
+from vere_spec.search.attacks import Attacker
 from vere_spec.search.heads import on_logits
-from vere_spec.search.proof import Obligation, Proof
-from vere_spec.search.scheduler import Task, take_turns
+from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof, Way
+from vere_spec.search.scheduler import TIME_SLICE, Task, take_turns
+from vere_spec.spec.narrowing import few_valued
+from vere_spec.spec.region import Region
 
 SPLITTING_SUFFICES = 6
 """With more free inputs than this, splitting them takes turns with splitting neurons."""
@@ -20,17 +23,31 @@ HEAD_START, NEURON_HEAD_START = 1.0, 4.0
 """The work that each compiled search does before the batched engine starts. Importing torch takes about one."""
 
 
-def prove(network: Network, obligation: Obligation) -> Proof:
-    """Which search is quicker cannot be told in advance, so where several apply, the first to finish decides."""
+def ways(attacker: Attacker, region: Region) -> list[Way]:
+    """Neuron splitting takes a region with flags as a whole. If few other inputs are free, halving it is quicker."""
+    network, flags = attacker.model.network, len(few_valued(region))
+    whole, free = attacker.way(region, partial(prove, network)), len(region.free)
+    if not (flags and free > SPLITTING_SUFFICES and compiled.splits_neurons(*on_logits(network, region, "real"))):
+        return [whole]
+    delay = TIME_SLICE if free <= MAX_SPLIT_INPUTS else HEAD_START
+    return [whole, whole._replace(prover=partial(prove, network, halves_flags=True), delay=delay)]
+
+
+def prove(network: Network, obligation: Obligation, halves_flags: bool = False) -> Proof:
+    """Which search is quicker cannot be told in advance, so where several apply, the first to finish decides.
+
+    With `halves_flags`, a region with flags gets only the searches that stop for it to be halved.
+    """
     network, obligation.region = on_logits(network, obligation.region, obligation.settings.arithmetic)
-    tasks, free, delay, neurons = [], len(obligation.region.free), 0.0, None
-    if splits_inputs := compiled.applies(network, obligation.region):
+    region = obligation.region
+    tasks, free, delay, neurons = [], len(region.free), 0.0, None
+    if splits_inputs := compiled.applies(network, region):
         search = compiled.CompiledSplitting(network, obligation)
         if free <= SPLITTING_SUFFICES:
             return search.run()
         tasks.append(Task(search.run, weight=(EVEN_INPUTS / free) ** 3))
         delay = HEAD_START / tasks[0].weight
-    if compiled.splits_neurons(network, obligation.region):
+    if compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
         neurons = compiled.CompiledNeuronSplitting(network, obligation)
         tasks.append(Task(neurons.run, weight=NEURON_WEIGHT))
         delay = max(delay, NEURON_HEAD_START / NEURON_WEIGHT)

@@ -21,7 +21,7 @@ from vere_spec.search.crosscheck import Replay
 from vere_spec.search.narrowing import narrowed
 from vere_spec.search.pair_proofs import PairProofs
 from vere_spec.search.pairs import Pair
-from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Prover, Settings, Way, Witness
+from vere_spec.search.proof import Obligation, Proof, ProvedRegion, Settings, Way, Witness
 from vere_spec.search.scheduler import Task, take_turns
 from vere_spec.search.tail import Rest, left_by_tail
 from vere_spec.spec.covering import covering
@@ -135,8 +135,8 @@ class Verification:
                 which = "as written" if version is model else "as onnxruntime may rewrite it"
                 self._before, self._after = f"for the graph {which}, ", f"; {_REWRITTEN}"
             attacker = self._attacker(version, covered)
-            ways = _only(attacker, partial(engines.prove, version.network))
-            decisions.append(self._prove(attacker, partial(proofs.ways, attacker, number) if proofs else ways))
+            ways = partial(proofs.ways, attacker, number) if proofs else partial(engines.ways, attacker)
+            decisions.append(self._prove(attacker, ways))
             if decisions[-1].witness:
                 return decisions[-1]
         if failure := next((decision for decision in decisions if decision.verdict != "holds"), None):
@@ -241,7 +241,8 @@ class Verification:
                 return self._violated(witness)
             bounder = foreign.bounder(conversion, budget)
             self._before += "with auto_LiRPA's bounds, "
-            decision = self._prove(attacker, _only(attacker, lambda each: foreign.LirpaSplitting(bounder, each).run()))
+            way = partial(attacker.way, prover=lambda obligation: foreign.LirpaSplitting(bounder, obligation).run())
+            decision = self._prove(attacker, lambda region: [way(region)])
         except TimeoutError:
             return self._unknown("timeout")
         except Unsupported as obstacle:
@@ -254,7 +255,3 @@ class Verification:
         if settings.arithmetic == "real":
             return replace(decision, reason=reason)
         return Decision("unknown", reason=f"{reason} only; --arithmetic real accepts that proof")
-
-
-def _only(attacker: Attacker, prover: Prover) -> Ways:
-    return lambda region: [attacker.way(region, prover)]

@@ -87,6 +87,24 @@ class Problem:
             "fold_price": int(np.ceil(FOLD_PRICE * self.products)),
         }
 
+    @cached_property
+    @np.errstate(all="ignore")
+    def importance(self) -> np.ndarray:
+        """[neurons]: how much a loose bound on each may cost the atoms. Of the inputs, only whole ones have any.
+
+        In the last hidden layer, only a neuron that lowers an atom is relaxed by its chord, which needs its bounds.
+        """
+        layers, parts = self.chain.layers, []
+        rows, is_exact = layers[-1].weight, True
+        for layer in layers[-2::-1]:
+            if is_exact and layer.leak < 1:
+                rows, is_exact = np.vstack([np.maximum(-rows, 0).max(axis=0), np.abs(rows).max(axis=0)]), False
+            parts.append(rows[0] * (layer.leak < 1))
+            rows = rows @ layer.weight if is_exact else np.sqrt(rows[-1:] ** 2 @ layer.weight**2)
+        table = self._by_neuron(parts[::-1])
+        table[: self.sizes[0]] = self.chain.whole
+        return table
+
     def _by_neuron(self, parts: list[np.ndarray]) -> np.ndarray:
         table = aligned(self.start[-1])
         for at, part in zip(self.start[1:], parts, strict=False):

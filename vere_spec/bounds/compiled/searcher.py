@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,6 @@ MAX_WORK = 10**8
 """Some tens of milliseconds."""
 MOST_COLUMNS, MOST_ENTRIES = 384, 2**23
 """How many inputs and unstable neurons a linear program may have, and how many numbers one thread's tableaus."""
-WEAK_SHARE = 2.0**-8
-"""Given a margin, neuron splitting goes on round a weak point down to this share, so that it finds many of them."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Result:
 
 
 class Searcher:
+    _most_boxes, _work = MAX_QUOTA, MAX_WORK
+
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
         fields: dict = _workspace(State, _sizes(problem))
@@ -50,7 +51,7 @@ class Searcher:
         if known is not None:
             self._bounds[:, : known.shape[1]] = known
         self._bounds[0, : len(lower)], self._bounds[1, : len(lower)] = lower, upper
-        self._search(self._address, min(quota, MAX_QUOTA), MAX_WORK, weak)
+        self._search(self._address, min(quota, self._most_boxes), self._work, weak)
         visited, count, work = state.counts.tolist()
         rows = state.returned.reshape(-1, 2 + 3 * state.inputs)[:count].copy()
         bounds = np.fromiter(map(np.copy, state.returned_bounds.reshape(-1, 2, state.neurons)[:count]), object, count)
@@ -64,12 +65,26 @@ class Branch:
     clause: int
     share: float
     """Of the region, if each clause has an equal part and each split halves it."""
-    bounds: np.ndarray | None = None
+    bounds: np.ndarray
     """[2, neurons], which hold wherever the clause does. A split is a bound at zero."""
 
 
+@dataclass(frozen=True, eq=False)
+class Lemma:
+    """One bound of a hidden neuron, to be tightened for the whole region with about so much `work`."""
+
+    layer: int
+    side: int
+    """Its place in the flattened `bounds`."""
+    work: int
+    bounds: np.ndarray
+    """[2, neurons], which hold throughout the region."""
+
+
 class NeuronSearcher(Searcher):
-    """What it knows of a box is a `Branch`."""
+    """What it knows of a box is a `Branch`, or a `Lemma`, which it hands back with tighter bounds."""
+
+    _most_boxes = sys.maxsize
 
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         super().__init__(search, problem, stop)
@@ -82,7 +97,7 @@ class NeuronSearcher(Searcher):
             **dict.fromkeys(("owner", "rate", "touched", "ratio", "pending", "atoms"), variables),
             **dict.fromkeys(("stack_share", "stack_work"), MAX_DEPTH),
             "shape": 5,
-            "weak_share": 1,
+            "goal": 2,
             "forms": state.neurons * width,
             "frames": room,
             "indices": 2 * variables * MAX_DEPTH,
@@ -90,18 +105,25 @@ class NeuronSearcher(Searcher):
         }
         fields = {name: getattr(state, name) for name in Program._fields[: Program._fields.index("row")]}
         fields |= {"row": state.rows, "bias": state.biases, "error": state.errors, "work": state.counts[2:]}
-        fields |= {"size": np.array(problem.sizes), "whole": np.append(chain.whole, chain.whole.sum())}
+        matters = (problem.importance > 0).astype(np.int64)
+        fields |= {"size": np.array(problem.sizes), "whole": chain.whole.astype(np.int64), "matters": matters}
+        fields |= {"layer_matters": np.add.reduceat(matters, problem.start[:-1])}
         self._program = Program(**fields, **_workspace(Program, sizes), most_columns=columns, room=room)
-        self._clauses = chain.clauses
+        self._chain = chain
         self._lay_out((*state, *self._program))
 
     def run(self, lower: np.ndarray, upper: np.ndarray, known: Any, quota: int, weak: float) -> Result:
-        program, atoms = self._program, self._clauses[known.clause]
+        program, chain = self._program, self._chain
+        if isinstance(known, Lemma):
+            atoms = np.arange(chain.first_constraint, len(chain.atom_inputs))
+            program.goal[:], self._work = (known.layer, known.side), known.work
+        else:
+            atoms, program.goal[0], program.stack_share[0] = chain.clauses[known.clause], program.layers, known.share
         program.atoms[: 1 + len(atoms)] = len(atoms), *atoms
-        program.stack_share[0], program.weak_share[0] = known.share, WEAK_SHARE if weak else 1.0
         result = super().run(lower, upper, known.bounds, quota, weak)
-        parts = zip(program.returned_share.tolist(), result.returned.bounds, strict=False)
-        result.returned.bounds[:] = [Branch(known.clause, *part) for part in parts]
+        if isinstance(known, Branch):
+            parts = zip(program.returned_share.tolist(), result.returned.bounds, strict=False)
+            result.returned.bounds[:] = [Branch(known.clause, *part) for part in parts]
         return result
 
 

@@ -11,6 +11,8 @@ from vere_spec.bounds.compiled.lanes import add_scaled, kernel, lane, load, mult
 from vere_spec.bounds.compiled.state import LANES, Floats, Tableau
 
 TOLERANCE = 1e-9
+STEPS = 3
+"""For each variable. A solve that takes more ends where it is."""
 OBJECTIVE = 0
 """The variable that is minimised, and its row."""
 NONE = -1
@@ -116,7 +118,7 @@ def restore_row(t: Tableau, row: int) -> bool:
 
 
 @kernel
-def dual_simplex(t: Tableau, steps: int) -> int:
+def dual_simplex(t: Tableau) -> int:
     """Minimise from any basis. Returns a row whose variable cannot reach its range, as soon as there is one, or NONE.
 
     That may be the objective's, whose upper bound is thus a cutoff.
@@ -125,7 +127,7 @@ def dual_simplex(t: Tableau, steps: int) -> int:
         variable, cost = t.nonbasic[column], t.entries[column]
         is_low = cost > 0 if abs(cost) > TOLERANCE else t.value[variable] < t.high[variable]
         move(t, column, t.low[variable] if is_low else t.high[variable])
-    for _ in range(steps):
+    for _ in range(STEPS * (t.rows + t.columns)):
         if t.value[OBJECTIVE] > t.high[OBJECTIVE]:
             return OBJECTIVE
         row = steepest_row(t)
@@ -147,11 +149,11 @@ def steepest_column(t: Tableau) -> int:
 
 
 @kernel
-def primal_simplex(t: Tableau, steps: int, enough: float) -> None:
+def primal_simplex(t: Tableau, enough: float) -> None:
     """Minimise from a feasible basis, until the objective is below `enough`."""
     for column in range(t.columns):
         t.ratio[column] = 1.0
-    for _ in range(steps):
+    for _ in range(STEPS * (t.rows + t.columns)):
         column = steepest_column(t)
         if column == NONE or t.value[OBJECTIVE] < enough:
             return

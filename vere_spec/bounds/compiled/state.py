@@ -146,9 +146,11 @@ class Program(NamedTuple):
     work: Integers  # [1] the last of `State.counts`
 
     size: Integers  # [layers + 1] how many neurons each layer has
-    whole: Integers  # [inputs + 1] 1 for an input that takes only whole values, and then how many there are
+    whole: Integers  # [inputs] 1 for those that take only whole values
+    matters: Integers  # [neurons] 1 for those whose bounds are worth tightening
+    layer_matters: Integers  # [layers + 1] how many each layer has
     atoms: Integers  # how many atoms the clause has, and then those
-    weak_share: Floats  # [1] a subproblem with a weak point is split further while its share is larger than this
+    goal: Integers  # [2] the layer to bound, and unless that is the atoms', the place in the bounds
     most_columns: int
     room: int  # the size of `frames`
 

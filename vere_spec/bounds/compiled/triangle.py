@@ -12,8 +12,21 @@ from vere_spec.bounds.compiled.simplex import NONE, OBJECTIVE, add_variable_to, 
 from vere_spec.bounds.compiled.state import LANES, Floats, Program, Tableau
 
 LEVEL = 1
-POSITIVE, NEGATIVE, CHORD = 0, 1, 2
-"""The places of an unstable neuron's variables after its first."""
+NEGATIVE, CHORD = 1, 2
+"""The places of an unstable neuron's variables after its positive part."""
+JITTER = 1e-8
+"""Costs and constants are perturbed by about this much, since the simplex method stalls where many are equal."""
+
+
+@kernel
+def jitter(k: int) -> float:
+    return JITTER * (1 + (k * 157 & 255) / 256)
+
+
+@kernel
+def neuron_of(p: Program, side: int) -> tuple[int, float]:
+    """For a place in the bounds: its neuron, and the sign with which that is a lower bound."""
+    return (side, 1.0) if side < p.neurons else (side - p.neurons, -1.0)
 
 
 @kernel
@@ -34,7 +47,11 @@ def tableau_at(p: Program, depth: int) -> Tableau:
 
 
 @kernel
-def copy_upwards(p: Program, depth: int) -> None:
+def copy_upwards(p: Program, depth: int, stack: Floats) -> None:
+    """The tableau and the bounds at `depth`, to the next place on the stack."""
+    bounds = skip(stack, 2 * p.neurons * depth)
+    for n in range(2 * p.neurons):
+        bounds[2 * p.neurons + n] = bounds[n]
     size, count = frame_size(p), 2 * (p.shape[0] + p.shape[1])
     source, indices = skip(p.frames, depth * size), skip(p.indices, depth * count)
     for block in range(size // LANES):
@@ -45,7 +62,7 @@ def copy_upwards(p: Program, depth: int) -> None:
 
 
 @kernel
-def variables_of(p: Program, bounds: Floats, layer: int, n: int) -> int:
+def rows_of(p: Program, bounds: Floats, layer: int, n: int) -> int:
     """How many rows a hidden neuron needs."""
     lower, upper = bounds[n], bounds[p.neurons + n]
     return 0 if p.leak[layer] == 1 or lower > 0 or upper < 0 else 2 if lower < 0 < upper else 1
@@ -55,9 +72,9 @@ def variables_of(p: Program, bounds: Floats, layer: int, n: int) -> int:
 def lay_out(p: Program, bounds: Floats) -> int:
     """Set the tableau's shape. Returns how many such tableaus there is room for."""
     rows, columns = 1 + p.atoms[0], 1 + p.inputs
-    for layer in range(1, p.layers):
+    for layer in range(1, p.goal[0]):
         for n in range(p.start[layer], p.start[layer] + p.size[layer]):
-            count = variables_of(p, bounds, layer, n)
+            count = rows_of(p, bounds, layer, n)
             rows, columns = rows + count, columns + count // 2
     p.shape[0], p.shape[1], p.shape[2] = rows, columns, (columns + LANES - 1) // LANES * LANES
     return p.room // frame_size(p) if columns <= p.most_columns else 0
@@ -82,7 +99,7 @@ def add_row(p: Program, t: Tableau, n: int, factor: float, rate: float, high: fl
     variable = add_variable(p, t, True, n, rate, high)
     row = skip(t.entries, t.place[variable] * t.width)
     add_scaled(row, skip(p.forms, n * t.width), factor, t.width // LANES)
-    t.value[variable] = factor * p.constant[n]
+    t.value[variable] = factor * p.constant[n] + jitter(variable)
     return row
 
 
@@ -104,7 +121,7 @@ def find_form(p: Program, t: Tableau, layer: int, n: int) -> None:
 
 @kernel
 def add_neuron(p: Program, t: Tableau, bounds: Floats, layer: int, n: int) -> None:
-    lower, upper, leak, rows = bounds[n], bounds[p.neurons + n], p.leak[layer], variables_of(p, bounds, layer, n)
+    lower, upper, leak, rows = bounds[n], bounds[p.neurons + n], p.leak[layer], rows_of(p, bounds, layer, n)
     p.unit[n] = unit = max(upper - lower, 1e-300)
     p.passed[n] = p.slope[n] = 1.0 if lower >= 0 else leak
     if rows or p.slope[n]:
@@ -145,14 +162,14 @@ def add_atoms(p: Program, t: Tableau) -> None:
 
 @kernel
 def build(p: Program, bounds: Floats) -> Tableau:
-    """The tableau at depth zero, once it is laid out."""
+    """The tableau at depth zero, once it is laid out. Where the goal is a neuron's bound, that is its objective."""
     t = tableau_at(p, 0)
     for k in range(frame_size(p)):
         t.entries[k] = 0.0
     for k in range(p.neurons * t.width):
         p.forms[k] = 0.0
     for n in range(p.neurons):
-        p.variable[n] = NONE
+        p.variable[n], p.passed[n], p.slope[n] = NONE, 0.0, 0.0
     p.shape[3] = p.shape[4] = 0
     add_variable(p, t, True, 0, 0.0, 0.0)
     add_variable(p, t, False, 0, 0.0, 2.0)
@@ -161,11 +178,20 @@ def build(p: Program, bounds: Floats) -> Tableau:
         p.variable[i] = add_variable(p, t, False, i, 0.0, 1.0)
         p.constant[i], p.passed[i] = bounds[i], 1.0
         p.forms[i * t.width + 1 + i] = p.unit[i] = bounds[p.neurons + i] - bounds[i]
-    for layer in range(1, p.layers):
+    for layer in range(1, p.goal[0]):
         for n in range(p.start[layer], p.start[layer] + p.size[layer]):
             add_neuron(p, t, bounds, layer, n)
     add_atoms(p, t)
-    pivot(t, t.rows - p.atoms[0], t.place[OBJECTIVE])
+    for column in range(1, t.columns):
+        t.entries[column] = jitter(column)
+    if p.goal[0] == p.layers:
+        pivot(t, t.rows - p.atoms[0], 0)
+    else:
+        n, sign = neuron_of(p, p.goal[1])
+        find_form(p, t, p.goal[0], n)
+        p.unit[n] = bounds[p.neurons + n] - bounds[n]
+        t.entries[0], t.value[OBJECTIVE] = 0.0, sign * p.constant[n] / p.unit[n]
+        add_scaled(t.entries, skip(p.forms, n * t.width), sign / p.unit[n], t.width // LANES)
     return t
 
 
