@@ -40,7 +40,7 @@ NARROW_MISS = 1.3
 """A repair that uses less than this share of every limit is tried again, on other samples."""
 MARGIN_SHARE = 0.02
 """The margin to aim for, as a share of how much the margin varies over the region."""
-NARROWEST = 1 / 4
+NARROWEST = 1 / 8
 """Training may narrow the margin to this share of that."""
 ROUNDING_ROOM = 2.5
 """The least margin, in rounding errors. Points count as weak under half of it."""

@@ -36,8 +36,11 @@ class Distillation:
         """The same loss for `layer.top.network`."""
         return replace(self, x=layer.at_cut(self.x))
 
-    def thinned(self, rng: np.random.Generator) -> Distillation:
-        """An importance sample of about `POINTS`: mostly those that weigh much or lie near a decision boundary."""
+    def thinned(self, rng: np.random.Generator, y: np.ndarray | None = None) -> Distillation:
+        """An importance sample of about `POINTS`: mostly those that weigh much or lie near a decision boundary.
+
+        Given a changed network's outputs `y`, half are chosen by the size of their gradient.
+        """
         if len(self.x) <= POINTS:
             return self.batch(POINTS, rng)
         chance = self.on_values @ variances(self.outputs)
@@ -45,6 +48,9 @@ class Distillation:
         for rule, weight, scale in zip(self.rules, self.on_gaps.T, self.scales, strict=True):
             closeness = weight / (lead(self.outputs, rule) + scale)
             chance += 2 * closeness / (closeness.sum() or 1) / len(self.rules)
+        if y is not None:
+            sizes = np.nan_to_num(np.abs(self(y)[1]) @ np.sqrt(variances(self.outputs)), posinf=0)
+            chance += sizes * chance.sum() / (sizes.sum() or 1)
         chance = np.minimum(1, chance * POINTS / chance.sum())
         chosen = rng.permutation(np.flatnonzero(rng.random(len(chance)) < chance))
         kept, factors = self[chosen], (len(chosen) / len(chance) / chance[chosen, None]).astype(self.outputs.dtype)

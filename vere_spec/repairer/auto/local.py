@@ -7,7 +7,7 @@ and their sum switches the correction off there, wherever the real inputs may li
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,6 @@ from vere_spec.repairer.auto.constraints import Points
 from vere_spec.repairer.auto.output_layer import OutputLayer
 from vere_spec.repairer.auto.problem import Candidate, Problem
 from vere_spec.repairer.auto.pruning import MAX_PRUNED, Pruner, relu_chain
-from vere_spec.repairer.auto.reference import draw_reference
 from vere_spec.repairer.auto.svm import Svm
 
 RAMP = 0.01
@@ -74,8 +73,7 @@ class _Builder:
 
     def __init__(self, problem: Problem, chain: list[int]) -> None:
         self.body, self.chain, rng = problem.original, chain, problem.task.rng
-        drawn = draw_reference(problem.task, self.body, problem.reference.activation)
-        self.sample = replace(drawn, factors=problem.reference.factors)
+        self.sample = problem.reference.redrawn(problem.task)
         self.spreads = self.sample.x.std(axis=0) + 1e-30
         self.pruner, self.svm = Pruner(self.body, chain, self.sample.loss, rng), Svm(len(self.sample.x), rng)
 
@@ -94,13 +92,13 @@ class _Builder:
                 return None
         return self.wire(parts) if parts else None
 
-    def wire(self, parts: list[_Part]) -> Correction | None:
+    def wire(self, parts: list[_Part], most: float = MAX_PRUNED) -> Correction | None:
         """Free the neurons that the parts need, and connect those for the faces. None if they are too many."""
         chain, body = self.chain, self.body
         faces, sums = sum(len(part.faces) for part in parts), sum(bool(part.faces) for part in parts)
         counts = [faces, *[sums] * len(chain)][: len(chain) - 2]
         counts.append(sum(len(part.directions) * len(part.centres) for part in parts))
-        if any(count > MAX_PRUNED * body.nodes[node].size for count, node in zip(counts, chain, strict=False)):
+        if any(count > most * body.nodes[node].size for count, node in zip(counts, chain, strict=False)):
             return None
         parameters, freed = self.pruner.free(counts)
         unused, gates = [iter(neurons) for neurons in freed], []
@@ -157,6 +155,21 @@ class Correction:
             if cost < GAIN * least:
                 best, least, failures = latest, cost, 0
         return best
+
+    def with_more_faces(self, problem: Problem, shares: Iterable[float]) -> Iterator[Correction]:
+        """With those that shield most, whatever their neurons cost, in up to each share of the first layer in turn."""
+        latest = self
+        for share in shares:
+            start = latest
+            while not problem.task.budget.spent:
+                network, losses = latest._fit(problem)
+                blame = self.builder.sample.blame(network)
+                parts = next(latest._extended(problem, [blame * (loss > 0) for loss in losses], clusters=False), None)
+                if parts is None or (larger := self.builder.wire(parts, share)) is None:
+                    break
+                latest = larger
+            if latest is not start:
+                yield latest
 
     def boosted(self, problem: Problem) -> Correction | None:
         """Strong enough for one pass of CROWN to prove the certified regions, or None."""

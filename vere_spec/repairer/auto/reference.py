@@ -31,6 +31,8 @@ Cache = dict[int, tuple[tuple[Node, ...], np.ndarray]]
 
 @dataclass(frozen=True)
 class Reference:
+    original: Network
+    """Its body."""
     x: np.ndarray  # [points, inputs]
     outputs: np.ndarray  # [points, outputs] of the original's body
     floor: np.ndarray  # [points]: the least weight of each, which is all that a point in no group has
@@ -55,11 +57,24 @@ class Reference:
         """The largest share that it uses of any limit."""
         return float(self._shares(body).max(initial=0))
 
-    def reweighted(self, body: Network) -> Reference:
+    def reweighted(self, body: Network, least: float = 0.2) -> Reference:
         """With less weight on the groups that `body` leaves further from their limits than the worst."""
         shares = np.nan_to_num(self._shares(body))
-        pairs = zip(self.baseline.groups, np.clip(shares / (shares.max(initial=0) or 1), 0.2, 1), strict=True)
-        return replace(self, factors={group.key: self.factors.get(group.key, 1) * new for group, new in pairs})
+        pairs = zip(self.baseline.groups, np.clip(shares / (shares.max(initial=0) or 1), least, 1), strict=True)
+        kept = (pair for pair in pairs if not pair[0].is_rare)  # their shares say little
+        return replace(self, factors={group.key: self.factors.get(group.key, 1) * new for group, new in kept})
+
+    def blame(self, body: Network) -> np.ndarray:
+        """[points]: what each adds to the groups' shares of their limits, and most to those of the worst."""
+        y, blame = self.values(body, len(body.nodes) - 1), np.zeros(len(self.x))
+        losses = self.baseline.losses(self.activation(y) if self.activation else y)
+        for group, loss, share in zip(self.baseline.groups, losses, self._shares(body), strict=True):
+            blame[group.points] += np.nan_to_num(share**2 * loss / (loss.sum() or 1))
+        return blame
+
+    def redrawn(self, task: Task) -> Reference:
+        """On other points. Whatever is fitted long to one sample learns its few points that matter by heart."""
+        return replace(draw_reference(task, self.original, self.activation), factors=self.factors)
 
     @cached_property
     def loss(self) -> Distillation:
@@ -72,15 +87,14 @@ class Reference:
             return replace(loss, x=body(loss.x, cut))
         return replace(self.full_loss, x=self.values(body, cut)).batch(count, self.rng)
 
-    @cached_property
-    def training_loss(self) -> Distillation:
+    def training_loss(self, body: Network | None = None) -> Distillation:
         """With a wider scale for gaps. On the narrow one, a class that long steps have lost would never come back."""
         loss = self.full_loss
         pairs = zip(loss.rules, loss.scales, strict=True)
         scales = tuple(
             max(scale, float(np.quantile(lead(loss.outputs, rule), TRAINING_CALLS))) for rule, scale in pairs
         )
-        return replace(loss, scales=scales).thinned(self.rng)
+        return replace(loss, scales=scales).thinned(self.rng, self.values(body, len(body.nodes) - 1) if body else None)
 
     @cached_property
     def full_loss(self) -> Distillation:
@@ -133,7 +147,7 @@ def draw_reference(task: Task, body: Network, activation: Network | None) -> Ref
     floor[len(domain) :] *= np.where(safe[len(domain) :], 1, MINOR_WEIGHT)
     x, y, final, parts, floor = (array[finite] for array in (x, y, final, parts, floor))
     cache = {node: (nodes, values[finite]) for node, (nodes, values) in cache.items()}
-    return Reference(x, y, floor, Baseline(behaviour, final, parts), activation, rng, _cache=cache)
+    return Reference(body, x, y, floor, Baseline(behaviour, final, parts), activation, rng, _cache=cache)
 
 
 def _values(x: np.ndarray, body: Network, node: int, cache: Cache) -> np.ndarray:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vere_spec.budget import Budget
+from vere_spec.metrics.baseline import GroupKey
 from vere_spec.network.graph import Network
 from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.auto.adversary import renewed
@@ -32,13 +33,15 @@ if TYPE_CHECKING:  # it loads torch
 
 BATCH, WATCHED = 384, 32
 """The points of one step: from the domain, and the adversary's weakest."""
-RATE, WARM_UP = 0.04, 20
-ATTACK_PERIOD, REFINE_PERIOD, REWEIGHTINGS = 5, 10, 4
+WARM_UP = 20
+ATTACK_PERIOD, REFINE_PERIOD, REWEIGHT_PERIOD = 5, 10, 150
 SOFTNESS, MOST_FORCE = 2.0, 1.5
 """In margins: points this near the weakest share its force, which stops growing once it falls this far short."""
+LEAST_FACTOR = 0.7
+"""On the weight of a group that is far from its limit, in each period."""
 FIRST_MULTIPLIER, GROWTH = 1e-4, 40
 """In loss for each margin. A constraint that is missed for a whole run raises its logarithm by the second."""
-REFIT_STEPS, REFIT_RATE, REFIT_GROWTH = 150, RATE / 4, 1.1
+REFIT_STEPS, REFIT_RATE, REFIT_GROWTH = 150, 0.01, 1.1
 """A short run for new weak points, where the output layer alone would raise the cost by that factor."""
 
 
@@ -51,20 +54,21 @@ class Trainer:
     """The neurons of each layer that must stay as they are."""
     pool: Points | None = None
     multipliers: np.ndarray | float = FIRST_MULTIPLIER
+    factors: dict[GroupKey, float] = field(default_factory=dict)
     partitions: dict[Region, Partition] = field(default_factory=dict)
 
     def solve(self, problem: Problem) -> Candidate:
         found = self.finished(problem)
         if found.cost <= max(problem.negligible, REFIT_GROWTH * problem.reference.cost(self.body)):
             return found
-        again = self.trained(problem, REFIT_STEPS, problem.task.budget, REFIT_RATE).finished(problem)
+        again = self.trained(problem, REFIT_STEPS, REFIT_RATE, problem.task.budget).finished(problem)
         return min(found, again, key=lambda candidate: candidate.cost)
 
     def finished(self, problem: Problem) -> Candidate:
         """The output layer gives the points what they still lack."""
         return replace(OutputLayer(self.body, self.pool).solve(problem), solver=self)
 
-    def trained(self, problem: Problem, steps: int, budget: Budget, rate: float = RATE) -> Trainer:
+    def trained(self, problem: Problem, steps: int, rate: float, budget: Budget) -> Trainer:
         """The rate falls to zero within so many steps, or within the budget if that is shorter."""
         run, seconds = _Run(self, problem), budget.seconds_left
         for step in range(steps):
@@ -74,11 +78,11 @@ class Trainer:
             budget.report("Training", done)
             if step % ATTACK_PERIOD == 0:
                 run.attack(refines=step % REFINE_PERIOD == 0 and done < 0.5)
-            if step and step % (steps // REWEIGHTINGS + 1) == 0 and steps > REFIT_STEPS:
+            if step and step % REWEIGHT_PERIOD == 0:
                 run.reweight()
             if not run.step(rate * min(1.0, (step + 1) / WARM_UP, 1.5 * (1 - done)), min(0.1, GROWTH / steps)):
                 break
-        return replace(self, body=run.body, pool=run.pool, multipliers=run.multipliers)
+        return replace(self, body=run.body, pool=run.pool, multipliers=run.multipliers, factors=run.reference.factors)
 
 
 class _Run:
@@ -87,7 +91,8 @@ class _Run:
         self.body, self.multipliers = trainer.body, np.full(len(targets), trainer.multipliers)
         self._first = first = Layer(self.body, problem.layers[0])
         self._top, self._layers = first.top.network, [node - first.cut for node in problem.layers]
-        self._reference, self._loss = problem.reference, problem.reference.training_loss.at_cut(first)
+        self.reference = replace(problem.reference.redrawn(problem.task), factors=trainer.factors)
+        self._loss = self.reference.training_loss(self.body).at_cut(first)
         self._known = Points.of([target.points for target in targets], self.body.working_type)
         self.pool = trainer.pool + self._known if trainer.pool else self._known
         self._margins = np.array([target.margin for target in targets])
@@ -114,8 +119,8 @@ class _Run:
             partition.refine(self._problem.whole(self.body), self._reached[owner] * self._margins[owner])
 
     def reweight(self) -> None:
-        self._reference = self._reference.reweighted(self.body)
-        self._loss = self._reference.training_loss.at_cut(self._first)
+        self.reference = self.reference.redrawn(self._problem.task).reweighted(self.body, LEAST_FACTOR)
+        self._loss = self.reference.training_loss(self.body).at_cut(self._first)
 
     def step(self, rate: float, growth: float) -> bool:
         """False if it has diverged, and so was not taken."""

@@ -28,7 +28,7 @@ def train(problem: Problem, start: Network, adversaries: tuple[Adversary, ...] =
     The bounds close in over the first half, since deep networks do not survive a jump.
     """
     task, layers, rng = problem.task, problem.layers, problem.task.rng
-    loss, limit, body, rate = problem.reference.training_loss, batch_limit(start, layers), start, FIRST_RATE
+    loss, limit, body, rate = problem.reference.training_loss(), batch_limit(start, layers), start, FIRST_RATE
     with suppress(np.linalg.LinAlgError):  # a layer has died, and the cost will show it
         for period in range(PERIODS):
             if task.budget.spent:
