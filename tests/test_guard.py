@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from commands import command, read_results, write_table
-from models import Graph, run
+from models import Graph, run, save_dense
 from onnx import TensorProto, helper, numpy_helper
 from properties import SPECS, write_property
 
@@ -15,6 +15,8 @@ import vere_spec
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.model import Model
+from vere_spec.repairer.guard import method
+from vere_spec.repairer.guard.cases import Cases
 from vere_spec.search.tail import left_by_tail
 from vere_spec.spec.vnnlib import read_property
 
@@ -31,6 +33,7 @@ RULES = {
     "a class": [NOT_FIRST],
     "two classes": [f"(and {LEFT} {NOT_FIRST})", f"(and {RIGHT} {NOT_SECOND})"],
     "robustness": ["(or (> Y_0 Y_2) (>= Y_1 Y_2))"],
+    "a clause that is never true": [f"(or (and (< Y_0 Y_2) (>= Y_0 Y_2)) {NOT_SECOND})"],
     "the lowest": ["(or (and (<= Y_0 Y_1) (<= Y_0 Y_2)) (and (<= Y_1 Y_0) (<= Y_1 Y_2)))"],
     "a sum": ["(>= (+ (* 0.1 Y_0) (* -0.7 Y_1)) 0.2)"],
     "a wedge": ["(>= (+ Y_0 Y_1) 1)", "(<= Y_0 0.8)"],
@@ -106,7 +109,10 @@ def test_safe_outputs_keep_their_bits_and_the_others_move_to_a_near_safe_one(tmp
 )
 def test_each_opset_and_type_gets_a_valid_file(tmp_path, dtype, opset, batch, written):
     properties = write_rules(tmp_path, [*RULES["two classes"], "(>= Y_1 0.8)", "(>= (+ Y_0 Y_1) (+ X_4 0.5))"])
-    guarded = guard(save_model(head="Softmax", dtype=dtype, opset=opset, batch=batch), properties)
+    model = Model.load(tmp_path / save_model(head="Softmax", dtype=dtype, opset=opset, batch=batch))
+    read = list(map(read_property, properties))
+    onnx.save(method.guarded(model, Cases.of(read), Budget())[0], guarded := "guarded.onnx")
+    assert vere_spec.verify(guarded, properties).verdict == "holds"
     onnx.checker.check_model(guarded, full_check=True)
     assert [entry.version for entry in onnx.load(guarded).opset_import] == [written]
     x = points(100, dtype)
@@ -129,10 +135,13 @@ def test_the_next_best_allowed_class_wins_and_probabilities_sum_to_one(tmp_path,
     assert (p >= 0).all() and np.allclose(p.sum(axis=1), 1, atol=1e-5)
 
 
-def test_a_bound_on_a_probability_scales_the_others(tmp_path):
-    properties, x = write_rules(tmp_path, ["(>= Y_0 0.3)"]), points()[1::3].clip(LOWER, UPPER).astype(np.float32)
-    before, after = run(model := save_model(head="Softmax"), x), run(guard(model, properties), x)
-    assert np.allclose(after[:, 0], before[:, 0].clip(max=0.3), atol=1e-5) and np.allclose(after.sum(axis=1), 1)
+@pytest.mark.parametrize("limit", [0, 0.3])
+def test_a_bound_on_a_probability_scales_the_others(tmp_path, limit):
+    properties, x = write_rules(tmp_path, [f"(> Y_0 {limit})"]), points()[1::3].clip(LOWER, UPPER).astype(np.float32)
+    before, after = run(model := save_model(head="Softmax"), x), run(guard(model, properties, rewrite_region=True), x)
+    assert np.allclose(after[:, 0], before[:, 0].clip(max=limit), atol=2e-5 * limit) and np.allclose(
+        after.sum(axis=1), 1
+    )
     assert np.allclose(after[:, 1] / after[:, 2], before[:, 1] / before[:, 2], rtol=1e-4)
 
 
@@ -145,9 +154,18 @@ def test_outputs_that_are_not_finite_are_replaced_inside_the_region(tmp_path):
     assert np.array_equal(outside, [np.nan, -np.inf, 0], equal_nan=True)
 
 
-def test_contradicting_properties_are_named(tmp_path):
+def test_rules_that_agree_add_no_branches_to_those_that_do_not(tmp_path):
+    agreeing = [f"(and (>= X_4 {i / 20}) (>= Y_1 {3 - i / 10}))" for i in range(9)]
+    properties = write_rules(tmp_path, [*agreeing[1:], *RULES["opposite sides"][:2]])
+    nodes = onnx.load(guard(save_model(), properties)).graph.node
+    assert sum(node.op_type == "Where" for node in nodes) == 3
+
+
+@pytest.mark.parametrize("name", ["guard", "lp"])
+def test_contradicting_properties_are_named(tmp_path, name):
     conditions = [f"(and {LEFT} (>= Y_0 -1))", "(>= Y_1 0)", f"(and {RIGHT} (<= Y_0 1))"]
-    done = command("repair", save_model(), *write_rules(tmp_path, conditions), "--method", "guard", "--json")
+    model = save_dense("model.onnx", [(np.eye(3, 5), np.zeros(3))])
+    done = command("repair", model, *write_rules(tmp_path, conditions), "--method", name, "--json")
     message = json.loads(done.stdout)["message"]
     assert done.exit_code == 1 and not (tmp_path / "model.repaired.onnx").exists()
     assert message.startswith("rule0.vnnlib and rule2.vnnlib contradict each other")
@@ -265,6 +283,17 @@ def test_a_label_of_scikit_learn_follows_its_probabilities_through_two_guards(sh
     assert [old != new for old, new in zip(maps, new_maps, strict=True)] == had_to_change.tolist()
     assert [max(row, key=row.get) for row in new_maps] == new_labels.tolist()
     assert np.allclose([sum(row.values()) for row in new_maps], 1)
+
+
+def test_a_rule_file_with_whole_inputs_is_guarded_and_a_rule_over_two_runs_is_refused(tmp_path):
+    header = "".join(f"input {name} in -4..4\n" for name in "abc") + "input age in 0..9 whole\ninput e in 0..1\n"
+    (rules := tmp_path / "my.rules").write_text(f"{header}outputs p, q, r\nrule young: if age < 5 then decision is r\n")
+    y = run(guard(model := save_model(), rules), [[3, 2, 1, 4, 0], [3, 2, 1, 5, 0]])
+    assert y.argmax(axis=1).tolist() == [2, 0]
+    rules.write_text(rules.read_text() + "rule fair: decision ignores age\n")
+    with pytest.raises(InputError, match="the rule 'fair' compares two runs"):
+        vere_spec.repair(model, rules, method="guard")
+    assert [each.verdict for each in vere_spec.verify("guarded.onnx", rules).properties] == ["holds", "violated"]
 
 
 def test_acas_xu_is_guarded_for_all_its_properties_at_its_own_opset(shared):

@@ -13,6 +13,9 @@ from vere_spec import watchdog
 Progress = Callable[[str, float | None], None]
 """Called with a line that describes the current step, and the share of that step done if it is known."""
 
+BEST = "; best so far: "
+"""In such a line, it stands before a repair's best result."""
+
 DEFAULT_TIMEOUT = 600.0
 
 
@@ -26,8 +29,8 @@ class Budget:
     """A reading of `time.monotonic`."""
     threads: int = field(default_factory=available_cores)
     progress: Progress | None = None
-    _stage: list[str] = field(default_factory=lambda: [""], compare=False, repr=False)
-    """Shared with the budgets that are made from this one."""
+    _stage: list[str] = field(default_factory=lambda: ["", ""], compare=False, repr=False)
+    """The stage and its best result, shared with the budgets that are made from this one."""
 
     @classmethod
     def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
@@ -54,5 +57,10 @@ class Budget:
         """A `stage`, such as a round, is shown as a prefix of this step and later ones, until another is given."""
         if stage is not None:
             self._stage[0] = stage
+        stage, best = self._stage
         if self.progress:
-            self.progress(f"{self._stage[0]}: {step[:1].lower()}{step[1:]}" if self._stage[0] else step, share)
+            self.progress(f"{stage}: {step[:1].lower()}{step[1:]}{best}" if stage else step, share)
+
+    def set_best(self, text: str) -> None:
+        """It follows the later steps that have a stage."""
+        self._stage[1] = BEST + text

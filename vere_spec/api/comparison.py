@@ -26,6 +26,7 @@ from vere_spec.api.inputs import (
 from vere_spec.api.results import EXIT_CODES, OUT_OF_TIME, Change, PropertyResult, RepairResult, joint_verdict
 from vere_spec.budget import DEFAULT_TIMEOUT, Budget, Progress
 from vere_spec.errors import InputError
+from vere_spec.metrics.conflicts import RowsInRegion, rows_in_regions
 from vere_spec.metrics.drift import Drift, measure_drift, measure_safety, measuring_seconds
 from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
@@ -72,7 +73,7 @@ def check(
     started, paths = time.monotonic(), as_paths(*properties)
     every, decisions = as_paths(paths, keep), dict[Property, Decision]()
     parts: list[Property] = []
-    is_guard = False
+    is_guard, rows = False, tuple[RowsInRegion, ...]()
 
     def judged(drift: Drift | None) -> RepairResult:
         files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
@@ -86,7 +87,15 @@ def check(
         else:
             message, code = guard.UNCHANGED if is_guard else GUESSED * drift.guessed, EXIT_CODES[verdict]
         result = RepairResult(
-            verdict, "missed" if code else "passed", message, code, *files, arithmetic, seconds, results
+            verdict,
+            "missed" if code else "passed",
+            message,
+            code,
+            *files,
+            arithmetic,
+            seconds,
+            results,
+            rows_in_regions=rows,
         )
         return with_drift(result, drift) if drift else result
 
@@ -104,7 +113,7 @@ def check(
     behaviour = make_behaviour(
         old, given, make_domain(old, given, domain, data, columns, seed, 0, kept), decision, *limits
     )
-    own = {}
+    own, rows = {}, rows_in_regions(old, read, behaviour)
     if counterexamples is not None:
         x = read_rows(counterexamples, old, columns).x.astype(old.runtime.input_type)
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given if not prop.relation}

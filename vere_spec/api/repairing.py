@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,19 @@ from vere_spec.api.results import OUT_OF_TIME, PropertyResult, RepairResult, joi
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.writing import check_output
+from vere_spec.metrics.conflicts import rows_in_regions
 from vere_spec.metrics.drift import measuring_seconds
+from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import check_format, format_of
 from vere_spec.repairer import regions
 from vere_spec.repairer.guard import method as guard
+from vere_spec.repairer.standing import Standing
 from vere_spec.repairer.task import Options
 from vere_spec.search.narrowing import narrowed
+
+TRY_GUARD = "If the graph may gain nodes, --method guard changes no safe output and needs no data."
 
 
 def repair(
@@ -75,7 +81,15 @@ def repair(
     """
     started, paths = time.monotonic(), as_paths(*properties)
     nothing = RepairResult("unknown", "timeout", OUT_OF_TIME, 3, Path(model), None, arithmetic, 0.0, method=method)
-    watchdog.on_timeout(lambda: replace(nothing, seconds=time.monotonic() - started))
+    standing, way_on = Standing(), ""
+
+    def without_model(result: RepairResult) -> RepairResult:
+        """With what the best candidate was, unless the result has its figures, and with another way on."""
+        best = None if result.drift else standing.best
+        words = result.message, f"The best candidate, from round {best.round}: {best}." if best else "", way_on
+        return replace(result, message=_sentences(*words), best=best, seconds=time.monotonic() - started)
+
+    watchdog.on_timeout(lambda: without_model(nothing))
     settings = make_settings(arithmetic, device, seed)
     require_choice("method", method, regions.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
@@ -96,6 +110,8 @@ def repair(
     )
     path = _output_path(old, output, with_named_files(paths, keep, domain, data), is_guard)
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
+    nothing = replace(nothing, rows_in_regions=rows_in_regions(old, read, behaviour))
+    way_on = "" if is_guard or old.stored.export or any(prop.relation for prop in read) else TRY_GUARD
     budget = start_clock(old, read, timeout, threads, progress)
 
     # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
@@ -104,9 +120,13 @@ def repair(
 
     with threadpool_limits(1, user_api="blas"):
         searching = budget.reserving(measuring_seconds(old))
-        outcome, known, found, boxes, undecided = (guard.repair if is_guard else regions.repair)(
-            old, given, kept, behaviour, options, settings, searching
-        )
+        search = guard.repair if is_guard else partial(regions.repair, standing=standing)
+        try:
+            outcome, known, found, boxes, undecided = search(old, given, kept, behaviour, options, settings, searching)
+        except InputError as refusal:
+            has_layers = isinstance(old.graph, Network) and bool(old.graph.layers)
+            conflicts = (rows.message for rows in nothing.rows_in_regions)
+            raise InputError(_sentences(str(refusal), *conflicts, way_on * (not has_layers))) from None
         before = tuple(PropertyResult.of(prop, each, prop not in given) for prop, each in known.items() if each.witness)
         result = RepairResult(
             "violated" if before and not undecided else "unknown",
@@ -122,23 +142,29 @@ def repair(
             rounds=outcome.rounds,
             boxes=boxes,
             before=before,
+            rows_in_regions=nothing.rows_in_regions,
         )
         if not (outcome.model and outcome.drift):
-            return replace(result, seconds=time.monotonic() - started)
+            if way_on and before and (clash := guard.contradiction(old, read)):
+                result = replace(result, verdict="violated", status="failed", message=clash, exit_code=1)
+                return replace(result, seconds=time.monotonic() - started)
+            return without_model(result)
         new, drift = outcome.model, outcome.drift
 
         def finished(result: RepairResult) -> RepairResult:
             watchdog.on_timeout(None)
             if drift.shortfall:
                 result = replace(result, message=f"the best repair changes too much: {drift.shortfall}")
+                loses_accuracy = any(figure.kind == "accuracy" and not figure.met for figure in drift.figures)
+                if not (loses_accuracy and any(rows.forbidden for rows in result.rows_in_regions)):  # so would a guard
+                    return without_model(result)
             else:
                 if path:
                     new.save(path)
                 results = tuple(PropertyResult.of(prop, outcome.decisions[prop], prop not in given) for prop in read)
                 module = new.stored.export.module if new.stored.export else None
-                result = _written(
-                    replace(result, output=path, properties=results, module=module), new is old, outcome.remark
-                )
+                result = replace(result, output=path, properties=results, module=module)
+                result = _written(result, new is old, outcome.remark)
             return replace(result, seconds=time.monotonic() - started)
 
         result = with_drift(result, drift)
@@ -148,6 +174,11 @@ def repair(
             return finished(with_safety(result, old, new, read, {}, found, samples or guard.SAMPLES, seed, brief))
         count = samples or max(map(len, found.values()), default=None)
         return finished(with_safety(result, old, new, read, found, {}, count, seed, budget))
+
+
+def _sentences(first: str, *others: str) -> str:
+    rest = " ".join(filter(None, others))
+    return f"{first.removesuffix('.')}. {rest}" if rest else first
 
 
 def _written(result: RepairResult, unchanged: bool, remark: str) -> RepairResult:

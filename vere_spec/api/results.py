@@ -8,8 +8,10 @@ from itertools import groupby, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from vere_spec.metrics.conflicts import RowsInRegion
 from vere_spec.metrics.drift import Drift, Safety, Share
 from vere_spec.metrics.reading import decide
+from vere_spec.repairer.standing import Best
 from vere_spec.repairer.task import Neuron
 from vere_spec.search.proof import Witness
 from vere_spec.search.verification import Decision, Verdict
@@ -250,5 +252,9 @@ class RepairResult:
     boxes: int = 0
     before: tuple[PropertyResult, ...] = ()
     """The violations that were found in the original."""
+    rows_in_regions: tuple[RowsInRegion, ...] = ()
+    """With data: for each property, the rows that lie in its region, and those whose labels it forbids."""
+    best: Best | None = None
+    """The best candidate of a repair that ended without a proved one."""
     module: Module | None = field(default=None, repr=False, compare=False, metadata={"json": False})
     """For a torch module, the repaired copy, in evaluation mode. The verdict is that of its export."""

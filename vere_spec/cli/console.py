@@ -100,7 +100,7 @@ def say(message: str) -> None:
 
     text = printable(message)
     if sys.stderr.isatty():
-        text = "\r\x1b[K" + _wrapped(text, os.get_terminal_size(sys.stderr.fileno()).columns or 80)
+        text = "\r\x1b[J" + _wrapped(text, os.get_terminal_size(sys.stderr.fileno()).columns or 80)
     print(text, file=sys.stderr, flush=True)
 
 

@@ -10,11 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from vere_spec.budget import Progress
+from vere_spec.budget import BEST, Progress
 from vere_spec.reports.text import printable
 
 REDRAW_SECONDS = 0.2
-LINE_SECONDS = 5.0
+LINE_SECONDS, MOST_LINE_SECONDS = 5.0, 60.0
+"""Between lines in a pipe. The time grows by half with each line."""
 PIPE_WIDTH = 80
 BAR = 10
 
@@ -27,12 +28,14 @@ class ProgressLine:
         self._started, self._deadline = time.monotonic(), math.inf
         self._state: tuple[str, float | None] = "Reading the files", None
         self._first_share = self._started, 0.0
-        self._drawn = 0
+        self._drawn = False
+        self.best = ""
 
     def __call__(self, step: str, share: float | None) -> None:
         now, last = time.monotonic(), self._state[1]
         if share is not None and (last is None or share < last):
             self._first_share = now, share
+        step, _, self.best = step.partition(BEST)
         self._state = step, share
         if step.startswith("Compiling"):  # shown at once, even in a pipe; the countdown starts afterwards
             self.draw()
@@ -59,18 +62,20 @@ class ProgressLine:
 
     def draw(self) -> None:
         with suppress(OSError):
+            best = f"  Best so far: {printable(self.best)}" * bool(self.best)
             if self._redraws:
-                text = self.text((os.get_terminal_size(sys.stderr.fileno()).columns or PIPE_WIDTH) - 1)
-                print("\r" + text.ljust(self._drawn), end="", file=sys.stderr, flush=True)
-                self._drawn = len(text)
+                width = (os.get_terminal_size(sys.stderr.fileno()).columns or PIPE_WIDTH) - 1
+                below = f"\n{best[:width]}\x1b[A" * bool(best)  # the cursor goes back up
+                print(f"\r\x1b[J{self.text(width)}{below}", end="", file=sys.stderr, flush=True)
+                self._drawn = True
             else:
-                print(self.text(PIPE_WIDTH), file=sys.stderr, flush=True)
+                print(self.text(PIPE_WIDTH) + best, file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         """Erase the line, including a ^C that the terminal has echoed."""
         if self._drawn:
             with suppress(OSError):
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+                print("\r\x1b[J", end="", file=sys.stderr, flush=True)
 
 
 def _clock(seconds: float) -> str:
@@ -85,8 +90,10 @@ def showing_progress(limit: float | None) -> Iterator[Progress]:
     display, done = ProgressLine(limit, redraws), threading.Event()
 
     def tick() -> None:
-        while not done.wait(REDRAW_SECONDS if redraws else LINE_SECONDS):
+        seconds = LINE_SECONDS
+        while not done.wait(REDRAW_SECONDS if redraws else seconds):
             display.draw()
+            seconds = min(1.5 * seconds, MOST_LINE_SECONDS)
 
     thread = threading.Thread(target=tick, daemon=True)
     thread.start()

@@ -57,6 +57,8 @@ class Examiner:
         self.boxes = 0
         self.state = "no proposal was made"
         """How far the last proposal got."""
+        self.shares: dict[Region, float] = {}
+        """How much of each region the last proof covered."""
 
     def attack(self, network: Network, goal: Goal) -> tuple[bool, Goal]:
         """Whether the network withstood the falsifier, and the goal with the weak points that were found."""
@@ -79,6 +81,7 @@ class Examiner:
         self, repaired: Model, properties: Sequence[Property], goal: Goal
     ) -> tuple[dict[Property, Decision], Goal]:
         """The decisions, if all of them are `holds`. Otherwise none, and the goal with what the search has learnt."""
+        self.shares = {}
         network, nodes = repaired.network, len(self._task.network.nodes)
         network = network if len(network.nodes) == nodes else network.head(nodes - 1)
         wide = [target for target in goal.targets if _splits_neurons(network, target.region)]
@@ -99,6 +102,9 @@ class Examiner:
         decisions = {}
         for prop in properties:
             decisions[prop] = self._decide(repaired, prop, proved)
+            self.shares |= {
+                target.region: 1.0 for target in goal.targets_of(prop) if decisions[prop].verdict == "holds"
+            }
             if decisions[prop].verdict != "holds":
                 self._wasted += decisions[prop].seconds
                 if has_stalled := decisions[prop].timed_out or self._wasted > 2 * self._seconds:
@@ -125,7 +131,7 @@ class Examiner:
             return search.work > 0 and earlier_work + search.work > allowance * (1 + extension * search.share)
 
         proof = search.run(until=lambda: len(search.failed) >= WEAK_POINTS or has_stalled())
-        self.boxes = obligation.branches
+        self.boxes, self.shares[region] = obligation.branches, search.share
         if proof.status == "proved":
             proved.update(filter(None, [search.proved_region]))
             return None
@@ -146,7 +152,7 @@ class Examiner:
         obligation = Obligation(region, self._settings, self._task.budget, branches=self.boxes)
         search = NeuronMarginSearch(network, obligation, NEURON_MARGIN * target.margin)
         search.run(until=lambda: len(search.failed) >= WEAK_POINTS or search.work > allowance * (1 + search.share))
-        self.boxes = obligation.branches
+        self.boxes, self.shares[region] = obligation.branches, search.share
         if search.proved_region:
             proved.add(search.proved_region)
             return None

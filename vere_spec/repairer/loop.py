@@ -16,7 +16,7 @@ from vere_spec.metrics.evidence import lack_of_evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.repairer.goal import Goal
-from vere_spec.repairer.task import Method, Neuron
+from vere_spec.repairer.task import Method, Neuron, Task
 from vere_spec.repairer.triggers import Rates
 from vere_spec.search.attacks import attack
 from vere_spec.search.decide import decide
@@ -62,20 +62,27 @@ class Loop:
     def lack_of_evidence(self) -> str:
         return lack_of_evidence(self.original, self.violated, self.behaviour) if self.behaviour else ""
 
-    def run(self, goal: Goal, method: Method, network: Network, examiner: Examiner | None = None) -> Outcome:
+    def run(
+        self, goal: Goal, method: Method, network: Network, examiner: Examiner | None = None, task: Task | None = None
+    ) -> Outcome:
         """The first proposal that meets the goal, or none. Proposals are changed copies of `network`.
 
         Without an `examiner`, regions are attacked but not proved. Points are quick to judge, so a method that
-        has only points watches the clock itself, and its last proposal counts even if it is late.
+        has only points watches the clock itself, and its last proposal counts even if it is late. A `task` is told
+        of each proposal, and of how far its proof got.
         """
         rounds = 0
         while rounds < MAX_ROUNDS and not (goal.regions and self.budget.spent):
-            self.budget.report("Changing weights", stage=f"Round {rounds + 1}" if goal.regions else None)
+            if task:
+                task.standing.round += 1
+            self.budget.report("Changing weights", stage=f"Round {task.standing.round}" if task else None)
             with np.errstate(all="ignore"):
                 proposal = method.propose(goal)
             if proposal is None or not proposal.is_finite:
                 break
             rounds += 1
+            if task:
+                task.offer(proposal.network)
             withstood, goal = True, replace(goal.with_margins(proposal.margins), setbacks={})
             if examiner:
                 withstood, goal = examiner.attack(proposal.network, goal)
@@ -94,6 +101,8 @@ class Loop:
                 continue
             if examiner:
                 decisions, goal = examiner.prove(repaired, goal.properties, goal)
+                if task and len(decisions) < len(goal.properties):
+                    task.offer(proposal.network, 100 * sum(examiner.shares.values()) / len(goal.targets))
             else:
                 decisions = {prop: self._attacked(repaired, prop, goal) for prop in goal.properties}
             if len(decisions) == len(goal.properties):

@@ -21,6 +21,7 @@ from vere_spec.operators.classical import TwoClasses
 from vere_spec.repairer.examiner import Examiner
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.loop import Loop, Outcome
+from vere_spec.repairer.standing import Standing
 from vere_spec.repairer.task import Method, Options, Task
 from vere_spec.search.attacks import always_violated
 from vere_spec.search.collect import SWEEPS, collect
@@ -64,6 +65,7 @@ def repair(
     options: Options,
     settings: Settings,
     budget: Budget,
+    standing: Standing,
 ) -> Repair:
     """The properties to repair and those to keep must all hold afterwards."""
     rng, properties = np.random.default_rng(settings.seed), (*given, *kept)
@@ -111,7 +113,7 @@ def repair(
     )
     setbacks = {prop: before[prop] for prop in witnesses if prop.relation}
     goal = Goal(targets, properties, aims=aims, relations=relations, setbacks=setbacks)
-    task = Task(network, goal, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic)
+    task = Task(network, goal, behaviour, options, samples, rng, budget, settings.device, settings.arithmetic, standing)
     outcome, boxes = _attempt(loop, task)
     narrowly = outcome.drift and all(figure.used < NARROW_MISS for figure in outcome.drift.figures)
     if outcome.failure and narrowly and not isinstance(behaviour.domain, Points):  # rows would be held out no longer
@@ -131,7 +133,7 @@ def require_safe_points(model: Model, violated: Iterable[Property], options: Opt
 def _attempt(loop: Loop, task: Task) -> tuple[Outcome, int]:
     """One run of the loop, and the number of boxes that its proofs took."""
     method, examiner = _method(task, loop.original), Examiner(task, loop.settings)
-    outcome = loop.run(task.goal, method, task.network, examiner if task.options.proof else None)
+    outcome = loop.run(task.goal, method, task.network, examiner if task.options.proof else None, task)
     if outcome.model:
         return outcome, examiner.boxes
     spent = task.budget.spent

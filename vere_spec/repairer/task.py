@@ -16,6 +16,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.repairer.goal import Goal
+from vere_spec.repairer.standing import Standing
 from vere_spec.search.falsifier import affordable
 from vere_spec.spec.region import Region
 
@@ -45,6 +46,7 @@ class Task:
     budget: Budget
     device: str = "cpu"
     arithmetic: Arithmetic = "float"
+    standing: Standing = field(default_factory=Standing)
 
     def sample_domain(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """At most `count` points that a method may fit, and the number of each one's part."""
@@ -61,6 +63,10 @@ class Task:
         for group in Baseline(self.behaviour, y, parts, 1).groups:
             chosen[self.rng.permutation(group.points)[:COMMON_CLASS]] = True
         return x[chosen], parts[chosen]
+
+    def offer(self, network: Network, proved: float | None = None) -> None:
+        """Show a candidate, of whose regions this percentage is `proved`, if it is the best so far."""
+        self.standing.offer(self, network, proved)
 
     def was_safe(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: whether the original's outputs `y` are finite, and need not change."""

@@ -66,6 +66,7 @@ def repair_lines(result: RepairResult) -> Lines:
     )
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
+    yield from (line(f"  {rows.message}", "yellow") for rows in result.rows_in_regions if rows.message)
     if result.status == "missed" and ((result.drift and result.drift.shortfall) or result.verdict == "violated"):
         yield line("To mend the original within the limits, run `vere-spec repair` on it.", "dim")
     if result.status == "unchanged" or not result.drift:

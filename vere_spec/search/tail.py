@@ -186,7 +186,7 @@ class _Part:
                     ends.append(entries)
                 continue
             for side, excluded in ((choice.otherwise, TRUE), (choice.chosen, FALSE)):
-                refuted = _Evaluation(self, side).truth(choice.test) == excluded
+                refuted = _Evaluation(self, side).refutes(choice.test, excluded)
                 # The clauses are evaluated for entries that are in range, so they count only with that hypothesis.
                 if (left := is_open & ~(refuted & refuted[-1])).any():
                     pending.append((side, left))
@@ -218,6 +218,7 @@ class _Evaluation:
         example = part.tail.examples[tested.tensor]
         self._unknowns = part.inputs + np.arange(example.size, dtype=np.int64).reshape(example.shape)
         self._known: dict[str, Value] = {tested.tensor: self._unknowns}
+        self._is_absurd = np.zeros(len(part.clauses) + 1, bool)
         self._shared = part.tail.of_inputs - part.tail.readers(tested.tensor)
         """These are the same whichever tensor is tested."""
 
@@ -237,10 +238,10 @@ class _Evaluation:
     def _unknowns_in(self, form: Form) -> frozenset[int]:
         return frozenset(key for key in form if self._part.inputs <= key < ONE)
 
-    def truth(self, name: str) -> np.ndarray:
-        """[hypotheses], or [1], of a tensor with one entry."""
-        value = self.of(name)
-        return value.ravel() if value is not None and value.dtype == np.int8 else np.array([UNKNOWN])
+    def refutes(self, test: str, excluded: np.int8) -> np.ndarray:
+        """[hypotheses]: those that give the test the truth value that is `excluded`, or contradict themselves."""
+        value = self.of(test)
+        return self._is_absurd | (value is not None and value.dtype == np.int8 and value.ravel() == excluded)
 
     def of(self, name: str) -> Value:
         known = self._part.known if name in self._shared else self._known
@@ -344,6 +345,7 @@ class _Evaluation:
                 truth[:] = result
             for fact, clauses in self._facts.get(self._unknowns_in(form), ()) if reads_unknowns else ():
                 if box.is_negative(form, bool(or_zero), fact):
+                    self._is_absurd[clauses] |= truth[clauses] == TRUE - result
                     truth[clauses] = result
         if (
             self._is_total_size(left)

@@ -43,10 +43,8 @@ ALWAYS_BROKEN = "every sampled point violates; a rule states what is wanted, so 
 _REWRITTEN = (
     "onnxruntime may drop nodes of this graph or compute its constants differently, and a proof covers each way"
 )
-_NOT_GUARDED = (
-    "no violation was found, but the model has a guard that does not test for this property; "
-    "give all its properties together to `repair --method guard`"
-)
+_NOT_GUARDED = "no violation was found, but the model has a guard that does not test for this property"
+_GUARD_AGAIN = "; give all its properties together to `repair --method guard`"
 _REASONS = {
     "timeout": "time ran out with {share:.1%} of a region proved; try a longer --timeout",
     "rounding": "somewhere the margin is within rounding error of zero, and no violation was found",
@@ -164,7 +162,8 @@ class Verification:
             witness = Replay(x := in_front.witness.x[None], model.runtime.replay(x)).witness(model, prop)
         if witness := witness or attacker.attack(*settings.last_attacks):
             return self._violated(witness)
-        return self._unknown("timeout") if self._budget.spent else Decision("unknown", reason=_NOT_GUARDED)
+        reason = _NOT_GUARDED + _GUARD_AGAIN * (not self._pair)
+        return self._unknown("timeout") if self._budget.spent else Decision("unknown", reason=reason)
 
     def _is_proved(self, version: Model, region: Region) -> bool:
         return bool(self._proved) and ProvedRegion(version.network, region, self._settings.arithmetic) in self._proved

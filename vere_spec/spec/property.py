@@ -63,7 +63,7 @@ class Property:
     def _index(self) -> RegionIndex:
         return RegionIndex(self.regions)
 
-    def _members(self, x: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
+    def members(self, x: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
         """Each region that contains some rows of `x` [points, inputs], with their indices."""
         if len(self.regions) > FEW_REGIONS and len(x):
             found = ((region, rows[region.contains(x[rows])]) for region, rows in self._index.candidates(x))
@@ -75,14 +75,14 @@ class Property:
     def contains(self, x: np.ndarray) -> np.ndarray:
         """[points]: whether some region contains each row of `x` [points, inputs]."""
         inside = np.zeros(len(x), bool)
-        for _, rows in self._members(x):
+        for _, rows in self.members(x):
             inside[rows] = True
         return inside
 
     def margin(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """[points]: at most zero where the point violates, and infinite outside every region."""
         margins = np.full(len(x), np.inf)
-        for region, rows in self._members(x):
+        for region, rows in self.members(x):
             margins[rows] = np.minimum(margins[rows], region.condition.margin(x[rows], y[rows]))
         return margins
 

@@ -119,6 +119,8 @@ def _search(start: Candidate) -> Candidate:
             break
         for found in stage(min(best, start, key=lambda each: each.problem.reference.cost(each.body))):
             best = found if found.cost < best.cost or best.cost == np.inf else best
+            if best.cost < np.inf:
+                best.problem.task.offer(best.problem.whole(best.body))
             if best.cost <= ACCEPTABLE or best.problem.task.budget.spent:
                 return best
     return best

@@ -37,8 +37,8 @@ class Cases:
         for prop in sorted(properties, key=lambda prop: prop.name):
             if prop.relation:
                 raise InputError(
-                    f"{prop.path}: {prop.title} compares two runs, and a guard sees only one. Repair it with another "
-                    "--method first, and then guard the result for the other rules."
+                    f"{prop.path}: {prop.title} compares two runs, and a guard sees only one. Use --method auto, or "
+                    "guard for the other rules alone."
                 )
             for region in prop.regions:
                 written = region.condition.exact_atoms
@@ -94,13 +94,14 @@ class Cases:
         """[atoms]: whether testing it takes arithmetic, which rounds."""
         return np.asarray(~self.is_bound & ~self.is_comparison)
 
-    @cached_property
-    def is_pinned(self) -> np.ndarray:
-        """[atoms]: strict bounds that another meets from the other side, so that they may leave just their limit."""
-        sides = [
-            (j, factor > 0, atom.offset / factor) if is_bound and atom.strict else None
-            for atom, is_bound in zip(self.atoms, self.is_bound, strict=True)
-            for j, factor in atom.outputs[:1] or [(0, Fraction(1))]
-        ]
-        known = set(sides)
-        return np.array([bool(side and (side[0], not side[1], side[2]) in known) for side in sides])
+    def pinned(self, probabilities: np.ndarray) -> np.ndarray:
+        """[atoms]: strict bounds that may leave just their limit, as another or a probability's range ends there."""
+        sides = {
+            number: (j, factor > 0, -atom.offset / factor)
+            for number, atom in enumerate(self.atoms)
+            for j, factor in (atom.outputs if self.is_bound[number] and atom.strict else ())
+        }
+        ends = ((j, limit == 0, Fraction(limit)) for j in np.flatnonzero(probabilities).tolist() for limit in (0, 1))
+        known = {*sides.values(), *ends}
+        numbers = [number for number, (j, is_below, limit) in sides.items() if (j, not is_below, limit) in known]
+        return np.isin(np.arange(len(self.atoms)), numbers)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from vere_spec.spec.sampling import sample
 
 POINTS = 64
 """Of each region, at which an output that depends on the inputs is fitted."""
+FEW_PROGRAMS = 12
+"""The effort to find one output for several groups, which only saves a branch."""
 
 
 class Contradiction(Exception):
@@ -93,25 +96,35 @@ class Fallback:
         return [_Group(numbers, meets[numbers].max(axis=0)) for numbers in members.values()]
 
     def _tree(self, inside: list[_Group], undecided: list[_Group]) -> _Tree:
-        """For the inputs that lie in all groups `inside`, and otherwise at most in `undecided` ones."""
-        if (found := self._safe(inside + undecided, inside)) is not None:
-            return _Tree([], found)
-        if (own := self._safe(inside, inside)) is None:
+        """For the inputs that lie in all groups `inside`, and otherwise at most in `undecided` ones.
+
+        It branches only on a group that no one output meets together with those before it.
+        """
+        if (found := self._safe(inside, inside)) is None:
             self._refuse(inside)
             return _Tree([], np.zeros((self._cases.outputs, 1 + len(self._cases.named))))
-        branches = []
+        branches, joined = [], list[_Group]()
         for place, group in enumerate(undecided, 1):
-            later = [other for other in undecided[place:] if group.meets[other.members].any()]
-            branches.append(_Branch(group, self._tree([*inside, group], later)))
-        return _Tree(branches, own)
+            common = self._safe([*inside, *joined, group], inside, FEW_PROGRAMS)
+            if common is not None and self._sums_to_one(common) >= self._sums_to_one(found):
+                found, joined = common, [*joined, group]
+            else:
+                others = [other for other in (*joined, *undecided[place:]) if group.meets[other.members].any()]
+                branches.append(_Branch(group, self._tree([*inside, group], others)))
+        return _Tree(branches, found)
 
-    def _safe(self, groups: list[_Group], inside: list[_Group]) -> np.ndarray | None:
+    def _sums_to_one(self, outputs: np.ndarray) -> bool:
+        own = outputs[self.habits.probabilities]
+        return bool(
+            np.allclose(own.sum(axis=0), np.eye(1, own.shape[1]), atol=1e-4) and (own[:, 1:].any() or (own >= 0).all())
+        )
+
+    def _safe(self, groups: list[_Group], inside: list[_Group], most: float = math.inf) -> np.ndarray | None:
+        """Outputs that are safe for the `groups`, at the inputs that lie in all groups `inside`."""
         cases, named = self._cases.cases, self._cases.named
         if not len(named):
             clauses = frozenset().union(*(cases[group.members[0]].clauses for group in groups))
-            return safe_outputs(
-                self._cases, [Demand(clauses, np.zeros((1, 0)))], self.habits, self.tester.g.kind, self.budget
-            )
+            return self._search([Demand(clauses, np.zeros((1, 0)))], most)
         boxes = [np.array(self.tester.boxes)[:, group.members] for group in inside]
         lower = np.max([box[0].min(axis=0) for box in boxes], axis=0) if boxes else -np.inf
         upper = np.min([box[1].max(axis=0) for box in boxes], axis=0) if boxes else np.inf
@@ -120,20 +133,25 @@ class Fallback:
             x = np.clip(sample(case.region, POINTS, np.random.default_rng(0), faces=True), lower, upper)
             is_inside = case.region.contains(x.astype(self.tester.input_type))
             demands += [Demand(case.clauses, x[is_inside][:, named])] * bool(is_inside.any())
-        return safe_outputs(self._cases, demands, self.habits, self.tester.g.kind, self.budget)
+        return self._search(demands, most)
+
+    def _search(self, demands: list[Demand], most: float = math.inf) -> np.ndarray | None:
+        return safe_outputs(self._cases, demands, self.habits, self.tester.g.kind, self.budget, most)
 
     def _refuse(self, groups: list[_Group]) -> None:
         """Raises, for as few of the groups as it takes, unless their linear constraints keep them apart."""
-        if not len(self._shared_points(groups)):
-            return
+        if self.budget.spent:
+            raise Contradiction(self._cases.cases, None)
         for group in list(groups):
             fewer = [other for other in groups if other is not group]
             groups = fewer if self._safe(fewer, groups) is None and not self.budget.spent else groups
         cases = [self._cases.cases[group.members[0]] for group in groups]
         clauses, points = frozenset().union(*(case.clauses for case in cases)), self._shared_points(groups)
+        if not len(points):
+            return
         for x in points[: POINTS if len(self._cases.named) else 1]:
             demand = Demand(clauses, x[None, self._cases.named])
-            if safe_outputs(self._cases, [demand], self.habits, self.tester.g.kind, self.budget) is None:
+            if self._search([demand]) is None:
                 raise Contradiction(cases, None if self.budget.spent else x)
         raise Contradiction(cases, None)
 

@@ -37,7 +37,7 @@ DECIDING_SECONDS = 0.75, 10.0
 """For finding that the model needs no guard: with the compiled engine, and with the other, which loads torch first.
 
 A guard that is not needed changes nothing, so this is not worth a long proof."""
-SEARCH_SECONDS = 20.0
+SEARCH_SECONDS, BRIEF_SEARCH_SECONDS = 20.0, 0.5
 """For the outputs of last resort. Showing that there are none can take exponentially long."""
 SAMPLES, SAMPLING_SECONDS = 200, 0.25
 """Fresh counterexamples, which only illustrate the proof."""
@@ -58,26 +58,27 @@ def repair(
     cases = Cases.of(properties)
     seconds = DECIDING_SECONDS[isinstance(model.graph, Network) and not is_chain(model.graph)]
     before = find_violations(model, properties, settings, budget.capped(min(seconds, budget.seconds_left / 2)))
-    found = {prop: decision.witness.x[None] for prop, decision in before.items() if decision.witness}
+    witnesses = {prop: decision.witness.x[None] for prop, decision in before.items() if decision.witness}
     if len(before) == len(properties) and all(decision.verdict == "holds" for decision in before.values()):
         drift = measure(model, model, properties, behaviour, settings.seed)
         return Repair(Outcome(Goal(), model, drift=drift, decisions=before), before, {})
-    require_safe_points(model, found, options, np.random.default_rng(settings.seed))
+    require_safe_points(model, witnesses, options, np.random.default_rng(settings.seed))
     budget.report("Writing the guard")
     try:
         proto, remark = guarded(model, cases, budget)
-    except Contradiction as contradiction:
-        return Repair(Outcome(failure=_explained(contradiction)), before, {}, undecided=budget.spent)
+    except Contradiction as found:
+        return Repair(Outcome(failure=_explained(found)), before, {}, undecided=budget.spent)
     new = model.with_proto(proto)
     decisions = decide_all(new, properties, replace(settings, last_attacks=()), budget)
     for prop, decision in decisions.items():
         if decision.verdict != "holds":
-            failure = f"the guard is not proved for {prop.title}: {decision.reason or 'it is still violated'}"
+            advice = "a longer --timeout" if decision.timed_out else "another --method"
+            failure = f"the guard could not be proved for {prop.title}. Try {advice}."
             return Repair(Outcome(failure=failure, rounds=1), before, {}, undecided=decision.timed_out)
     budget.report("Measuring")
     drift = measure(model, new, properties, behaviour, settings.seed)
     return Repair(
-        Outcome(Goal(), new, drift.shortfall, drift, decisions=decisions, rounds=1, remark=remark), before, found
+        Outcome(Goal(), new, drift.shortfall, drift, decisions=decisions, rounds=1, remark=remark), before, witnesses
     )
 
 
@@ -98,6 +99,17 @@ def guarded(model: Model, cases: Cases, budget: Budget) -> tuple[onnx.ModelProto
     if proto.opset_import != model.stored.proto.opset_import:
         remarks.append(f"the file now has opset {g.opset}, as a guard cannot be written with its own")
     return proto, "; ".join([UNCHANGED, *remarks])
+
+
+def contradiction(model: Model, properties: Sequence[Property]) -> str:
+    """For another method that has failed: which properties leave no safe output at some input; empty if none do."""
+    try:
+        guarded(model, Cases.of(properties), Budget().capped(BRIEF_SEARCH_SECONDS))
+    except Contradiction as found:
+        return _explained(found) if found.x is not None else ""
+    except InputError:
+        pass
+    return ""
 
 
 def is_guarded(original: Model, other: Model, properties: Sequence[Property]) -> bool:
@@ -126,11 +138,16 @@ def measure(original: Model, new: Model, properties: Sequence[Property], behavio
     return replace(drift, figures=figures, shortfall=shortfall(figures, behaviour))
 
 
-def _explained(contradiction: Contradiction) -> str:
-    *others, last = dict.fromkeys(case.prop.title for case in contradiction.cases)
-    names = f"{', '.join(others)} and {last}" if others else last
-    if (x := contradiction.x) is None:
-        return f"no output was found that meets {names}, so {'they' if others else 'it'} may be contradictory."
-    point = " ".join(f"{value:.9g}" for value in x[:SHOWN_INPUTS]) + " ..." * (len(x) > SHOWN_INPUTS)
-    verb = "contradict each other" if others else "contradicts itself"
-    return f"{names} {verb}: no output is safe at X = {point}. Regions that touch overlap, since inputs are rounded."
+def _explained(found: Contradiction) -> str:
+    *others, last = sorted({case.prop.title for case in found.cases})
+    titles = f"{', '.join(others)} and {last}" if others else last
+    if found.x is None:
+        return f"no output was found that meets {titles}, so {'they' if others else 'it'} may be contradictory."
+    rule, values = found.cases[0].prop.rule, [f"{value:.9g}" for value in found.x[:SHOWN_INPUTS]]
+    point = f"X = {' '.join(values)}"
+    if rule and rule.names.names_inputs:
+        point = ", ".join(f"{name} = {value}" for name, value in zip(rule.names.inputs, values, strict=False))
+    return (
+        f"{titles} {'contradict each other' if others else 'contradicts itself'}: no output is safe at {point}"
+        f"{' ...' * (len(found.x) > SHOWN_INPUTS)}. Try narrower regions; those that only touch overlap too."
+    )

@@ -77,10 +77,9 @@ class Nearest:
             starts.append(_Candidates(self._pushed(y, pushed), len(pushed)))
         if not all(cases.is_comparison[list(clause)].all() for clause in clauses):
             starts += promoted
-        z, is_simple = (
-            self._clipped(g.joined([each.z for each in starts], 1)),
-            len(cases.clauses) == 1 and not self._normalises,
-        )
+        has_one_way = bool(promoted) and cases.is_comparison.all() and len({case.clauses for case in cases.cases}) == 1
+        is_simple = has_one_way or (len(cases.clauses) == 1 and not self._normalises)
+        z = self._clipped(g.joined([each.z for each in starts], 1))
         for _ in range(1 if is_simple else STEPS):
             z = self._clipped(self._projected(z))
         yield _Candidates(z, sum(each.size for each in starts))
@@ -197,9 +196,9 @@ class Nearest:
                 continue
             atoms = np.array([cases.clauses[number][0] for number in numbers])
             factors = np.abs(cases.on_outputs[atoms])
-            limits = self._rest(
-                atoms, factors.sum(axis=1), 1.0 * (~cases.is_pinned[atoms] | factors[:, mask].any(axis=1))
-            )
+            divisors = factors.sum(axis=1)
+            may_tie = factors[:, mask].any(axis=1) & (cases.offset[atoms] % divisors != 0)  # with another class
+            limits = self._rest(atoms, divisors, 1.0 * (~cases.pinned(mask)[atoms] | may_tie))
             limits = g("Max", limits, g("Mul", g("Sub", 0.5, g.take(self._tester.active, numbers)), 2 * FAR))
             groups = [np.flatnonzero(column).tolist() for column in factors.T]
             lowest = g.grouped("Min", limits, [group or [0] for group in groups])

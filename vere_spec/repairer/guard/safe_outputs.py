@@ -15,6 +15,8 @@ MARGIN = 0.01
 """The margin to reach where there is room, as a share of the outputs' spread."""
 MARGIN_WORTH = 1e4
 """What that margin is worth, against staying near the usual outputs."""
+ROUNDINGS = 16
+"""A sum with a smaller margin than so many roundings may not be proved."""
 
 
 class Demand(NamedTuple):
@@ -24,28 +26,28 @@ class Demand(NamedTuple):
 
 
 def safe_outputs(
-    cases: Cases, demands: Sequence[Demand], habits: Habits, kind: np.dtype, budget: Budget
+    cases: Cases, demands: Sequence[Demand], habits: Habits, kind: np.dtype, budget: Budget, most: float
 ) -> np.ndarray | None:
     """[outputs, 1 + named inputs]: the offsets and then the weights, as numbers of the type `kind`.
 
     One of the model's own outputs is taken if it will do. Otherwise a search chooses an atom of each clause, with a
-    linear program for each choice: first among probabilities, if the outputs are such.
+    linear program for each choice and at `most` so many: first among probabilities, if the outputs are such.
     """
     search = _Search(cases, demands, habits, kind, budget)
     found = search.among_samples()
     for is_distribution in (True, False)[not habits.probabilities.any() :]:
-        found = search.depth_first(is_distribution) if found is None else found
+        found = search.depth_first(is_distribution, most) if found is None else found
     return found
 
 
 class _Search:
     def __init__(self, cases: Cases, demands: Sequence[Demand], habits: Habits, kind: np.dtype, budget: Budget) -> None:
         self._cases, self._habits, self._kind, self._budget = cases, habits, kind, budget
+        self._is_pinned = cases.pinned(habits.probabilities)
         self._features = [np.column_stack([np.ones(len(demand.x)), demand.x]) for demand in demands]
         self._clauses = [(i, cases.clauses[n]) for i, demand in enumerate(demands) for n in sorted(demand.clauses)]
         self._rests = np.column_stack([cases.offset, cases.on_inputs])
-        sizes = np.abs(np.vstack([np.ones(self._rests.shape[1]), *self._features])).max(axis=0)
-        self._sizes = sizes
+        self._sizes = sizes = np.abs(np.vstack([np.ones(self._rests.shape[1]), *self._features])).max(axis=0)
         spreads = np.linalg.norm(cases.on_outputs * habits.spread, axis=1) + MARGIN * np.abs(self._rests) @ sizes
         self._units = np.where(spreads > 0, spreads, 1.0)
         """[atoms]: what their margins are measured in."""
@@ -68,23 +70,25 @@ class _Search:
         chosen = safe[np.argsort(margins[safe], kind="stable")[len(safe) // 2]]
         return np.pad(y[chosen, :, None], [(0, 0), (0, len(self._cases.named))])
 
-    def depth_first(self, is_distribution: bool) -> np.ndarray | None:
+    def depth_first(self, is_distribution: bool, most: float) -> np.ndarray | None:
         pending = [{(demand, clause[0]) for demand, clause in self._clauses if len(clause) == 1}]
-        while pending and not self._budget.spent:
-            chosen = pending.pop()
+        while pending and most > 0 and not self._budget.spent:
+            chosen, most = pending.pop(), most - 1
             if (outputs := self._solved(sorted(chosen), is_distribution)) is None:
                 continue
             margins = self._margins(outputs)
-            is_false = [(each > 1e-9) | ((each == 0) & self._cases.is_pinned) for each in margins]
-            if not all(margins[demand][atom] > 0 or is_false[demand][atom] for demand, atom in chosen):
+            sizes = (np.abs(self._cases.on_outputs) @ np.abs(outputs) + np.abs(self._rests)) @ self._sizes
+            least = self._cases.is_sum * ROUNDINGS * float(np.finfo(self._kind).eps) * sizes / self._units
+            if not all(margins[d][a] > least[a] or (margins[d][a] == 0 and self._is_pinned[a]) for d, a in chosen):
                 continue
-            met = (
-                (d, any((d, atom) in chosen or (is_false[d][atom] and margins[d][atom] > MARGIN / 2) for atom in c), c)
-                for d, c in self._clauses
+            broken = (
+                (demand, clause)
+                for demand, clause in self._clauses
+                if not any((demand, atom) in chosen or margins[demand][atom] > MARGIN / 2 for atom in clause)
             )
-            if not (broken := next(((demand, clause) for demand, is_met, clause in met if not is_met), None)):
+            demand, clause = next(broken, (0, ()))
+            if not clause:
                 return outputs
-            demand, clause = broken
             pending += [chosen | {(demand, atom)} for atom in sorted(clause, key=margins[demand].item)]
         return None
 
@@ -92,20 +96,14 @@ class _Search:
         """The outputs with the widest margin on these atoms, up to `MARGIN`, that are nearest to the usual ones."""
         from scipy import sparse
         from scipy.optimize import linprog
-        from scipy.sparse.csgraph import connected_components
 
         cases, habits, mask = self._cases, self._habits, self._habits.probabilities * is_distribution
         usual = np.pad(habits.y.mean(axis=0)[:, None], [(0, 0), (0, len(cases.named))])
-        links = sparse.csr_array(
-            np.vstack([np.hstack([cases.on_outputs, cases.on_inputs]) != 0, np.pad(mask, (0, len(cases.named)))])
-        )
-        parts = connected_components(links.T @ links)[1]
-        is_linked = np.equal.outer(parts[: cases.outputs], parts[cases.outputs :])
-        outputs, features = np.nonzero(np.column_stack([np.ones(cases.outputs, bool), is_linked]))
+        outputs, features = self._unknowns(is_distribution)
         steps = habits.spread[outputs] / self._sizes[features]
 
         rows = [
-            (d, cases.on_outputs[a] / self._units[a], self._rests[a] / self._units[a], not cases.is_pinned[a])
+            (d, cases.on_outputs[a] / self._units[a], self._rests[a] / self._units[a], not self._is_pinned[a])
             for d, a in chosen
         ]
         one = np.eye(1, len(self._sizes))[0]
@@ -128,8 +126,21 @@ class _Search:
         if result.status != 0:
             return None
         usual[outputs, features] += steps * np.subtract(*result.x[:-1].reshape(2, -1))
-        for atom in (atom for _, atom in chosen if cases.is_pinned[atom]):
+        for atom in (atom for _, atom in chosen if self._is_pinned[atom]):
             ((output, factor),) = cases.atoms[atom].outputs
             if abs(self._margins(usual)[0][atom]) < 1e-9:  # the solver's rounding must not cross the limit
                 usual[output] = one * float(-cases.atoms[atom].offset / factor)
         return usual.astype(self._kind).astype(float)
+
+    def _unknowns(self, is_distribution: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Each output's offset, and its weights on the inputs that a chain of atoms links it with."""
+        from scipy import sparse
+        from scipy.sparse.csgraph import connected_components
+
+        cases, total = self._cases, self._habits.probabilities * is_distribution
+        atoms = np.hstack([cases.on_outputs, cases.on_inputs]) != 0
+        links = sparse.csr_array(np.vstack([atoms, np.pad(total, (0, len(cases.named)))]))
+        parts = connected_components(links.T @ links)[1]
+        is_linked = np.equal.outer(parts[: cases.outputs], parts[cases.outputs :])
+        outputs, features = np.nonzero(np.column_stack([np.ones(cases.outputs, bool), is_linked]))
+        return outputs, features
