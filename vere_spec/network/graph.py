@@ -153,7 +153,8 @@ class Network:
 
     def with_layers_of(self, other: Network, nodes: Iterable[int]) -> Network:
         """A copy with the parameters that `other`, whose nodes are numbered alike, has at `nodes`."""
-        return self.with_parameters({node: other.parameters(node) for node in nodes})
+        different = (node for node in nodes if other.nodes[node].operator is not self.nodes[node].operator)
+        return self.with_parameters({node: other.parameters(node) for node in different})
 
     def head(self, node: int) -> Network:
         """The network that ends at `node`."""
