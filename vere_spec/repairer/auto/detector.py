@@ -30,6 +30,8 @@ RAMP = 0.1
 """The correction fades out over this share of the way from the region to the sample's mean."""
 STEEPNESS = 8
 """That for a band fades out so many times faster. Its rounding error grows in proportion."""
+DEPTH = 0.25
+"""The outputs are moved into a band by this further share of the way, which covers the move's own rounding."""
 ROOM = 2
 """A correction is this many times what the bounds lack, which covers its own rounding."""
 
@@ -106,7 +108,7 @@ class _Wiring:
         self._connect(ROOM * max(0, *(steps[clause].min() for clause in condition.clauses)) * detector, direction)
 
     def centre(self, target: Target, front: Enclosure, detector: np.ndarray) -> None:
-        """Move the outputs to the middle of a band, and take away as much of their tangent as they need to fit.
+        """Move the outputs into a band, and take away as much of their tangent as they need to fit.
 
         Two neurons that differ by that change add just it, wherever both are on. Two more undo it beyond the region.
         """
@@ -120,7 +122,10 @@ class _Wiring:
         values = top.trace(inputs.centre)
         tangent, middle = top.gradients(values, row[None])[0][0], (low + high) / 2
         offset = row @ values[-1][0] - tangent @ values[0][0]
-        change = np.append(-share * tangent, (least + most) / 2 - middle + share * (middle - offset))
+        radius = (1 - share) * (high - low) / 2
+        radius += DEPTH * max(0, least + radius - middle, middle + radius - most) + share * (most - least)
+        goal = np.clip(middle, least + radius, most - radius) if 2 * radius < most - least else (least + most) / 2
+        change = np.append(-share * tangent, goal - middle + share * (middle - offset))
         forms, one = np.array([change, -change, -detector]), np.eye(1, len(detector), len(tangent))[0]
         *sizes, highest = -inputs.lowest(forms[:, :-1])[0] - forms[:, -1]
         for sign, gate in ((1, STEEPNESS * (detector - one) + one), (-1, STEEPNESS * (detector - highest * one) - one)):
