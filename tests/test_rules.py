@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 import pytest
 from commands import command, write_table
-from models import random_layers, run, save_dense
+from models import Graph, random_layers, run, save_dense
 from skl2onnx import to_onnx
 from skl2onnx.common.data_types import FloatTensorType
 from sklearn.compose import make_column_transformer
@@ -134,6 +134,52 @@ def test_one_output_decides_by_its_sign_also_behind_a_sigmoid(last):
     claims = ["x < 1.9 then decision is negative", "x > 2.1 then decision is 1", "x >= 2 then decision is positive"]
     text = "input x in 0..4\n" + "".join(f"rule r{i}: if {claim}\n" for i, claim in enumerate(claims))
     assert verdicts(text) == ["holds", "holds", "violated"]
+
+
+def save_picked(head, last, name="m.onnx"):
+    """Its one output is made from the first of two probabilities, which is a half where `a + 4 * s` is 2."""
+    g = Graph([1, 2])
+    both = g(head, g("Gemm", "x", np.array([[1.0, 0], [4, 0]]), np.array([-2.0, 0])))
+    first = g("Gather", both, np.array([0]), axis=1)
+    if last:
+        g(last[0], first, *map(np.array, last[1:]))
+    return g.save(Path(name))
+
+
+@pytest.mark.parametrize(("head", "last"), [("Sigmoid", ()), ("Softmax", ()), ("Sigmoid", ("Clip", 0.01, 0.99))])
+def test_a_probability_that_is_picked_out_decides_at_a_half_also_behind_a_guard(head, last):
+    save_picked(head, last)
+    text = "input a, s in 0..1\nrule low: if a < 0.5 then decision is negative\n"
+    assert verdicts(text + "rule fair: decision ignores s\nrule always: decision is positive") == ["violated"] * 3
+    assert verdicts(text + "rule some: if s < 0.2 then decision is negative")[1] == "holds"
+    assert vere_spec.repair("m.onnx", rules(text), method="guard", output="guarded.onnx").exit_code == 0
+    assert verdicts(text, "guarded.onnx") == ["holds"]
+
+
+@pytest.mark.parametrize(("head", "last"), [("Sigmoid", ("Mul", 100.0)), ("LogSoftmax", ()), ("Exp", ())])
+def test_any_other_output_that_never_changes_sign_has_no_decision(head, last):
+    save_picked(head, last)
+    linear([[1, 4]], [-2], name="logit.onnx")
+    for model, claim in (("m.onnx", "decision ignores s"), ("logit.onnx", 'decision matches "m.onnx"')):
+        with pytest.raises(InputError, match="not known where its decision changes"):
+            verdicts(f"input a, s in 0..1\nrule r: {claim}", model)
+    assert verdicts("input a, s in 0..1\nrule r: Y_0 < 101") == ["holds"]
+
+
+@pytest.mark.parametrize(
+    ("ports", "classes", "what"), [("ba", "xy", "input 'a'"), ("ab", "wx", "class 'x'"), ("cd", "xy", None)]
+)
+def test_models_that_name_things_in_different_orders_are_not_matched(ports, classes, what):
+    for name, (inputs, labels) in {"m.onnx": ("ab", "xy"), "old.onnx": (ports, classes)}.items():
+        model = make_pipeline(make_column_transformer(("passthrough", [0, 1])), LogisticRegression())
+        types = [(each, FloatTensorType([None, 1])) for each in inputs]
+        onnx.save(to_onnx(model.fit(np.eye(2), list(labels)), initial_types=types), name)
+    text = 'input a, b in 0..1\nrule r: outputs match "old.onnx" within 0.1'
+    if what:
+        with pytest.raises(InputError, match=f"have the {what} at different places"):
+            verdicts(text)
+    else:
+        assert verdicts(text) == ["holds"]
 
 
 def test_a_decision_behind_a_softmax_and_exact_strict_bounds():
@@ -292,6 +338,9 @@ def test_names_bind_to_a_models_own_inputs_and_classes(zipmap):
             for (port, _), name in zip(ports, ("blood sugar", "age"), strict=True)
         }
         assert onnxruntime.InferenceSession("m.onnx").run(None, feed)[0][0] == found.decision != "high"
+    path = rules(f'inputs from "rows.csv" except risk\noutputs low, mid, high\n{claims}')
+    assert vere_spec.repair("m.onnx", path, method="guard", output="guarded.onnx", min_agreement=0).exit_code == 0
+    assert_holds("guarded.onnx", path)
 
 
 def test_each_point_of_a_steady_rule_has_a_verdict_and_check_keeps_the_originals_decisions():

@@ -15,9 +15,9 @@ from vere_spec.budget import Budget, Progress
 from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, read_data
-from vere_spec.metrics.reading import decide, sign_threshold
+from vere_spec.metrics.reading import decide
 from vere_spec.network.model import Model
-from vere_spec.network.ports import Port, class_labels, input_ports, map_keys
+from vere_spec.network.ports import input_ports, own_names
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.storage import named_models, read_model
 from vere_spec.search.decide import check_sizes, in_fixed_order, prepare
@@ -107,7 +107,7 @@ def given_and_kept(read: Sequence[Property], given: Sequence[Path]) -> tuple[lis
 def as_subject(model: Model) -> Subject:
     """A rule file speaks of all the file's outputs, also where `model` has only some."""
     model = model.black_box(model.runtime.complete.output_names)
-    runtime, graph = model.runtime, model.stored.proto.graph
+    runtime = model.runtime
 
     def classify(path: Path, names: Names) -> tuple[np.ndarray, np.ndarray]:
         x = read_rows(path, model, names.columns).x
@@ -115,23 +115,14 @@ def as_subject(model: Model) -> Subject:
             raise InputError(f"{path}: the model makes no decision at x[{finite.argmin()}]: it overflows or fails.")
         return x, decide(y, names.decision or "argmax", names.threshold)
 
-    listed = [_own_names(runtime.output_ports), *(class_labels(graph, name) for name in runtime.labels)]
-    listed.append(tuple(map(str, map_keys(graph, runtime.output_names[0]))))
-    labels = next((tuple(each) for each in listed if len(set(each)) == len(each) == runtime.outputs), ())
-    sizes, names = (runtime.inputs, runtime.outputs), (_own_names(runtime.input_ports), labels)
-    return Subject(
-        model.path, *sizes, *names, tuple(runtime.output_names), runtime.integer_inputs, sign_threshold(model), classify
-    )
-
-
-def _own_names(ports: Sequence[Port]) -> tuple[str, ...]:
-    """Those of several tensors that each hold one number."""
-    return tuple(port.name for port in ports) if len(ports) == sum(port.size for port in ports) > 1 else ()
+    sizes, sign = (runtime.inputs, runtime.outputs), (model.sign_threshold, model.unclear_sign)
+    names = own_names(runtime.input_ports), model.output_labels, tuple(runtime.output_names)
+    return Subject(model.path, *sizes, *names, runtime.integer_inputs, *sign, classify)
 
 
 def read_rows(source: PathLike, model: Model, columns: Columns) -> Data:
     """A data file's points, with the columns found by name where a rule file or the model names each input."""
-    names, integers = columns.inputs or _own_names(model.runtime.input_ports), model.runtime.integer_inputs
+    names, integers = columns.inputs or own_names(model.runtime.input_ports), model.runtime.integer_inputs
     path, data = Path(source), read_data(source, model.runtime.inputs, replace(columns, inputs=names))
     for row, column in np.argwhere(data.x[:, integers] % 1)[:1].tolist():
         raise InputError(

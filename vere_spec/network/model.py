@@ -18,7 +18,14 @@ from vere_spec.network.export import changed_tensors, with_weights
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import read_graph, truncated_inputs
 from vere_spec.network.limits import output_limit
-from vere_spec.network.ports import last_operator
+from vere_spec.network.ports import (
+    KEEPING_PROBABILITIES,
+    class_labels,
+    last_operator,
+    map_keys,
+    one_signed_tail,
+    own_names,
+)
 from vere_spec.network.rewrites import rewritten_networks
 from vere_spec.network.runtime import Runtime
 from vere_spec.network.storage import Stored, format_of, read_model, write_model
@@ -106,9 +113,32 @@ class Model:
         return "" if others else last_operator(self.stored.proto.graph, first)
 
     @property
+    def output_labels(self) -> tuple[str, ...]:
+        """Its own name or number for each of its file's outputs, or none."""
+        runtime, graph = self.runtime.complete, self.stored.proto.graph
+        listed = [own_names(runtime.output_ports), *(class_labels(graph, name) for name in runtime.labels)]
+        listed.append(tuple(map(str, map_keys(graph, runtime.output_names[0]))))
+        return next((tuple(each) for each in listed if len(set(each)) == len(each) == runtime.outputs), ())
+
+    @cached_property
+    def _one_signed_tail(self) -> frozenset[str]:
+        is_lone = self.runtime.outputs == 1
+        return one_signed_tail(self.stored.proto.graph, self.runtime.output_names[0]) if is_lone else frozenset()
+
+    @property
     def sign_threshold(self) -> float:
         """Above this, a lone output decides for `positive`."""
-        return 0.5 if self.last_operator == "Sigmoid" else 0.0
+        return 0.5 if self._one_signed_tail and not self.unclear_sign else 0.0
+
+    @property
+    def unclear_sign(self) -> str:
+        """Why a rule cannot speak of a lone output's decision, if it cannot: its sign might never change."""
+        if not (others := sorted(self._one_signed_tail - KEEPING_PROBABILITIES)):
+            return ""
+        return (
+            f"{self.path} makes its output by {', '.join(others)}, so it is not known where its decision changes. "
+            "Compare the output with a number, or export a probability or a logit."
+        )
 
     @property
     def path(self) -> Path:

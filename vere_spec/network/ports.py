@@ -13,6 +13,14 @@ from vere_spec.span import Span
 
 _RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze", "ZipMap")
 _ORDER_KEEPING = ("LogSoftmax", "Normalizer", "Sigmoid", "Softmax")
+_ONE_SIGNED = ("Exp", "HardSigmoid", "LogSoftmax", "Sigmoid", "Softmax", "Softplus")
+_POST_TRANSFORMS = {b"LOGISTIC": "Sigmoid", b"SOFTMAX": "Softmax"}
+_PICKING = ("ArrayFeatureExtractor", "Clip", "Concat", "Gather", "Mean", "ReduceMean", "Slice", "Split", *_RESHAPING)
+_MIXING = ("Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
+
+KEEPING_PROBABILITIES = frozenset({"Normalizer", "Sigmoid", "Softmax", *_PICKING})
+UNGUARDED = "/unguarded/"
+"""A guard takes over a tensor's name, and gives the old tensor that name behind a prefix and this."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,11 @@ def end_to_end(ports: Iterable[Port]) -> tuple[Port, ...]:
     for port in ports:
         placed.append(replace(port, start=placed[-1].start + placed[-1].size if placed else 0))
     return tuple(placed)
+
+
+def own_names(ports: Sequence[Port]) -> tuple[str, ...]:
+    """Those of several tensors that each hold one number."""
+    return tuple(port.name for port in ports) if len(ports) == sum(port.size for port in ports) > 1 else ()
 
 
 def flat_type(ports: Sequence[Port]) -> np.dtype:
@@ -73,6 +86,12 @@ def _producers(graph: onnx.GraphProto, name: str, through: Sequence[str]) -> Ite
             name = node.input[node.op_type == "ArrayFeatureExtractor"]  # of a label, which it looks up by number
 
 
+def _unguarded(graph: onnx.GraphProto, name: str) -> str:
+    """The tensor that a guard passes on as this output, or else the output. A guard does not change what it means."""
+    taken = tuple(UNGUARDED + made for node in _producers(graph, name, _RESHAPING) for made in node.output)
+    return next((made for node in graph.node for made in node.output if made.endswith(taken)), name)
+
+
 def map_keys(graph: onnx.GraphProto, name: str) -> list[int | str]:
     """The classes of a ZipMap's output, in their order; none for any other output."""
     nodes = (node for node in _producers(graph, name, ("Identity",)) if node.op_type == "ZipMap")
@@ -83,7 +102,7 @@ def map_keys(graph: onnx.GraphProto, name: str) -> list[int | str]:
 def class_labels(graph: onnx.GraphProto, label: str) -> list[str]:
     """The values that a classifier's `label` output picks from, in the order of its scores, if the graph lists them."""
     tables = {tensor.name: tensor for tensor in graph.initializer}
-    for node in _producers(graph, label, _RESHAPING):
+    for node in _producers(graph, _unguarded(graph, label), _RESHAPING):
         lists = [(*part.ints, *part.strings) for part in node.attribute if part.name.startswith("classlabels")]
         if node.op_type == "ArrayFeatureExtractor" and node.input[0] in tables:
             lists.append(tuple(onnx.numpy_helper.to_array(tables[node.input[0]]).ravel().tolist()))
@@ -94,7 +113,22 @@ def class_labels(graph: onnx.GraphProto, label: str) -> list[str]:
 
 def last_operator(graph: onnx.GraphProto, name: str) -> str:
     """The last that does more than move the entries of an output."""
-    return next((node.op_type for node in _producers(graph, name, _RESHAPING) if node.op_type not in _RESHAPING), "")
+    nodes = _producers(graph, _unguarded(graph, name), _RESHAPING)
+    return next((node.op_type for node in nodes if node.op_type not in _RESHAPING), "")
+
+
+def one_signed_tail(graph: onnx.GraphProto, name: str) -> frozenset[str]:
+    """Where an output is made only of values that have one sign, such as a Sigmoid's: the operators from those on."""
+    weights = {tensor.name for tensor in graph.initializer}
+    found = {value.name: frozenset[str]() for value in graph.input if value.name not in weights}
+    for node in graph.node:
+        if (read := [found[each] for each in node.input if each in found]) and node.op_type not in ("Shape", "Size"):
+            transforms = (_POST_TRANSFORMS.get(part.s) for part in node.attribute if part.name == "post_transform")
+            own = frozenset([next(transforms, None) or node.op_type])
+            if own.isdisjoint(_ONE_SIGNED):
+                own = own.union(*read) if all(read) and node.op_type not in _MIXING else frozenset()
+            found |= dict.fromkeys(filter(None, node.output), own)
+    return found.get(_unguarded(graph, name), frozenset())
 
 
 def map_input(graph: onnx.GraphProto, name: str) -> str:

@@ -41,13 +41,28 @@ def other_model(model: Model, prop: Property) -> Model:
 
 
 def _fitting(other: Model, model: Model, prop: Property) -> Model:
-    ours, theirs = (f"{m.runtime.inputs} inputs and {m.runtime.complete.outputs} outputs" for m in (model, other))
-    if ours != theirs:
-        raise InputError(f"{prop.path}: {other.path} has {theirs}, but {model.path} has {ours}.")
+    sizes = [f"{m.runtime.inputs} inputs and {m.runtime.complete.outputs} outputs" for m in (model, other)]
+    if sizes[0] != sizes[1]:
+        raise InputError(f"{prop.path}: {other.path} has {sizes[1]}, but {model.path} has {sizes[0]}.")
+    ours, theirs = _places(model), _places(other)
+    for kind, name in (key for key, place in ours.items() if theirs.get(key, place) != place):
+        raise InputError(
+            f"{prop.path}: {model.path} and {other.path} have the {kind} {name!r} at different places, and they are "
+            "compared by place. Export both in one order."
+        )
+    if prop.relation and prop.relation.decision and other.unclear_sign:
+        raise InputError(f"{prop.path}: {other.unclear_sign}")
     for index in np.setdiff1d(np.setxor1d(model.whole_inputs, other.whole_inputs), prop.regions[0].whole):
         names = f"{model.path} and {other.path}"
         raise InputError(f"{prop.path}: only one of {names} reads input {index} as an integer. Declare it whole.")
     return other
+
+
+def _places(model: Model) -> dict[tuple[str, str], int]:
+    """Where each tensor and class that the model names starts, among its inputs or outputs."""
+    sides = {"input": model.runtime.input_ports, "output": model.runtime.complete.output_ports}
+    tensors = {(side, port.name): port.start for side, ports in sides.items() for port in ports}
+    return tensors | {("class", label): place for place, label in enumerate(model.output_labels)}
 
 
 def as_plain(model: Model, prop: Property) -> tuple[Model, Property]:

@@ -20,7 +20,7 @@ class Relation:
     """One input, or the flags of a one-hot group from lowest to highest. Empty for `matches`."""
     outputs: tuple[int, ...] = ()
     decision: Literal["argmax", "argmin", "sign"] | None = None
-    """Of equal outputs the first wins. `sign` is positive above 0, or above 0.5 if that run's model ends in Sigmoid."""
+    """Of equal outputs the first wins. `sign` is positive above 0, or above 0.5 if that run gives a probability."""
     tolerance: Fraction = Fraction(0)
     """How far each of `outputs` may differ, or go the wrong way."""
     other: Path | None = None

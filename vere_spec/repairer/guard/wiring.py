@@ -12,7 +12,7 @@ from onnx import helper, version_converter
 from vere_spec.errors import InputError
 from vere_spec.network.importer import GUARD_NOTE
 from vere_spec.network.model import Model
-from vere_spec.network.ports import deciding_node, map_input
+from vere_spec.network.ports import UNGUARDED, deciding_node, map_input
 from vere_spec.network.tail import attribute
 from vere_spec.repairer.guard.writer import Writer
 
@@ -50,7 +50,7 @@ class Wiring:
                 }
                 self._deciders |= found
                 self.unguarded_labels += [label] * (not found)
-        self._old = {name: f"{prefix}unguarded/{name}" for name in (*self._scores, *self._deciders)}
+        self._old = {name: prefix[:-1] + UNGUARDED + name for name in (*self._scores, *self._deciders)}
         self._rows = [
             g("Reshape", self._old[name], [-1, 1, port.size])
             for name, port in zip(self._scores, self._ports, strict=True)

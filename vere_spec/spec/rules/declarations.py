@@ -34,6 +34,8 @@ class Subject:
     integer_inputs: np.ndarray
     threshold: float
     """Where the sign of a lone output changes."""
+    unclear_sign: str
+    """Why that is not known, if it is not."""
     classify: Callable[[Path, Names], tuple[np.ndarray, np.ndarray]]
     """The points of a data file [points, inputs], and its decision at each."""
 
@@ -247,6 +249,8 @@ def _decision(file: RuleFile, subject: Subject) -> DecisionKind | None:
         raise file.error(
             mention, f"{subject.path} has the outputs {tensors}, so no one decision. Compare them by name."
         )
+    if subject.unclear_sign:
+        raise file.error(mention, subject.unclear_sign)
     if (statement := file.only("decision")) is None:
         return "argmax" if subject.outputs > 1 else "sign"
     kind = _DECISIONS[statement.children[1].type]
