@@ -34,6 +34,8 @@ five times."""
 NEURON_PATIENCE, NEURON_MARGIN = 0.5, 0.02
 """Neuron splitting has stalled after this much work, which then doubles. It starts afresh for each proposal, so it
 settles for this share of the margin."""
+BOUNDING_ROOM = 4
+"""A proof gets at least this many times what a method spent on the same bounds."""
 FIRST_SECONDS = 1.5, 5.0
 """The general prover's time, where training is cheap and where it is not. It grows whenever failed proofs use it up."""
 CHEAP = 1e5
@@ -78,10 +80,11 @@ class Examiner:
         return not weakened, goal.updated(weakened)
 
     def prove(
-        self, repaired: Model, properties: Sequence[Property], goal: Goal
+        self, repaired: Model, properties: Sequence[Property], goal: Goal, bounding_seconds: float = 0.0
     ) -> tuple[dict[Property, Decision], Goal]:
         """The decisions, if all of them are `holds`. Otherwise none, and the goal with what the search has learnt."""
         self.shares = {}
+        self._seconds = max(self._seconds, BOUNDING_ROOM * bounding_seconds)
         network, nodes = repaired.network, len(self._task.network.nodes)
         network = network if len(network.nodes) == nodes else network.head(nodes - 1)
         wide = [target for target in goal.targets if _splits_neurons(network, target.region)]

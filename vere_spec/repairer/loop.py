@@ -100,7 +100,7 @@ class Loop:
             if goal.setbacks:
                 continue
             if examiner:
-                decisions, goal = examiner.prove(repaired, goal.properties, goal)
+                decisions, goal = examiner.prove(repaired, goal.properties, goal, proposal.bounding_seconds)
                 if task and len(decisions) < len(goal.properties):
                     task.offer(proposal.network, 100 * sum(examiner.shares.values()) / len(goal.targets))
             else:

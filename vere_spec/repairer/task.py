@@ -97,6 +97,8 @@ class Proposal:
     """The margins that the method aimed for in place of the goal's. The loop adopts them."""
     proof_seconds: float = np.inf
     """For the rules over two runs, where the method has another proposal to fall back on."""
+    bounding_seconds: float = 0.0
+    """What it took to compute the bounds that it was made for. A proof has to compute them again."""
 
     @property
     def is_finite(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -47,7 +48,7 @@ class Auto:
         """The last that was made for bounds alone to prove."""
 
     def propose(self, goal: Goal) -> Proposal | None:
-        best = self._solver.solve(replace(self._problem, goal=goal))
+        started, best = time.monotonic(), self._solver.solve(replace(self._problem, goal=goal))
         for owner, target in enumerate(goal.targets):
             if len(target.stubborn_boxes):
                 best = self._easier_to_prove(best, owner)
@@ -64,7 +65,8 @@ class Auto:
         self._problem, self._solver = best.problem, best.solver
         margins = {target.region: target.margin for target in best.problem.goal.targets}
         doubtful = best.cost > best.problem.task.behaviour.slack
-        return Proposal(best.problem.whole(best.body), doubtful=doubtful, margins=margins)
+        seconds = time.monotonic() - started if isinstance(best.solver, Bounded) else 0.0
+        return Proposal(best.problem.whole(best.body), doubtful=doubtful, margins=margins, bounding_seconds=seconds)
 
     def _with_more_bound(self, best: Candidate, regions: list[Region]) -> Candidate:
         """What bounds alone prove, if that is acceptable. If not, a share of them is enough for the prover's search."""
