@@ -61,6 +61,14 @@ class Network:
     def parameters(self, node: int) -> tuple[np.ndarray, np.ndarray]:
         return self.weighted(node).weight, self.weighted(node).bias
 
+    @property
+    def has_twins(self) -> bool:
+        twins = [node.twin for node in self.nodes if node.twin is not None]
+        return len(set(twins)) < len(twins)
+
+    def without_twins(self) -> Network:
+        return replace(self, nodes=tuple(replace(node, twin=None) for node in self.nodes)) if self.has_twins else self
+
     @cached_property
     def is_sequential(self) -> bool:
         return all(node.inputs == (i,) for i, node in enumerate(self.nodes[1:]))
@@ -169,6 +177,11 @@ class Network:
         if any(i < node for later in self.nodes[node + 1 :] for i in later.inputs):
             return None
         return self._subgraph(list(range(node, len(self.nodes))))
+
+    def behind(self, *front: Node) -> Network:
+        """The network that reads the last of these nodes, of which the first is the new input."""
+        rest = (replace(node, inputs=tuple(i + len(front) - 1 for i in node.inputs)) for node in self.nodes[1:])
+        return replace(self, nodes=(*front, *rest), input_ports=(Port(front[0].name, (front[0].size,)),))
 
     def split_activation(self, after: int = -2) -> tuple[Network, Network | None]:
         """The network in front of its last activation, and the rest; or itself and None where it cannot be cut there.

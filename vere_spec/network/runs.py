@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from vere_spec.network.graph import Network
+from vere_spec.network.importer import Guarded
 from vere_spec.network.joining import join
 from vere_spec.network.model import DISAGREEMENT, Model
 from vere_spec.network.ports import Port, end_to_end
@@ -88,6 +89,8 @@ def join_models(
     """
     runtime, models = JoinedRuntime([run.runtime for run in runs], sources, monomials), list(dict.fromkeys(runs))
     obstacle = next((run.graph for run in runs if isinstance(run.graph, Unsupported)), None)
+    if isinstance(obstacle, Guarded):  # its test sees one run
+        obstacle = Unsupported(*obstacle.args)
     if not obstacle and math.prod(len(model.versions) for model in models) > MAX_VERSIONS:
         obstacle = Unsupported(f"more than {MAX_VERSIONS} ways in which onnxruntime may rewrite its networks")
     if obstacle:

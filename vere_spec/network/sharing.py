@@ -27,12 +27,13 @@ def origins(model: Model) -> dict[str, str]:
 
     proto, found = model.stored.proto, defaultdict(lambda: uuid4().hex, {"": ""})  # what is not known equals nothing
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
+    opsets |= {function.domain: uuid4().int for function in proto.functions}
     for tensor in proto.graph.initializer:
         values = numpy_helper.to_array(tensor)
         content = values.tolist() if values.dtype == object else hashlib.sha256(values.tobytes()).digest()
         found[tensor.name] = digest(values.dtype, values.shape, content)
     found |= {port.name: digest(port.start, port.shape, port.kind) for port in model.runtime.input_ports}
-    for node in proto.graph.node:
+    for node in (node for node in proto.graph.node if not any(part.HasField("g") for part in node.attribute)):
         settings = sorted(hashlib.sha256(part.SerializeToString()).digest() for part in node.attribute)
         call = digest(node.domain, opsets.get(node.domain), node.op_type, settings, [found[i] for i in node.input])
         found |= {name: digest(call, place) for place, name in enumerate(node.output) if name}
@@ -42,7 +43,7 @@ def origins(model: Model) -> dict[str, str]:
 def computes_alike(first: Model, second: Model) -> bool:
     """Whether the two have the very same outputs."""
     ours, theirs = ([*map(origins(model).__getitem__, model.runtime.output_names)] for model in (first, second))
-    return ours == theirs and not (first.stored.proto.functions or second.stored.proto.functions)
+    return ours == theirs
 
 
 def named_by_origin(networks: Sequence[Network], model: Model) -> list[Network]:

@@ -109,8 +109,8 @@ class Curve(Activation):
     `derivative` only with `bends`.
     """
 
-    absolute_error: float = field(default=0.0, kw_only=True)
-    relative_error: float = field(default=0.0, kw_only=True)
+    absolute_error: float = field(default=0.0, kw_only=True, compare=False)
+    relative_error: float = field(default=0.0, kw_only=True, compare=False)
     """Of our own float64 arithmetic, and of the runtime's if the curve `grows`."""
     grows = False
     """Its allowance is a share of `1 + |x|`, which `|f(x)|` never exceeds. Otherwise the allowance is absolute."""

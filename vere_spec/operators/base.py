@@ -112,8 +112,8 @@ class Operator:
         return self
 
     def equals(self, other: object) -> bool:
-        """Whether it is the same function, wherever a file keeps its parameters."""
-        names = [part.name for part in fields(self) if not part.name.endswith("_slot")]
+        """Whether it is the same function, whatever its allowance and wherever a file keeps its parameters."""
+        names = [part.name for part in fields(self) if part.compare]
         return type(self) is type(other) and all(np.array_equal(getattr(self, n), getattr(other, n)) for n in names)
 
     @cached_property
@@ -147,9 +147,9 @@ class Affine(Operator):
 class Weighted(Affine):
     weight: np.ndarray
     bias: np.ndarray
-    weight_slot: Slot | None = field(default=None, kw_only=True)
+    weight_slot: Slot | None = field(default=None, kw_only=True, compare=False)
     """None where a repair cannot change it: the file holds no such tensor, or something else reads it too."""
-    bias_slot: Slot | None = field(default=None, kw_only=True)
+    bias_slot: Slot | None = field(default=None, kw_only=True, compare=False)
     factor: np.ndarray | float = field(default=1.0, kw_only=True)
     """A constant that is multiplied into `weight` here, but that a runtime may apply apart."""
 

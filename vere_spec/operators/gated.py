@@ -33,9 +33,9 @@ class Gated(Curve):
 
     rate: float
     """Positive."""
-    drift: float = field(default=0.0, kw_only=True)
+    drift: float = field(default=0.0, kw_only=True, compare=False)
     """A runtime may use other constants, which moves the result by up to this share of `1 + |x|`."""
-    largest: float = field(default=math.inf, kw_only=True)
+    largest: float = field(default=math.inf, kw_only=True, compare=False)
     """Where it is written as several nodes, one of them may overflow beyond this `|x|`."""
     grows = True
     allowance = 32

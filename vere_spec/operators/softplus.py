@@ -20,7 +20,7 @@ def softplus(x: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Softplus(Curve):
-    threshold: float = field(default=math.inf, kw_only=True)
+    threshold: float = field(default=math.inf, kw_only=True, compare=False)
     """Above this it is `x`, as in torch. The drop there, of less than `exp(-threshold)`, counts as an error."""
     is_increasing = keeps_order = grows = True
     allowance = 16

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Rounding
 from vere_spec.search import compiled
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.heads import on_logits
+from vere_spec.search.nearby import with_nearby_inputs
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof, Way
 from vere_spec.search.scheduler import TIME_SLICE, Task, take_turns
 from vere_spec.spec.narrowing import few_valued
@@ -21,6 +24,8 @@ NEURON_WEIGHT = 8.0
 """The time of the compiled engine's neuron splitting, for each unit of the batched engine's."""
 HEAD_START, NEURON_HEAD_START = 1.0, 4.0
 """The work that each compiled search does before the batched engine starts. Importing torch takes about one."""
+TWIN_WEIGHT, TWIN_DELAY = 8.0, 0.03
+"""For joined runs: the time for bounding their differences, and what is done first for each unit of weight."""
 
 
 def ways(attacker: Attacker, region: Region) -> list[Way]:
@@ -43,21 +48,35 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
     tasks, free, delay, neurons = [], len(region.free), 0.0, None
     if splits_inputs := compiled.applies(network, region):
         search = compiled.CompiledSplitting(network, obligation)
-        if free <= SPLITTING_SUFFICES:
+        if free <= SPLITTING_SUFFICES and not network.has_twins:
             return search.run()
-        tasks.append(Task(search.run, weight=(EVEN_INPUTS / free) ** 3))
+        tasks.append(Task(search.run, weight=(EVEN_INPUTS / max(free, SPLITTING_SUFFICES)) ** 3))
         delay = HEAD_START / tasks[0].weight
     if compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
         neurons = compiled.CompiledNeuronSplitting(network, obligation)
         tasks.append(Task(neurons.run, weight=NEURON_WEIGHT))
         delay = max(delay, NEURON_HEAD_START / NEURON_WEIGHT)
-    tasks.append(Task(partial(_batched, network, obligation, not splits_inputs), work=delay))
+    if network.has_twins and not halves_flags:
+        work = TWIN_WEIGHT * min(delay, TWIN_DELAY)
+        tasks.append(Task(partial(_differences, network, obligation), TWIN_WEIGHT, work))
+    tasks.append(Task(partial(_batched, network.without_twins(), obligation, not splits_inputs), work=delay))
 
     def is_final(proof: Proof) -> bool:
         """The region need not be halved at a whole input while a search is going on that splits those itself."""
         return proof.is_final and (proof.point is None or neurons is None or neurons.obstacle is not None)
 
     return take_turns(tasks, is_final)
+
+
+def _differences(network: Network, obligation: Obligation) -> Proof:
+    """It does not stop for whole inputs, and so it leaves an obstacle to the other searches."""
+    own = replace(obligation, region=obligation.region.relaxed, work=0.0, branches=0)
+    network = with_nearby_inputs(network, own.region, Rounding.of(network, own.settings.arithmetic))
+    try:
+        proof = _batched(network, own, True)
+    finally:
+        obligation.work, obligation.branches = obligation.work + own.work, obligation.branches + own.branches
+    return replace(proof, is_final=proof.status in ("proved", "violated"))
 
 
 def _batched(network: Network, obligation: Obligation, splits_inputs: bool) -> Proof:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic, Rounding
-from vere_spec.operators import Sigmoid, Softmax, Tanh
+from vere_spec.operators import Node, Operator, Sigmoid, Softmax, Tanh
 from vere_spec.operators.classical import TwoClasses
 from vere_spec.spec.region import Condition, Region
 
@@ -36,6 +36,45 @@ def on_logits(network: Network, region: Region, arithmetic: Arithmetic) -> tuple
         left, rows = np.split(both.on_outputs, 2, axis=1)
         moved = None if left.any() else replace(both, on_outputs=rows, offset=both.offset - ties)
     return (network.head(network.nodes[-1].inputs[0]), replace(region, condition=moved)) if moved else (network, region)
+
+
+def under_one_head(joined: Network) -> Network:
+    """Two joined runs that end in a Sigmoid or Tanh each, with one for both, so that `on_logits` can take it off."""
+    body, head = _before_heads(joined)
+    if not isinstance(head, Sigmoid | Tanh):
+        return joined
+    return replace(body, nodes=(*body.nodes, Node(head, (len(body.nodes) - 1,), body.outputs)))
+
+
+def differences_on_logits(joined: Network, region: Region, arithmetic: Arithmetic) -> tuple[Network, Region] | None:
+    """Two joined runs without their heads, and a bad case there that includes that of `region`; None if there is none.
+
+    Each clause of `region` is that one output differs between the runs by so much. Then its logit differs by at least
+    that over the head's steepest slope. Under a Softmax, so does its logit's lead over one of the other classes.
+    """
+    (body, head), condition, size = _before_heads(joined), region.condition, joined.outputs // 2
+    rounding, rows = Rounding.of(joined, arithmetic), condition.on_outputs
+    if isinstance(head, Sigmoid | Tanh):
+        error, slope = head.as_computed(rounding.unit, rounding.own).error(1.0), head.scale**2
+    elif isinstance(head, Softmax) and head.keeps_order and size > 1:
+        error, slope = head.error(size, rounding.unit), 1 / 4
+        runs = rows.reshape(-1, 2, size)
+        rows = np.concatenate([runs - np.roll(runs, turn, axis=2) for turn in range(1, size)]).reshape(-1, 2 * size)
+    else:
+        return None
+    offset = np.resize((condition.offset - 2 * error) / slope * (1 - rounding.own), len(rows))
+    moved = Condition(rows, None, offset, tuple(np.arange(len(rows))[:, None]))
+    return (body, replace(region, condition=moved)) if (offset > 0).all() else None
+
+
+def _before_heads(joined: Network) -> tuple[Network, Operator | None]:
+    """Without the last operator of each of its two runs, if that is the same."""
+    *nodes, last = joined.nodes
+    first, second = (nodes[end] for end in last.inputs)
+    if len(first.inputs) != 1 or not first.operator.equals(second.operator):
+        return joined, None
+    last = replace(last, inputs=first.inputs + second.inputs)
+    return replace(joined, nodes=(*nodes, last)).head(len(nodes)), first.operator
 
 
 def _thresholds(condition: Condition, curve: Sigmoid | Tanh, error: float, is_binary: bool) -> Condition | None:

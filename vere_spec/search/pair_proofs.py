@@ -5,30 +5,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vere_spec.network.graph import Network
+from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.sharing import computes_alike
 from vere_spec.search import engines
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.falsifier import Falsifier
-from vere_spec.search.pairs import PROVED_SHARE, Pair
+from vere_spec.search.heads import differences_on_logits, under_one_head
+from vere_spec.search.pairs import PROVED_SHARE, Pair, mean_error
 from vere_spec.search.proof import Obligation, Proof, Way, Witness
 from vere_spec.search.scheduler import take_turns
 from vere_spec.spec.region import Condition, Region
 from vere_spec.spec.sampling import pull_inside
+
+if TYPE_CHECKING:
+    from vere_spec.search.batched.effect import Effect
 
 UNREAD = "no weight that is in use reads the input, so both runs compute the same numbers"
 ALIKE = "both models have the same graph and weights, so they compute the same numbers"
 
 DISTANCES = np.geomspace(1, 1e-6, 13)
 """As shares of the input's range: the pairs that are tried round a point where the output goes the wrong way."""
-LAST_RESORT = 0.5
-"""The work that the derivative and single steps get before all pairs are bounded as well."""
+HEAD_START = 0.5
+"""The work that the more promising ways get before another starts."""
+CLEAR_ERRORS = 16
+"""A decision that leads by so many rounding errors is clear of the boundary."""
 
 
 class PairProofs:
@@ -52,36 +59,37 @@ class PairProofs:
     def ways(self, attacker: Attacker, version: int, region: Region) -> list[Way]:
         """For one of the joined model's versions, which is the attacker's."""
         pair, network, relation = self._pair, attacker.model.network, self._pair.relation
-        direct = attacker.way(region, partial(engines.prove, network))
-        if relation.other:
-            self._is_constructed = self._are_alike
-            return [_in_range(direct)] if self._are_alike else [direct]
-        from vere_spec.search.batched.slopes import effect
-        from vere_spec.search.batched.strategy import torch_task
-
-        run, hull, outputs = pair.first.versions[version].network, pair.hull(region), list(relation.outputs)
-        survey = partial(effect, run, hull, relation.varied, attacker.settings)
-        found = take_turns([torch_task(survey, attacker.budget)])
-        if not found.changes[outputs or slice(None)].any():
-            return [_in_range(direct)]
+        plain, outputs = attacker.way(region, partial(engines.prove, network)), list(relation.outputs)
+        run = pair.first.versions[version].network if relation.varied else None
+        effect = run and _effect(run, pair.hull(region), relation.varied, attacker)
+        if self._are_alike or (effect and not effect.changes[outputs or slice(None)].any()):
+            return [_in_range(plain)]
         self._is_constructed = False
-        if not relation.is_monotone:
-            return [direct]
-        if not np.isfinite(found.error).all():
-            return [direct._replace(region=_fractional(region, region.whole), prover=lambda _: Proof("overflow"))]
-        wrong_way = found.falls if relation.kind == "rises" else found.rises
-        slack = PROVED_SHARE * pair.allowance * (len(relation.varied) > 1 or wrong_way[outputs].any())
-        self._error = max(self._error, slack + 2 * found.error[outputs].max())
-        if len(relation.varied) == 1 and not wrong_way[outputs].any():
-            return [_in_range(direct)]
-        offset = np.full(len(outputs), float(relation.tolerance) + slack)
-        region = replace(region, condition=replace(region.condition, offset=offset))
-        direct = direct._replace(region=region, prover=partial(_exactly, network))
-        if len(relation.varied) > 1:
-            return [direct]
-        return [*self._along_lines(attacker, run, region), direct._replace(delay=LAST_RESORT)]
+        if relation.decision:
+            return self._of_decisions(plain._replace(prover=partial(engines.prove, under_one_head(network))))
+        if not (relation.is_monotone and run and effect):
+            return _of_values(plain, network, attacker.settings.arithmetic)
+        if not np.isfinite(effect.error).all():
+            return [plain._replace(region=region.relaxed, prover=lambda _: Proof("overflow"))]
+        is_group, wrong_way = len(relation.varied) > 1, effect.falls if relation.kind == "rises" else effect.rises
+        slack = PROVED_SHARE * pair.allowance if is_group or wrong_way[outputs].any() else None
+        self._error = max(self._error, (slack or 0) + 2 * effect.error[outputs].max())
+        if slack is None:
+            return [_in_range(plain)]
+        region = _with_offset(region, np.full(len(outputs), float(relation.tolerance) + slack))
+        of_all_pairs = _of_values(plain._replace(region=region), network, "real")
+        return of_all_pairs if is_group else self._along_lines(attacker, run, region) + _later(of_all_pairs)
 
-    def _along_lines(self, attacker: Attacker, run: Network, region: Region) -> Iterator[Way]:
+    def _of_decisions(self, way: Way) -> list[Way]:
+        """Where both runs lie on a decision boundary there is no proof, and a search would stop at the first such pair.
+
+        A second search, which proves nothing, goes on to look for decisions that differ by more than rounding.
+        """
+        error = mean_error(self._pair.first, [self._pair.hull(way.region)], (0,))
+        clear = _with_offset(way.region, way.region.condition.offset + CLEAR_ERRORS * error)
+        return [way, *_later([way._replace(region=clear, is_proof=False)])]
+
+    def _along_lines(self, attacker: Attacker, run: Network, region: Region) -> list[Way]:
         """By the derivative, and for a whole input also by its single steps."""
         from vere_spec.search.batched.slopes import prove_slopes
         from vere_spec.search.batched.strategy import torch_task
@@ -97,14 +105,37 @@ class PairProofs:
             return attacker.from_points(region, pull_inside(region, np.vstack(pairs)))
 
         def by_slopes(obligation: Obligation) -> Proof:
+            """It branches on the other whole inputs itself."""
+            obligation.region = replace(obligation.region, whole=np.setdiff1d(hull.whole, varied))
             return take_turns([torch_task(partial(prove_slopes, run, varied, obligation), attacker.budget)])
 
         on_change = replace(condition, on_outputs=condition.on_outputs[:, run.outputs :])
-        yield Way(replace(_fractional(hull, [varied]), condition=on_change), by_slopes, attack, margins)
-        if varied in hull.whole:
-            each = replace(condition, offset=condition.offset / (hull.upper - hull.lower)[varied])
-            stepped, starts = pair.stepping(attacker.model.network, region, 1)
-            yield Way(replace(starts, condition=each), partial(_exactly, stepped), attack, margins)
+        way = Way(replace(hull.relaxed, condition=on_change), by_slopes, attack, margins)
+        if varied not in hull.whole:
+            return [way]
+        stepped, starts = pair.stepping(attacker.model.network, region, 1)
+        starts = _with_offset(starts, condition.offset / (hull.upper - hull.lower)[varied])
+        return [way, *_of_values(way._replace(region=starts), stepped, "real")]
+
+
+def _effect(run: Network, region: Region, varied: tuple[int, ...], attacker: Attacker) -> Effect:
+    from vere_spec.search.batched.effect import effect
+    from vere_spec.search.batched.strategy import torch_task
+
+    return take_turns([torch_task(partial(effect, run, region, varied, attacker.settings), attacker.budget)])
+
+
+def _of_values(way: Way, network: Network, arithmetic: Arithmetic) -> list[Way]:
+    """Where the runs' outputs must not differ by much. If their logits do not either, that is far quicker to prove."""
+
+    def prove(network: Network, obligation: Obligation) -> Proof:
+        obligation.settings = replace(obligation.settings, arithmetic=arithmetic)
+        return engines.prove(network, obligation)
+
+    ways = [way._replace(prover=partial(prove, network))]
+    if moved := differences_on_logits(network, way.region, arithmetic):
+        return [way._replace(prover=partial(prove, moved[0]), region=moved[1]), *_later(ways)]
+    return ways
 
 
 def _in_range(way: Way) -> Way:
@@ -113,10 +144,9 @@ def _in_range(way: Way) -> Way:
     return way._replace(region=replace(way.region, condition=never))
 
 
-def _fractional(region: Region, inputs: np.ndarray | list[int]) -> Region:
-    return replace(region, whole=np.setdiff1d(region.whole, inputs))
+def _later(ways: list[Way]) -> list[Way]:
+    return [way._replace(delay=way.delay + HEAD_START) for way in ways]
 
 
-def _exactly(network: Network, obligation: Obligation) -> Proof:
-    obligation.settings = replace(obligation.settings, arithmetic="real")
-    return engines.prove(network, obligation)
+def _with_offset(region: Region, offset: np.ndarray) -> Region:
+    return replace(region, condition=replace(region.condition, offset=offset))

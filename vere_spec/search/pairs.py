@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,6 @@ import numpy as np
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.network.ports import Port
 from vere_spec.network.rounding import NONLINEAR_ERROR, Rounding
 from vere_spec.network.runs import JoinedRuntime, join_models, side_by_side
 from vere_spec.operators import Node, Scale, Select
@@ -98,10 +98,8 @@ class Pair:
         assert relation is not None
         sources = np.concatenate([np.arange(prop.inputs), second_inputs(relation, prop.inputs)])
         reported = JoinedRuntime([first.runtime.complete, second.runtime.complete], sources)
-        joined, allowance = join_models([first, second], sources, (), reported, are_whole=True), 0.0
-        if relation.is_monotone:
-            x = sample_regions(prop.regions, affordable(first.function, 256), np.random.default_rng(0))
-            allowance = 2 * float(np.nan_to_num(_rounding_errors(first, x, relation.outputs), posinf=0).mean())
+        joined = join_models([first, second], sources, (), reported, are_whole=True)
+        allowance = 2 * mean_error(first, prop.regions, relation.outputs) if relation.is_monotone else 0.0
         both = paired(prop, [first.sign_threshold, second.sign_threshold], allowance)
         pair = cls(relation, first, second, joined, both, allowance)
         return replace(pair, prop=_BeyondRounding(**vars(both), pair=pair)) if relation.is_monotone else pair
@@ -163,13 +161,11 @@ class Pair:
         """A joined network and its region, with only the pairs `at_distance`, and over the first run's inputs."""
         hull, size = self.hull(region), network.inputs
         upper = np.maximum(hull.lower, hull.upper - distance * np.isin(np.arange(self.inputs), self.relation.varied))
-        front = (
+        stepped = network.behind(
             replace(network.nodes[0], size=self.inputs),
             Node(Select(np.append(np.arange(self.inputs), self.relation.varied)), (0,), size),
             Node(Scale(np.ones(size), np.eye(1, size, size - 1)[0] * distance, roundings=1), (1,), size),
         )
-        rest = (replace(node, inputs=tuple(i + 2 for i in node.inputs)) for node in network.nodes[1:])
-        stepped = replace(network, nodes=(*front, *rest), input_ports=(Port("inputs", (self.inputs,)),))
         return stepped, replace(hull, upper=upper)
 
 
@@ -184,6 +180,12 @@ class _BeyondRounding(Property):
             return False
         margin = self.regions[0].condition.margin(x[None], y[None].astype(float)).item()
         return self.pair.allowance - margin > self.pair.rounding_error(*self.pair.runs(x))
+
+
+def mean_error(model: Model, regions: Sequence[Region], outputs: tuple[int, ...]) -> float:
+    """Of one run, by rounding."""
+    x = sample_regions(regions, affordable(model.function, 64, least=2), np.random.default_rng(0))
+    return float(np.nan_to_num(_rounding_errors(model, x, outputs), posinf=0).mean())
 
 
 @np.errstate(all="ignore")

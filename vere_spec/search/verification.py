@@ -103,7 +103,9 @@ class Verification:
 
     def _unknown(self, status: str) -> Decision:
         reason = _REASONS[status].format(share=max((each.share for each in self._current), default=self._share))
-        if status in ("rounding", "overflow") and self._settings.arithmetic == "float":
+        if status == "rounding" and self._pair and (self._pair.relation.decision or self._pair.relation.is_monotone):
+            reason += "; `within` allows two runs' outputs a tolerance"
+        elif status in ("rounding", "overflow") and self._settings.arithmetic == "float":
             reason += "; --arithmetic real proves the network over the real numbers instead"
         return Decision("unknown", reason=self._before + reason + self._after, timed_out=status == "timeout")
 
@@ -208,7 +210,7 @@ class Verification:
 
         So is one with flags, once it has taken twice the work of the last part that was proved.
         """
-        outcome, parts = Proof("proved"), [way.region]
+        outcome, parts = Proof("proved" if way.is_proof else "rounding"), [way.region]
         while parts:
             part = parts.pop()
             limit = self._patience if len(few_valued(part)) else np.inf

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -85,6 +85,11 @@ class Region:
     def free(self) -> np.ndarray:
         """Indices of the inputs that are not fixed."""
         return np.flatnonzero(self.lower < self.upper)
+
+    @property
+    def relaxed(self) -> Region:
+        """With real values for every input."""
+        return replace(self, whole=self.whole[:0])
 
     @cached_property
     def one_hot_groups(self) -> list[np.ndarray]:

@@ -13,8 +13,8 @@ from vere_spec.bounds.batched.crown import Relaxed, Trace
 def losses(relaxed: Relaxed, trace: Trace) -> dict[int, Tensor]:
     """What each neuron's relaxation costs the bound. That of a difference counts for the two runs' neurons too."""
     found = {i: relaxed.relaxations[i].loss(rows) for i, rows in coefficients(relaxed, trace).items()}
-    for i, step in enumerate(relaxed.circuit.steps):
-        for j in step.beside[:2]:
+    for i in relaxed.relaxations:
+        for j in relaxed.circuit.steps[i].beside[:2]:
             found[j] = found[j] + found[i]
     return found
 

@@ -14,13 +14,14 @@ from vere_spec.bounds.batched.linear import Linear, Winner
 from vere_spec.operators import Activation, Product
 
 
-def directions(relaxed: Relaxed, varied: Tensor, as_computed: bool, in_range: bool = True) -> list[Tensor]:
+def directions(relaxed: Relaxed, varied: tuple[int, ...], as_computed: bool, in_range: bool = True) -> list[Tensor]:
     """[2, size] for each step: whether an entry may rise, and whether it may fall, as the inputs `varied` rise.
 
     Only signs are multiplied, so nothing is rounded. Without `as_computed` this is of the exact function. With it, an
     entry that does neither is the same number in every run. Unless the one box is `in_range`, its bounds are not used.
     """
-    found = [torch.stack([varied, torch.zeros_like(varied)]).double()]
+    found = [relaxed.lower.new_zeros(2, relaxed.lower.shape[-1])]
+    found[0][0, list(varied)] = 1
     for i, step in enumerate(relaxed.circuit.steps[1:], 1):
         x, layer = [found[j] for j in step.inputs], step.layer
         if isinstance(layer, Winner):
@@ -41,6 +42,11 @@ def directions(relaxed: Relaxed, varied: Tensor, as_computed: bool, in_range: bo
                 reached = (x[0] * ~(most <= 0) + x[0].flip(0) * ~(least >= 0)) * ~is_level
         found.append((reached > 0).double())
     return found
+
+
+def moving_entries(relaxed: Relaxed, varied: tuple[int, ...], in_range: bool = True) -> list[Tensor]:
+    """[size] for each step: whether an entry, as computed, may change with the inputs `varied`."""
+    return [each.amax(0) > 0 for each in directions(relaxed, varied, True, in_range)]
 
 
 def rounding_errors(relaxed: Relaxed) -> Tensor:

@@ -22,6 +22,7 @@ from vere_spec.bounds.batched.linear import (
     Larger,
     Linear,
     Matrix,
+    Span,
     Sparse,
     TransposedConvolution,
     Winner,
@@ -191,6 +192,10 @@ class Assembly:
         source = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64, order="C"))
         return source.to(self.device, torch.float64)
 
+    def box(self, lower: np.ndarray, upper: np.ndarray) -> Span:
+        """[1, 1, inputs] each."""
+        return self.tensor(lower)[None, None], self.tensor(upper)[None, None]
+
     def circuit(self) -> Circuit:
         return Circuit(tuple(self.steps), self.rounding)
 
@@ -216,14 +221,15 @@ class Assembly:
     def activate(self, activation: Activation, source: int) -> int:
         computed = activation.as_computed(self.rounding.unit, self.rounding.own)
         own, twin = self.add(Step(computed, (source,), self.size(source))), next(self._twins, None)
-        if twin and computed.is_lipschitz and computed.equals(self.steps[twin].layer):
-            return self._linked(twin, own, computed) if self.size(twin) == self.size(own) else own
+        other = self.steps[twin].layer if twin and self.size(twin) == self.size(own) else None
+        if twin and isinstance(other, Activation) and other.is_lipschitz and other.equals(computed):
+            return self._linked(twin, own, Secant(other, computed))
         return own
 
-    def _linked(self, first: int, second: int, activation: Activation) -> int:
+    def _linked(self, first: int, second: int, layer: Secant) -> int:
         """The second step's value, which a bound may also take as the first's plus the change between them."""
         size, change = self.size(second), self.difference(*(self.steps[i].inputs[0] for i in (second, first)))
-        secant = self.add(Step(Secant(activation), (change,), size, beside=(first, second)))
+        secant = self.add(Step(layer, (change,), size, beside=(first, second)))
         nothing = self.difference(self.total(first, secant), second)
         return self.total(second, self.add(Step(Residual(), (nothing,), size, beside=(first, second, secant))))
 

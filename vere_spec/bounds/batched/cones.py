@@ -44,8 +44,9 @@ class Cone(Activation):
 class Secant(Activation):
     """Stands for the `Cone` from the difference of two steps' inputs to that of their outputs."""
 
-    of: Activation
-    """What both steps compute."""
+    first: Activation
+    second: Activation
+    """The same function as `first`, perhaps with another allowance."""
     is_piecewise_linear = True
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -53,7 +54,8 @@ class Secant(Activation):
 
     def between(self, lower: Tensor, upper: Tensor) -> Cone:
         """Where both inputs lie in this interval."""
-        return Cone(*self.of.slope_range(lower, upper), 2 * self.of.largest_error(lower, upper))
+        slack = self.first.largest_error(lower, upper) + self.second.largest_error(lower, upper)
+        return Cone(*self.first.slope_range(lower, upper), slack)
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,7 +86,7 @@ class Goal:
 
         longest = max(map(len, condition.clauses))
         members = [np.append(np.resize(clause, longest), atoms + np.arange(limits)) for clause in condition.clauses]
-        lower, upper = (assembly.tensor(end)[None, None] for end in rounding.box(region.lower, region.upper))
+        lower, upper = assembly.box(*rounding.box(region.lower, region.upper))
         table = assembly.tensor(np.array(members)).long()
         clauses = Clauses(table, table[:, 0], torch.arange(len(table), device=table.device))
         dtype = torch.float64 if network.working_type == np.float64 else torch.float32

@@ -1,11 +1,10 @@
-"""What one input does to a network's outputs: as one pass shows it, and by branch and bound on the derivative."""
+"""Branch and bound on the derivative in one input, over the ReLUs' signs and the inputs."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +12,11 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined, optimise
 from vere_spec.bounds.batched.branching import choose_input
-from vere_spec.bounds.batched.changes import derivatives, directions, rounding_errors
+from vere_spec.bounds.batched.changes import derivatives, moving_entries
 from vere_spec.bounds.batched.circuit import Assembly, Step
 from vere_spec.bounds.batched.cones import Cone, ProductRule
 from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, finite_or_lowest, propagate
-from vere_spec.bounds.batched.linear import Matrix, Span
+from vere_spec.bounds.batched.linear import Matrix
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Relu
@@ -26,9 +25,10 @@ from vere_spec.search.batched.leaves import solve_leaf
 from vere_spec.search.batched.meter import Meter
 from vere_spec.search.batched.splitting import ATTACKED, FEW_NEURONS, NARROWEST, STEPS
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
-from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof, Settings
+from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import Task, take_turns
 from vere_spec.spec.region import Region
+from vere_spec.spec.sampling import pull_inside
 
 EVEN_INPUTS = 6
 """With this many free inputs, splitting them and splitting neurons get the same time."""
@@ -36,49 +36,13 @@ SLIVER_SHARE = 1 / 64
 """Of the fall that is still allowed: what each domain that is too thin to matter may use."""
 
 
-class Effect(NamedTuple):
-    """Of raising some inputs within a region. Each field is [outputs]."""
-
-    changes: np.ndarray
-    """Whether the output as computed may change at all."""
-    rises: np.ndarray
-    """Whether the exact output may rise."""
-    falls: np.ndarray
-    error: np.ndarray
-    """How far the computed output is from the exact one; infinite if a value may overflow."""
-
-
-def effect(network: Network, region: Region, varied: tuple[int, ...], settings: Settings) -> Effect:
-    assembly = Assembly(network, Rounding.of(network, settings.arithmetic), settings.device)
-    lower, upper = assembly.rounding.box(region.lower, region.upper)  # the exact run sees its input before the cast
-    box = _box(assembly, np.minimum(lower, region.lower), np.maximum(upper, region.upper))
-    relaxed, _, in_range = propagate(assembly.circuit(), {0: box}, Meter().crown)
-    changes = _moving(relaxed, varied, bool(in_range))[-1].numpy(force=True)
-    if not in_range:
-        return Effect(changes, changes, changes, np.full(network.outputs, np.inf))
-    rises, falls = directions(relaxed, _flags(relaxed, varied), False)[-1].bool().numpy(force=True)
-    return Effect(changes, rises, falls, rounding_errors(relaxed).nan_to_num(math.inf, math.inf).numpy(force=True))
-
-
-def _box(assembly: Assembly, lower: np.ndarray, upper: np.ndarray) -> Span:
-    return assembly.tensor(lower)[None, None], assembly.tensor(upper)[None, None]
-
-
-def _flags(relaxed: Relaxed, inputs: tuple[int, ...]) -> Tensor:
-    flags = torch.zeros_like(relaxed.lower.ravel(), dtype=torch.bool)
-    flags[list(inputs)] = True
-    return flags
-
-
-def _moving(relaxed: Relaxed, varied: tuple[int, ...], in_range: bool = True) -> list[Tensor]:
-    return [each.amax(0) > 0 for each in directions(relaxed, _flags(relaxed, varied), True, in_range)]
-
-
 def prove_slopes(network: Network, varied: int, obligation: Obligation) -> Proof:
-    """Over the real numbers, no atom `on_outputs @ change + offset <= 0` of the region's condition is true of the
-    outputs' change along a line of the region on which only the input `varied` rises. Each offset is positive."""
+    """Refute the region's condition for the exact outputs' change along any line on which only `varied` rises.
+
+    Each atom `on_outputs @ change + offset <= 0` is a clause of its own, and has a positive offset.
+    """
     assembly, region = Assembly(network, Rounding.of(network, "real"), obligation.settings.device), obligation.region
-    root, _, in_range = propagate(assembly.circuit(), {0: _box(assembly, region.lower, region.upper)}, Meter().crown)
+    root, _, in_range = propagate(assembly.circuit(), {0: assembly.box(region.lower, region.upper)}, Meter().crown)
     if not in_range:
         return Proof("overflow")
     search, free = partial(SlopeSplitting, network, varied, _with_constraints(assembly, root, region)), len(region.free)
@@ -113,17 +77,19 @@ class SlopeSplitting(BranchAndBound):
     a pattern of signs holds at a single point of a line, and its slope means nothing.
     """
 
+    splits_whole_inputs = True
+
     def __init__(self, network: Network, varied: int, root: Relaxed, obligation: Obligation, by_inputs: bool) -> None:
         super().__init__(obligation)
         region, self._circuit = obligation.region, root.circuit
         self._network, self._varied, self._by_inputs, self._root = network, varied, by_inputs, root
-        self._steps, self._moving = [0, *root.relaxations], _moving(root, (varied,))
+        self._steps, self._moving = [0, *root.relaxations], moving_entries(root, (varied,))
         self._atoms, self._free = len(region.condition.offset), (root.radius > 0).ravel().nonzero()[:, 0]
         self._spare = float(region.condition.offset.min()) / 2
         self._least = -self._spare / max((region.upper - region.lower)[varied], 1e-300)
         relus = [isinstance(each, Relu) for each in root.circuit.activations.values()]
         flags = iter(relus)
-        self._is_kinked = joined(root, lambda part: (part.gap > 0) & next(flags))
+        self._is_kinked = joined(root, lambda part: (part.gap > 0) & next(flags)).bool()
         """[1, 1, neurons]: the ReLUs that are unstable at the root."""
         self._has_convex_leaves = relus == sorted(relus, reverse=True)
         lower, upper = end_to_end(root.spans, self._steps)
@@ -155,15 +121,15 @@ class SlopeSplitting(BranchAndBound):
         points = torch.lerp(relaxed.lower, relaxed.upper, math.sqrt(2) - 1)[:, 0]  # unlike the centre, on no kink
         is_done = torch.zeros_like(bound, dtype=torch.bool)
         for leaf in left[~unstable[left, 0].any(-1), None].flip(0):
-            if not self.obstacle:
-                is_done[leaf], points[leaf] = self._solve(domains.take(leaf), slopes.outputs[0][leaf], meter)
-        left = left[~is_done[left]]
-        x = points[left].numpy(force=True)
+            is_done[leaf], points[leaf] = self._solve(domains.take(leaf), slopes.outputs[0][leaf], meter)
+        if not len(left := left[~is_done[left]]):
+            return Round(count, np.zeros((0, points.shape[1])), False)
+        x = pull_inside(self.obligation.region, points[left].numpy(force=True))
         found = self._slopes_at(x)
         if (found <= self._least).any() or not slopes.in_range[left].all():
             self._give_up("undecided", at_once=True)
-        elif len(left):
-            self._branch(domains.take(left), relaxed.boxes(left), losses[left], unstable[left])
+        else:
+            self._branch(domains.take(left), relaxed.boxes(left), losses[left], unstable[left], points[left])
         return Round(count, x[np.argsort(found)[:ATTACKED]], bool(self.obstacle))
 
     def _least_slopes(self, slopes: Propagated, meter: Meter) -> tuple[Tensor, Tensor]:
@@ -233,15 +199,24 @@ class SlopeSplitting(BranchAndBound):
         found = np.min([self._network.gradients(values, at_end)[0][:, self._varied] for at_end in rows], axis=0)
         return np.where(region.contains(x), found, np.inf)
 
-    def _branch(self, domains: Domains, relaxed: Relaxed, losses: Tensor, unstable: Tensor) -> None:
-        """Split the ReLU that costs most at zero, or the input that costs most in the middle."""
-        inputs, rows = relaxed.lower.shape[-1], torch.arange(domains.size, device=losses.device)
-        index = choose_input(relaxed, by_step(relaxed, losses), self._free)
+    def _branch(self, domains: Domains, relaxed: Relaxed, losses: Tensor, unstable: Tensor, points: Tensor) -> None:
+        """Split the ReLU that costs most at zero, or the input that costs most in the middle.
+
+        Where nothing costs anything, the domain's point may lie between whole numbers, and such an input is split.
+        """
+        inputs, rows = points.shape[-1], torch.arange(domains.size, device=points.device)
+        is_whole = points.new_tensor(np.isin(np.arange(inputs), self.obligation.region.whole)) > 0
+        between, index = ((points - points.round()).abs() * is_whole / (1 + relaxed.radius[:, 0])).max(-1)
+        by_cost = (between <= 0) | losses[:, 0].any(-1)
+        index = torch.where(by_cost, choose_input(relaxed, by_step(relaxed, losses), self._free), index)
         count = (unstable & (losses > 0))[:, 0].sum(-1)
         by_neuron = unstable[:, 0].any(-1) & (count <= FEW_NEURONS if self._by_inputs else True)
+        lower, upper = relaxed.lower[rows, 0, index], relaxed.upper[rows, 0, index]
+        if ((upper - lower <= NARROWEST * self._root.radius[0, 0, index]) & ~by_neuron).any():
+            self._give_up("undecided", at_once=True)
+        is_whole, middle = is_whole[index] & ~by_neuron, torch.where(by_neuron, 0, (lower + upper) / 2)
         if by_neuron.any():
             index = torch.where(by_neuron, inputs + torch.where(unstable, losses, -1).argmax(-1)[:, 0], index)
-        lower, upper = domains.lower[rows, 0, index], domains.upper[rows, 0, index]
-        if (upper - lower <= NARROWEST * self._root.radius[0, 0, index.clamp(max=inputs - 1)])[~by_neuron].any():
-            self._give_up("undecided", at_once=True)
-        self._stack.push(domains.halves(index, torch.where(by_neuron, 0, (lower + upper) / 2)))
+        halves = domains.halves(index, torch.where(is_whole, middle.floor(), middle))
+        halves.lower[2 * rows + 1, 0, index] += is_whole
+        self._stack.push(halves)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,7 +31,10 @@ GAIN = 1.2
 
 
 def batched_task(network: Network, obligation: Obligation, splits_inputs: bool = True) -> Task[Proof]:
-    """`splits_inputs` is false where the compiled engine does that, several times faster."""
+    """`splits_inputs` is false where the compiled engine does that, several times faster.
+
+    For a network with twins it bounds their differences, and gives up at once where that does not pay.
+    """
     return torch_task(partial(_prove, network, obligation, splits_inputs), obligation.budget)
 
 
@@ -65,9 +67,8 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
                 return Proof("proved")
-    if goal.circuit.residuals and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
-        apart = replace(network, nodes=tuple(replace(node, twin=None) for node in network.nodes))
-        return _prove(apart, obligation, splits_inputs)
+    if network.has_twins and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
+        return Proof("undecided", is_final=False)
     if not bounds.in_range.all():
         if not splits_inputs or not goal.free.any():
             return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
