@@ -1,6 +1,6 @@
 """The soundness campaign: random graphs and formulas, judged by onnxruntime, an exact MILP and the other engine.
 
-Usage: python benchmarks/soundness.py --cases 100000 --seed 0 [--jobs 2] [--graph NUMBER]
+Usage: python benchmarks/soundness.py --cases 100000 --seed 0 [--rules] [--jobs 2] [--graph NUMBER]
 Prints counts by kind of case and every fault, and exits with 1 if there was one. tests/campaign/ makes the cases.
 """
 
@@ -16,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from campaign.cases import Tally, Trial
+from campaign.rules import RuleTrial
 from threadpoolctl import threadpool_limits
 
 from vere_spec.bounds.compiled.native import load_search
@@ -30,9 +31,9 @@ def start_worker() -> None:
     load_search(Budget())
 
 
-def run_graph(seed: int, folder: Path, number: int) -> Tally:
+def run_graph(kind: type[Trial | RuleTrial], seed: int, folder: Path, number: int) -> Tally:
     try:
-        return Trial(seed, number, folder).run()
+        return kind(seed, number, folder).run()
     except Exception:
         return Tally(faults=[f"seed {seed}, graph {number}: {traceback.format_exc()}"])
 
@@ -41,6 +42,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=5000, help="stop after the graph that reaches this many")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rules", action="store_true", help="rule files: whole inputs, one-hot groups and two runs")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--graph", type=int, help="run only this graph, as a fault names it")
     options = parser.parse_args()
@@ -50,7 +52,8 @@ def main() -> int:
         tempfile.TemporaryDirectory() as folder,
         multiprocessing.get_context("spawn").Pool(options.jobs, start_worker) as pool,
     ):
-        for tally in pool.imap(partial(run_graph, options.seed, Path(folder)), numbers):
+        run = partial(run_graph, RuleTrial if options.rules else Trial, options.seed, Path(folder))
+        for tally in pool.imap(run, numbers):
             total += tally
             for fault in tally.faults:
                 print(fault, flush=True)

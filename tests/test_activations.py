@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from campaign import curves, graphs
+from campaign import curves
+from campaign.builder import Graph as RandomGraph
 from models import Graph
 from properties import write_property
 
@@ -11,9 +12,11 @@ import vere_spec
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
-from vere_spec.operators import Curve, Scale, Unsupported
+from vere_spec.operators import Curve, Relu, Scale, Tanh, Unsupported
 from vere_spec.operators.elu import Elu
 from vere_spec.operators.gated import ERF_GELU, TANH_GELU, HardSwish, Mish, Silu, TanhGelu
+from vere_spec.operators.lookup import Indicator
+from vere_spec.operators.power import Power
 from vere_spec.operators.sigmoid import Erf, Softsign
 from vere_spec.operators.sine import Cos, Sin
 from vere_spec.operators.softplus import Softplus
@@ -47,10 +50,19 @@ def test_lines_enclose_a_curve_and_close_in_quadratically(curve):
     assert ((above - below)[100] <= 1.1 * radius**2 + 1e-12)[is_smooth].all()
 
 
+@pytest.mark.parametrize("curve", [*CURVES, Tanh(), Relu(0.1), Indicator(), Power(3)], ids=lambda f: type(f).__name__)
+def test_every_chord_has_a_slope_in_the_stated_range(curve):
+    rng = np.random.default_rng(0)
+    centre, radius = rng.uniform(-8, 8, 2000), 10 ** rng.uniform(-3, 1, 2000)
+    x = centre + radius * np.linspace(-1, 1, 201)[:, None]
+    chords, (least, most) = np.diff(curve(x), axis=0) / np.diff(x, axis=0), curve.slope_range(x[0], x[-1])
+    assert ((least - 1e-6 <= chords) & (chords <= most + 1e-6)).all() and np.isfinite([least, most]).all()
+
+
 @pytest.mark.parametrize("name", curves.WRITTEN_OUT)
 def test_a_written_out_activation_is_one_curve(name):
     for seed in range(12):
-        g = graphs.Graph(np.random.default_rng(seed), (1, 3))
+        g = RandomGraph(np.random.default_rng(seed), (1, 3))
         operators = [node.operator for node in g.model(curves.WRITTEN_OUT[name](g, g.input)).network.nodes[1:]]
         (curve,) = (operator for operator in operators if not isinstance(operator, Scale))
         assert isinstance(curve, Curve)
@@ -82,7 +94,7 @@ def test_a_choice_between_integers_is_refused(tmp_path):
 
 
 def test_a_cube_that_overflows_inside_a_gelu_is_not_proved():
-    g = graphs.Graph(np.random.default_rng(0), (1,))
+    g = RandomGraph(np.random.default_rng(0), (1,))
     network, x = g.model(curves.tanh_gelu(g, g.input)).network, np.array([1e20])
     assert np.isinf(output_bounds(network, x, x)).all() and np.isfinite(output_bounds(network, x, x, "real")).all()
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from campaign.graphs import Graph, opsets
+from campaign.builder import Graph, opsets
 from onnx import helper, numpy_helper
 from test_operators import assert_same, examples
 from torch import nn

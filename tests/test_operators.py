@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 from campaign import products
-from campaign.graphs import STEPS, TYPES, Graph, Refused, opsets, random_model, softmax
+from campaign.builder import TYPES, Graph, Refused, opsets
+from campaign.graphs import STEPS, random_model, softmax
 
 from vere_spec.bounds.batched.activations import relax
 from vere_spec.bounds.batched.circuit import Assembly

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from campaign import products
-from campaign.graphs import TYPES, Graph
+from campaign.builder import TYPES, Graph
 from engines import batched, obligation
 from properties import region
 

@@ -7,9 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 from campaign import milp
+from campaign.builder import Graph
 from campaign.cases import Tally, Trial
 from campaign.formulas import Atom, Formula
-from campaign.graphs import Graph, dense
+from campaign.graphs import dense
+from campaign.rules import RuleTrial
 from engines import batched, compiled, margin_search, neurons, obligation
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,6 +25,7 @@ from vere_spec.budget import Budget
 from vere_spec.network import rewrites
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Relu
+from vere_spec.search import pair_proofs
 from vere_spec.search.batched.goal import Clauses
 from vere_spec.search.compiled import CompiledNeuronSplitting
 from vere_spec.search.crosscheck import Replay
@@ -244,3 +247,25 @@ def test_a_possible_overflow_is_never_proved(engine, factor, reach):
     model = g.model(g.node("Relu", g.node("Mul", g.input, g.constant(factor))))
     region = at_most([1], -1, [-reach], [reach])
     assert ENGINES[engine](model.network, obligation(region)).status == "overflow"
+
+
+def test_a_slice_of_the_campaign_on_rules_finds_no_fault(tmp_path):
+    total = Tally()
+    for number in range(4):
+        total += RuleTrial(0, number, tmp_path).run()
+    assert total.faults == [] and total.counts["oracle: has a known violation"]
+    assert all(total.counts[f"verdict: {kind}, holds"] for kind in ("one run", "rises or falls", "matches, within"))
+
+
+def narrow_the_cone(patch):
+    patch.setattr(Relu, "slope_range", lambda relu, lower, upper: (0 * lower, 0 * lower))
+
+
+def take_close_models_for_alike(patch):
+    patch.setattr(pair_proofs, "computes_alike", lambda *models: True)
+
+
+@pytest.mark.parametrize("plant", [narrow_the_cone, take_close_models_for_alike])
+def test_the_campaign_on_rules_catches_a_planted_bug(plant, monkeypatch, tmp_path):
+    plant(monkeypatch)
+    assert any(RuleTrial(0, number, tmp_path).run().faults for number in range(100))

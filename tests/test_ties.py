@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from batched_networks import BUILDERS
-from campaign.graphs import Graph as RandomGraph
+from campaign.builder import Graph as RandomGraph
 from campaign.graphs import conv_twin, dense_twin
 from models import Graph, differences, random_layers, run, save_dense, save_points
 from properties import at_most, write_property

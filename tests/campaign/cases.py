@@ -53,14 +53,14 @@ class Tally:
         return self
 
 
-class Trial:
-    """One random graph and all the cases on it. The same `seed` and `number` give the same cases."""
+class BaseTrial:
+    """The same `seed` and `number` give the same cases."""
 
-    def __init__(self, seed, number, folder, patience=1.0):
+    suffix = ".vnnlib"
+
+    def __init__(self, seed, number, folder, patience):
         self.rng, self.patience = np.random.default_rng([seed, number]), patience
-        self.label, self.path = f"seed {seed}, graph {number}", folder / f"{seed}-{number}.vnnlib"
-        self.chain = bool(self.rng.random() < CHAIN_SHARE)
-        self.model, self.badly_scaled, self.origin = random_model(self.rng, self.chain)
+        self.label, self.path = f"seed {seed}, graph {number}", folder / f"{seed}-{number}{self.suffix}"
         self.tally = Tally()
 
     def count(self, *kinds):
@@ -71,6 +71,26 @@ class Trial:
 
     def chance(self, share):
         return self.rng.random() < share
+
+    def watched(self, engine):
+        """The last comparison with onnxruntime would hide a wrong proof, so here it is a fault if it has to act."""
+        refutes = Replay.refutes
+
+        def watch(*arguments):
+            if refuted := refutes(*arguments):
+                self.fault(f"{engine}: proved, but onnxruntime refutes it inside the region")
+            return refuted
+
+        return watch
+
+
+class Trial(BaseTrial):
+    """One random graph and all the cases on it."""
+
+    def __init__(self, seed, number, folder, patience=1.0):
+        super().__init__(seed, number, folder, patience)
+        self.chain = bool(self.rng.random() < CHAIN_SHARE)
+        self.model, self.badly_scaled, self.origin = random_model(self.rng, self.chain)
 
     def run(self):
         self.count("graphs")
@@ -211,17 +231,6 @@ class Trial:
             self.fault("the engines contradict each other")
         if compiled and len(bad) and not self.stays_open(prop, arithmetic, bad):
             self.fault("compiled: a box with a known violation was closed")
-
-    def watched(self, engine):
-        """The last comparison with onnxruntime would hide a wrong proof, so here it is a fault if it has to act."""
-        refutes = Replay.refutes
-
-        def watch(*arguments):
-            if refuted := refutes(*arguments):
-                self.fault(f"{engine}: proved, but onnxruntime refutes it inside the region")
-            return refuted
-
-        return watch
 
     def describe(self, formula, settings, why_unsafe, exact, verdicts):
         atoms = [atom for clause in formula.clauses for atom in clause]
