@@ -128,14 +128,15 @@ def test_paths_of_both_signs_rise_if_their_sum_does(hidden):
         assert steepest > 0 and decide(g.save("m.onnx"), ["-1..1"] * 3, "y rises with a").verdict == verdict
 
 
-def test_signs_along_paths_need_no_search():
+@pytest.mark.parametrize("head", ["Softmax", "LogSoftmax"])
+def test_signs_along_paths_need_no_search(head):
     g = Graph([1, 1, 4, 4])
     x = g("Conv", "x", np.abs(g.random(2, 1, 2, 2)), g.random(2))
     x = g("BatchNormalization", x, [-1.0, -2.0], g.random(2), g.random(2), [1.0, 2.0])
     x = g("Flatten", g("MaxPool", g("Floor", g("Tanh", x)), kernel_shape=[2, 2]))
-    g("Softmax", g("MatMul", x, np.abs(g.random(8, 3)) * [-1, 1, 1]))
+    g(head, g("MatMul", x, np.abs(g.random(8, 3)) * [-1, 1, 1]))
     result = decide(g.save("m.onnx"), ["-1..1"] * 16, "y rises with f")
-    assert result.verdict == "holds" and result.branches == 1
+    assert result.verdict == "holds" and result.branches == 0
 
 
 @pytest.mark.parametrize("hidden", ["Relu", "Tanh"])

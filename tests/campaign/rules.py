@@ -70,7 +70,7 @@ class RuleTrial(BaseTrial):
         y = random_steps(g, x, self.chance(0.5)) if self.chance(0.8) else dense(g, x, g.pick(1, 2))
         self.y = g.reshape(y, 1, y.size)
         if self.chance(HEAD_SHARE):
-            self.y = attempt(partial(plain, g.pick("Sigmoid", "Tanh", "Softmax")), g, self.y)
+            self.y = attempt(partial(plain, g.pick("Sigmoid", "Tanh", "Softmax", "LogSoftmax")), g, self.y)
 
     def run(self):
         self.count("graphs")

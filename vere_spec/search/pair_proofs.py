@@ -62,20 +62,22 @@ class PairProofs:
         plain, outputs = attacker.way(region, partial(engines.prove, network)), list(relation.outputs)
         run = pair.first.versions[version].network if relation.varied else None
         effect = run and _effect(run, pair.hull(region), relation.varied, attacker)
+        is_finite = bool(effect and np.isfinite(effect.error).all())
+        in_range = _in_range(run or network, pair.hull(region), is_finite)
         if self._are_alike or (effect and not effect.changes[outputs or slice(None)].any()):
-            return [_in_range(plain)]
+            return [in_range]
         self._is_constructed = False
         if relation.decision:
             return self._of_decisions(plain._replace(prover=partial(engines.prove, under_one_head(network))))
         if not (relation.is_monotone and run and effect):
             return _of_values(plain, network, attacker.settings.arithmetic)
-        if not np.isfinite(effect.error).all():
+        if not is_finite:
             return [plain._replace(region=region.relaxed, prover=lambda _: Proof("overflow"))]
         is_group, wrong_way = len(relation.varied) > 1, effect.falls if relation.kind == "rises" else effect.rises
         slack = PROVED_SHARE * pair.allowance if is_group or wrong_way[outputs].any() else None
         self._error = max(self._error, (slack or 0) + 2 * effect.error[outputs].max())
         if slack is None:
-            return [_in_range(plain)]
+            return [in_range]
         region = _with_offset(region, np.full(len(outputs), float(relation.tolerance) + slack))
         of_all_pairs = _of_values(plain._replace(region=region), network, "real")
         return of_all_pairs if is_group else self._along_lines(attacker, run, region) + _later(of_all_pairs)
@@ -138,10 +140,11 @@ def _of_values(way: Way, network: Network, arithmetic: Arithmetic) -> list[Way]:
     return ways
 
 
-def _in_range(way: Way) -> Way:
+def _in_range(network: Network, region: Region, is_shown: bool) -> Way:
     """Where the rule is true by construction, all that is left to prove is that no value overflows or is NaN."""
-    never = Condition(np.zeros_like(way.region.condition.on_outputs[:1]), None, np.ones(1), (np.zeros(1, int),))
-    return way._replace(region=replace(way.region, condition=never))
+    never = Condition(np.zeros((1, network.outputs)), None, np.ones(1), (np.zeros(1, int),))
+    prover = (lambda _: Proof("proved")) if is_shown else partial(engines.prove, network)
+    return Way(replace(region, condition=never), prover, lambda _: None, lambda x: np.zeros(len(x)))
 
 
 def _later(ways: list[Way]) -> list[Way]:

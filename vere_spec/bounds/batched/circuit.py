@@ -162,7 +162,8 @@ class Assembly:
         firsts: dict[int | None, list[int]] = {}
         self.steps = [Step(Linear(), (), network.inputs, network.roundings[0])]
         uses = Counter(i for node in network.nodes for i in node.inputs)
-        places = [0]
+        self.places = places = [0]
+        """The step of each node."""
 
         def settled(node: int) -> int:
             step = self.settle(places[node], network.roundings[node], shared=uses[node] > 1)

@@ -12,6 +12,7 @@ from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.crown import propagate
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators.softmax import LogSoftmax, Softmax
 from vere_spec.search.batched.meter import Meter
 from vere_spec.search.proof import Settings
 from vere_spec.spec.region import Region
@@ -37,5 +38,9 @@ def effect(network: Network, region: Region, varied: tuple[int, ...], settings: 
     changes = moving_entries(relaxed, varied, bool(in_range))[-1].numpy(force=True)
     if not in_range:
         return Effect(changes, changes, changes, np.full(network.outputs, np.inf))
-    rises, falls = directions(relaxed, varied, False)[-1].bool().numpy(force=True)
+    found = directions(relaxed, varied, False)
+    rises, falls = found[-1].bool().numpy(force=True)
+    if isinstance(network.last, Softmax | LogSoftmax) and network.last.keeps_order:
+        own = found[assembly.places[network.nodes[-1].inputs[0]]].numpy(force=True)
+        rises, falls = own + (own.sum(axis=1, keepdims=True) - own)[::-1] > 0  # with its logit, and against the others
     return Effect(changes, rises, falls, rounding_errors(relaxed).nan_to_num(math.inf, math.inf).numpy(force=True))
