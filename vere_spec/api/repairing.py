@@ -112,7 +112,7 @@ def repair(
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     nothing = replace(nothing, rows_in_regions=rows_in_regions(old, read, behaviour))
     way_on = "" if is_guard or old.stored.export or any(prop.relation for prop in read) else TRY_GUARD
-    budget = start_clock(old, read, timeout, threads, progress)
+    budget = start_clock(old, [] if is_guard else read, timeout, threads, progress)  # a guard may need no prover
 
     # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
     if not is_guard:
@@ -170,8 +170,8 @@ def repair(
         result = with_drift(result, drift)
         watchdog.on_timeout(lambda: finished(result))  # it is proved and gated; only further metrics are to come
         if is_guard:  # it has no counterexamples of its own
-            brief = budget.capped(guard.SAMPLING_SECONDS)
-            return finished(with_safety(result, old, new, read, {}, found, samples or guard.SAMPLES, seed, brief))
+            brief, black_box = budget.capped(guard.SAMPLING_SECONDS), old.black_box(old.runtime.output_names)
+            return finished(with_safety(result, black_box, new, read, {}, found, samples or guard.SAMPLES, seed, brief))
         count = samples or max(map(len, found.values()), default=None)
         return finished(with_safety(result, old, new, read, found, {}, count, seed, budget))
 

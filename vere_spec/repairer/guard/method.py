@@ -29,8 +29,10 @@ from vere_spec.repairer.guard.writer import REPLACING, TESTING
 from vere_spec.repairer.loop import Outcome
 from vere_spec.repairer.regions import Repair, require_safe_points
 from vere_spec.repairer.task import Options
-from vere_spec.search.decide import decide_all, find_violations
+from vere_spec.search.attacks import attack
+from vere_spec.search.decide import decide_all, prepare
 from vere_spec.search.proof import Settings
+from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
 
 DECIDING_SECONDS = 0.75, 10.0
@@ -56,8 +58,7 @@ def repair(
 ) -> Repair:
     properties = (*given, *kept)
     cases = Cases.of(properties)
-    seconds = DECIDING_SECONDS[isinstance(model.graph, Network) and not is_chain(model.graph)]
-    before = find_violations(model, properties, settings, budget.capped(min(seconds, budget.seconds_left / 2)))
+    before = _known(model, properties, settings, budget)
     witnesses = {prop: decision.witness.x[None] for prop, decision in before.items() if decision.witness}
     if len(before) == len(properties) and all(decision.verdict == "holds" for decision in before.values()):
         drift = measure(model, model, properties, behaviour, settings.seed)
@@ -80,6 +81,18 @@ def repair(
     return Repair(
         Outcome(Goal(), new, drift.shortfall, drift, decisions=decisions, rounds=1, remark=remark), before, witnesses
     )
+
+
+def _known(
+    model: Model, properties: Sequence[Property], settings: Settings, budget: Budget
+) -> dict[Property, Decision]:
+    """What attacks find. Only if that is nothing is the prover compiled and asked."""
+    attacks = ((prop, attack(model, prop, settings, budget.capped(DECIDING_SECONDS[0]))) for prop in properties)
+    if violated := {prop: Decision("violated", witness) for prop, witness in attacks if witness}:
+        return violated
+    prepare(model, list(properties), Budget(progress=budget.progress))
+    seconds = DECIDING_SECONDS[isinstance(model.graph, Network) and not is_chain(model.graph)]
+    return decide_all(model, properties, settings, budget.capped(min(seconds, budget.seconds_left / 2)), None, True)
 
 
 def guarded(model: Model, cases: Cases, budget: Budget) -> tuple[onnx.ModelProto, str]:
