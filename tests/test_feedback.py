@@ -79,7 +79,7 @@ def test_refusals_name_the_guard():
 def test_a_repair_that_runs_out_of_time_says_what_its_best_was(monkeypatch):
     shares, steps = [0.25, 0.75, 0.5], []
 
-    def prove(self, repaired, properties, goal):
+    def prove(self, repaired, properties, goal, *_):
         self.shares = {goal.targets[0].region: shares.pop(0)}
         return {}, goal
 

@@ -296,6 +296,15 @@ def test_a_rule_file_with_whole_inputs_is_guarded_and_a_rule_over_two_runs_is_re
     assert [each.verdict for each in vere_spec.verify("guarded.onnx", rules).properties] == ["holds", "violated"]
 
 
+def test_an_input_that_the_graph_truncates_is_guarded_between_its_whole_values(tmp_path):
+    g = Graph(["n", 1])
+    g("Gather", np.arange(4.0), g("Cast", "x", to=TensorProto.INT64))
+    prop = write_property(tmp_path / "rule.vnnlib", [0], [3], 1, "(> Y_0 1.5)")
+    guarded = guard(g.save("model.onnx"), prop)
+    assert np.allclose(run(guarded, [[0.5], [2.5]]).ravel(), [0, 1.5], atol=1e-5)
+    assert vere_spec.verify(guarded, prop).verdict == "holds"
+
+
 def test_acas_xu_is_guarded_for_all_its_properties_at_its_own_opset(shared):
     result = vere_spec.acasxu(
         "repair", "out", networks=shared / "benchmarks/acasxu", only="2_9", method="guard", jobs=1

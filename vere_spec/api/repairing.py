@@ -96,7 +96,7 @@ def repair(
     is_guard = method == "guard"
     if is_guard and layer is not None:
         raise InputError("--method guard changes no layer, so it takes no --layer")
-    old, read = narrowed(*load(model, paths and as_paths(paths, keep)))
+    old, read = narrowed(*load(model, paths and as_paths(paths, keep)), with_fractions=is_guard)
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given, kept = given_and_kept(read, paths)
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss

@@ -15,10 +15,13 @@ from vere_spec.spec.property import Property
 from vere_spec.spec.region import UnboundedRegion
 
 
-def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[Property]]:
+def narrowed(
+    model: Model, properties: Sequence[Property], with_fractions: bool = False
+) -> tuple[Model, list[Property]]:
     """The model with only the output tensors that the properties name, and the properties as they apply to that.
 
-    Whatever needs no change is returned as it is.
+    Whatever needs no change is returned as it is. `with_fractions` keeps the fractions of inputs that the graph casts
+    to integers, for a guard, which reads them before that cast.
     """
     ports = model.runtime.output_ports
     if len(ports) > 1:
@@ -26,13 +29,14 @@ def narrowed(model: Model, properties: Sequence[Property]) -> tuple[Model, list[
         if 0 < len(kept := [port for port in ports if np.isin(named, port.indices).any()]) < len(ports):
             model, outputs = model.part([port.name for port in kept]), np.concatenate([port.indices for port in kept])
             properties = [on_outputs(prop, outputs) for prop in properties]
-    if not len(model.whole_inputs):
+    whole = model.runtime.integer_inputs if with_fractions else model.whole_inputs
+    if not len(whole):
         return model, list(properties)
-    truncated = np.setdiff1d(model.whole_inputs, model.runtime.integer_inputs)
+    truncated = np.setdiff1d(whole, model.runtime.integer_inputs)
     if len(truncated) and not all(_needs_only_whole_values(prop, truncated) for prop in properties):
         reason = "a Cast to integers of an input that has a fractional or open bound, or is in a linear term"
-        model = replace(model, graph=Unsupported(reason), rewritten=())
-    properties = [with_whole_inputs(prop, model.whole_inputs) for prop in properties]
+        model, whole = replace(model, graph=Unsupported(reason), rewritten=()), model.runtime.integer_inputs
+    properties = [with_whole_inputs(prop, whole) for prop in properties]
     for prop in properties:
         _check_ranges(model, prop)
     return model, properties
