@@ -340,6 +340,8 @@ def through_a_view(_, y):
         (lambda _, y: torch.as_tensor([y[0, 0], y[0, 1]]), r"\(as_tensor\)"),
         (lambda _, y: y + 2000 if SCRIPTED(y).max() > 500 else y, r"\(__bool__\)"),
         (through_a_view, r"\(tolist\)"),
+        (lambda _, y: [y.view(-1).clamp_(max=500), y][1], r"test_modules.py:\d+: writes in place"),
+        (lambda _, y: [y[:, :1], y.clamp_(max=500)][0] + 1, "writes in place"),
         (lambda self, y: y * self.calls, "keep a state"),
         (lambda _, y: functional.dropout(y), "random in evaluation mode"),
         (lambda _, y, outside=nn.Linear(2, 2): outside(y), "not registered"),  # noqa: B008
@@ -352,6 +354,17 @@ def test_what_no_graph_stands_for_is_refused(body, message, capfd):
     with pytest.raises(vere_spec.InputError, match=message):
         vere_spec.verify(made(partial(Written, body)), box(4))
     assert capfd.readouterr() == ("", "")
+
+
+def test_writes_in_place_that_the_exporter_follows_are_taken():
+    def body(_, y):
+        first = y[:, :1]
+        y[:, 1] += 2000
+        y[:, 1] = y[:, 1].clamp(max=1000)
+        return (0 * first + y[:, 1:]).view(-1).relu_()
+
+    Path("r.rules").write_text("input a, b, c, d in 0..1\nrule r: Y_0 != 1000")
+    assert vere_spec.verify(made(partial(Written, body)), "r.rules").verdict == "violated"
 
 
 def test_a_module_may_check_its_inputs():

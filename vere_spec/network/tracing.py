@@ -12,8 +12,10 @@ import io
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -62,6 +64,7 @@ def run(module: nn.Module, points: Sequence[Sequence[Tensor]]) -> list[list[Tens
             arguments = [argument.clone() for argument in arguments]
             with watch:
                 result = plain(*arguments)
+            watch.views.check(_tensors(result))
             outputs.append([tensor.detach() for tensor in _tensors(result)])
     return outputs
 
@@ -159,20 +162,21 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.constants = {_storage(tensor): tensor for tensor in _held(module)}
         """Each tensor is kept, so that its memory is not used again."""
-        self.own = set(map(id, module.parameters()))
+        self.own, self.views = set(map(id, module.parameters())), _Views()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         read = list(_tensors([args, kwargs]))
         if any(isinstance(tensor, nn.Parameter) and id(tensor) not in self.own for tensor in read):
             raise _refusal("reads a parameter that is not registered, as through a plain list or a closure")
+        name = getattr(func, "__self__", func).__name__ if func.__name__ == "__get__" else func.__name__
+        call = partial(self.views.following, name, read, args, partial(func, *args, **kwargs or {}))
         if not self._varying(read):
-            result = func(*args, **kwargs or {})
+            result = call()
             self.constants.update((_storage(tensor), tensor) for tensor in _tensors(result))
             return result
-        name = getattr(func, "__self__", func).__name__ if func.__name__ == "__get__" else func.__name__
         if self._leaves_the_trace(name, args):
             raise _refusal(f"lets Python see a value or a size that depends on the input ({name})")
-        result = func(*args, **kwargs or {})
+        result = call()
         for written in _tensors(args[0] if name == "__setitem__" else result):
             self.constants.pop(_storage(written), None)
         return result
@@ -194,6 +198,43 @@ class _Watch(TorchFunctionMode):
             case "where":
                 return len(args) == 1
         return name in _READING_VALUES or name in _SIZED_BY_VALUES
+
+
+class _Views:
+    """The exporter takes a write in place to the tensor that is written, but not to others that share its memory."""
+
+    def __init__(self) -> None:
+        self._sharing = defaultdict[int, dict[int, Tensor]](dict)
+        """The tensors of each storage, by their ids."""
+        self._missed = defaultdict[int, dict[int, InputError]](dict)
+        """By a tensor's id: the writes to it that went through another."""
+
+    def check(self, tensors: Iterable[Tensor]) -> None:
+        for error in (error for tensor in tensors for error in self._missed[id(tensor)].values()):
+            raise error
+
+    def following(self, name: str, read: list[Tensor], args: Sequence[Any], call: Callable[[], Any]) -> Any:
+        versions, result = {id(tensor): tensor._version for tensor in read}, call()
+        made = parts = list(_tensors(args[0] if name == "__setitem__" else result))
+        if name == "__setitem__" and _storage(part := args[0][args[1]]) == _storage(args[0]):
+            parts = [part]
+            if isinstance(args[2], Tensor) and part.is_set_to(args[2]):  # `x[0] += 1` writes its view back
+                self._missed[id(args[0])].pop(id(args[2]), None)
+        self.check(read if made else ())
+        for tensor in (*read, *made):
+            self._sharing[_storage(tensor)][id(tensor)] = tensor
+        for tensor, part in zip(made, parts, strict=True):
+            is_written = versions.get(id(tensor), tensor._version) != tensor._version
+            for key, other in self._sharing[_storage(tensor)].items() if is_written else ():
+                if other is not tensor and torch.isin(_places(other), _places(part)).any():
+                    self._missed[key][id(tensor)] = _refusal("writes in place to what it then reads by another view")
+        return result
+
+
+def _places(tensor: Tensor) -> Tensor:
+    """Of its entries in its storage."""
+    every = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _storage(tensor: Tensor) -> int:
