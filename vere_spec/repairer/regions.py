@@ -139,10 +139,12 @@ def _attempt(loop: Loop, task: Task) -> tuple[Outcome, int]:
     spent = task.budget.spent
     cause = "time ran out" if spent else "no provable repair was found"
     advice, state = "a longer --timeout" if spent else "another --method or --layer", examiner.state
-    for prop, decision in outcome.goal.setbacks.items():
-        state = f"{prop.title} was {'still violated' if decision.witness else 'not proved'}"
     if task.goal.relations and not spent:
-        advice = "it without --layer" if task.options.layer else "a rule on values with a wider `within`"
+        advice = "it without --layer" if task.options.layer else "the rules one by one, since they may conflict"
+    for prop, decision in outcome.goal.setbacks.items() if outcome.rounds or not task.goal.targets else ():
+        state = f"{prop.title} was {'still violated' if decision.witness else 'not proved'}"
+        if (relation := task.goal.relations[prop]).other and not spent:  # no other graph can take its weights
+            advice = "`outputs match ... within`" if relation.decision else "a wider `within`"
     if outcome.rounds and task.options.proof:
         advice += ", or --no-proof for an unproved repair"
     failure = f"{cause} in round {max(outcome.rounds, 1)}: {state}. Try {advice}."

@@ -49,19 +49,6 @@ def _whitener(rows: np.ndarray, damping: np.ndarray) -> np.ndarray:
     return np.linalg.inv(np.linalg.cholesky(precise.T @ precise + np.diag(damping))).T.astype(rows.dtype)
 
 
-def _standardiser(rows: np.ndarray) -> np.ndarray:
-    """The matrix that gives each input the mean 0 and the spread 1, so that the damping does not depend on its units.
-
-    The last column of `rows` is 1, or 0 for a layer without a bias, which cannot centre.
-    """
-    means = rows.mean(axis=0, dtype=float) * rows[0, -1]
-    spreads = np.sqrt(np.square(rows - means).mean(axis=0))
-    spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.maximum(np.abs(means), 1))
-    matrix = np.diag(1 / spreads)
-    matrix[-1, :-1] = -(means / spreads)[:-1]
-    return matrix.astype(rows.dtype)
-
-
 def _inverse(whitener: np.ndarray) -> np.ndarray:
     """Of the factor that it whitens."""
     precise = whitener.astype(float)
@@ -107,10 +94,7 @@ def _flat(array: np.ndarray) -> np.ndarray:
 
 
 class Kfac:
-    def __init__(
-        self, network: Network, layers: list[int], loss: Distillation, rng: np.random.Generator, raw: int | None = None
-    ) -> None:
-        """`raw` is a layer whose inputs may be in any units."""
+    def __init__(self, network: Network, layers: list[int], loss: Distillation, rng: np.random.Generator) -> None:
         self._layers, self._whiteners, self._projections = layers, [], {}
         values = network.trace(loss.x)
         gradients = network.gradients(values, loss.probes(rng), until=layers[0])
@@ -124,11 +108,7 @@ class Kfac:
             sensitivity += 0.1 * sensitivity.mean() + 1e-20
             weighted = _flat(right * (sensitivity / np.linalg.norm(sensitivity.astype(float)).astype(left.dtype)))
             on_neurons = _whitener(_flat(left), of_neurons * (outer * outer).sum(axis=(0, 2)))
-            if node == raw and right.shape[2] <= FULL_FACTOR_LIMIT:
-                standard = _standardiser(_flat(right))
-                on_inputs = standard @ _whitener(weighted @ standard, np.full(len(standard), of_inputs))
-            else:
-                on_inputs = _whitener(weighted, of_inputs * (_flat(right) ** 2).mean(axis=0))
+            on_inputs = _whitener(weighted, of_inputs * (_flat(right) ** 2).mean(axis=0))
             self._whiteners.append((on_neurons, on_inputs))
             if isinstance((layer := network.weighted(node)).weight_slot, BoundedSlot):
                 self._projections[node] = Projection(layer, _inverse(on_neurons), _inverse(on_inputs))

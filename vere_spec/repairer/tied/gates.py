@@ -12,11 +12,13 @@ from vere_spec.network.graph import Network
 from vere_spec.operators import Affine, Dense, Relu, Scale
 from vere_spec.repairer.weight_bounds import bounded, bounds_of, parameters
 
-MAX_SHARE = 1 / 3
-"""The largest share of the layer that is taken."""
+MAX_SHARE = 1 / 4
+"""The largest share of the layer that one rule takes."""
 LEAST_CUT = 0.01
 """The share of the domain that a face must cut off."""
-RAMP, CLEARANCE = 0.2, 1e-3
+KNOTS = 0.5, 0.25, 0.75
+"""Beyond a face of the rule's own input, further gates start at these quantiles, so that its effect can bend."""
+RAMP, CLEARANCE = 1.0, 1e-3
 """How far beyond a face the input gets its whole effect, and how far it gets none, in standard deviations."""
 
 
@@ -25,8 +27,9 @@ def with_gates(
 ) -> tuple[Network, tuple[int, ...]]:
     """The network with gates in place of its least salient neurons at `x`, and those; none where they do not fit."""
     node, x = network.layers[0], x.astype(float)
-    layer, rows, end = network.weighted(node), _rows(varied, box, x), _end(network)
-    if not end or not 0 < len(rows) <= MAX_SHARE * len(layer.bias):
+    layer, end = network.weighted(node), _end(network)
+    rows = _rows(varied, box, x)[: int(MAX_SHARE * len(layer.bias))]
+    if not (end and len(rows)):
         return network, ()
     values, ends, changed = network.trace(x), bounds_of(layer), parameters(layer)
     probes = np.broadcast_to(np.arange(1, network.outputs + 1), values[-1].shape)  # a Softmax's outputs sum to 1
@@ -46,15 +49,17 @@ def with_gates(
 
 
 def _rows(varied: tuple[int, ...], box: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """[gates, inputs + 1]: affine functions of the model's inputs that are negative throughout the box."""
-    unit, spreads, rows = np.eye(x.shape[1] + 1), x.std(axis=0), []
+    """[gates, inputs + 1]: affine functions of the inputs that are negative throughout the box, the best first."""
+    unit, spreads, first, further = np.eye(x.shape[1] + 1), x.std(axis=0), [], []
     for sign, limits in zip((-1, 1), box, strict=True):
-        for i in np.flatnonzero((sign * (x - limits) > CLEARANCE * spreads).mean(axis=0) > LEAST_CUT):
-            if spreads[i]:
-                beyond = (sign * (unit[i] - limits[i] * unit[-1]) / spreads[i] - CLEARANCE * unit[-1]) / RAMP
-                moving = (j for j in varied if j != i and box[0, j] < box[1, j])
-                rows += [beyond, *(beyond + (unit[j] - box[1, j] * unit[-1]) / np.ptp(box[:, j]) for j in moving)]
-    return np.reshape(rows, (-1, len(unit)))
+        distances = sign * (x - limits) / np.where(spreads, spreads, np.inf) - CLEARANCE
+        for i in np.flatnonzero((distances > 0).mean(axis=0) > LEAST_CUT):
+            first.append(beyond := sign * (unit[i] - limits[i] * unit[-1]) / spreads[i] - CLEARANCE * unit[-1])
+            if i in varied:
+                further += [beyond - knot * unit[-1] for knot in np.quantile(distances[distances[:, i] > 0, i], KNOTS)]
+            moving = (j for j in varied if j != i and box[0, j] < box[1, j])
+            first += [beyond + RAMP * (unit[j] - box[1, j] * unit[-1]) / np.ptp(box[:, j]) for j in moving]
+    return np.reshape(first + further, (-1, len(unit)))
 
 
 def _end(network: Network) -> int | None:

@@ -6,6 +6,7 @@ change less, but its proof may fail. The cheaper comes first.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -13,15 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vere_spec.metrics.domain import Points
 from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
 from vere_spec.repairer.auto.method import Auto, problem_of
+from vere_spec.repairer.auto.problem import ACCEPTABLE
 from vere_spec.repairer.goal import Goal
 from vere_spec.repairer.task import Proposal, Task
 from vere_spec.repairer.tied.adversary import Adversary, has_margin
 from vere_spec.repairer.tied.construction import Construction
 from vere_spec.repairer.tied.gates import with_gates
-from vere_spec.repairer.tied.training import train
+from vere_spec.repairer.tied.training import STEPS, train
 from vere_spec.repairer.weight_bounds import WeightBounds, bounded, is_within_bounds
 from vere_spec.search.falsifier import affordable
 from vere_spec.search.pairs import Pair, plain_inputs
@@ -29,6 +32,8 @@ from vere_spec.spec.property import Property
 
 SHARES = 1.0, 0.25, 0.0
 """Of a hidden layer's neurons that carry the input, in the constructions that are tried."""
+NEAR_MISS, LONGER = 2.0, 3
+"""The best construction is trained so many times as long again if it costs less than the first, but too much."""
 GAIN = 0.8
 """Training against pairs must bring the cost down to this share of a construction's."""
 PROOF_SECONDS, ATTEMPTS = 2.0, 3
@@ -48,6 +53,8 @@ class Tied:
         self._task, self._model, self._goal, self._problem = task, model, task.goal, problem_of(task)
         x = self._problem.reference.x
         self._x = x[task.rng.permutation(len(x))[: affordable(model.network, 2000) // 2]]
+        if isinstance(rows := task.behaviour.domain, Points):  # points near them may lie beyond any rule's ranges
+            self._x = self._x.clip(rows.x.min(axis=0), rows.x.max(axis=0))
         self._proposals = self._all_proposals()
 
     def propose(self, goal: Goal) -> Proposal | None:
@@ -87,9 +94,10 @@ class Tied:
                 for prop in failed:
                     witness = setbacks[prop].witness
                     adversaries[prop].learn(plain_inputs(prop, witness) if witness else None)
-                start = self._start(train(self._problem, start.body, tuple(adversaries.values())))
+                start = self._start(train(self._problem, start.body, adversaries.values()))
             if start.cost > GAIN * ceiling:
                 return
+            importlib.import_module("torch")  # which the proof needs, and which is not to use up its time
             yield from self._from(start, seconds)
             setbacks = self._goal.setbacks
             stalled = any(decision.timed_out for decision in setbacks.values())
@@ -98,15 +106,22 @@ class Tied:
             seconds *= 1 + stalled
 
     def _constructions(self, properties: Sequence[Property]) -> list[Start]:
-        """The cheapest first. None is tried after one whose cost is negligible."""
+        """The cheapest first. If that is near a limit, it is trained for longer."""
         found: list[Start] = []
         for network, constructions in self._bases(properties):
-            for share in SHARES if any(each.has_carriers for each in constructions) else [0.0]:
+            for share in SHARES if any(each.has_carriers for each in constructions) else SHARES[-1:]:
+                if found and (found[0].cost <= self._problem.negligible or self._task.budget.spent):
+                    break
                 if (body := self._constructed(network, constructions, share)) is not None:
-                    found.append(self._start(body))
-                if found and (found[-1].cost <= self._problem.negligible or self._task.budget.spent):
-                    return sorted(found, key=lambda start: start.cost)
-        return sorted(found, key=lambda start: start.cost)
+                    found = sorted([*found, self._start(body)], key=lambda start: start.cost)
+        if (
+            found
+            and ACCEPTABLE < found[0].cost < NEAR_MISS
+            and not any(self._goal.relations[p].other for p in properties)
+        ):
+            longer = self._start(train(self._problem, found[0].body, steps=LONGER * STEPS))
+            found[0] = min(found[0], longer, key=lambda start: start.cost)
+        return found
 
     def _bases(self, properties: Sequence[Property]) -> Iterator[tuple[Network, list[Construction]]]:
         """The whole network to construct on, plain and then with gates. To match a model it takes its weights."""
