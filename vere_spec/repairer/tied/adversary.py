@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-
 import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.network.model import evaluate
-from vere_spec.repairer.auto.trainer import FIRST_MULTIPLIER, MOST_FORCE, SOFTNESS, WATCHED, of_parameters
+from vere_spec.repairer.auto.kfac import layer_gradients
+from vere_spec.repairer.auto.trainer import FIRST_MULTIPLIER, MOST_FORCE, SOFTNESS, WATCHED
 from vere_spec.repairer.layer import Changes
 from vere_spec.repairer.task import Task
 from vere_spec.search.falsifier import Falsifier, affordable
@@ -74,7 +74,7 @@ class Adversary:
         weights *= self._multiplier * np.exp(min(missing, MOST_FORCE)) / weights.sum() / self._margins(x)
         at_ends = -weights[:, None] * condition.on_outputs[condition.atom_values(x, y).argmin(axis=0)]
         runs = list(zip(pair.runs(x), np.hsplit(at_ends, 2), strict=True))[: 1 if pair.relation.other else 2]
-        return [of_parameters(network, layers, network.trace(inputs), at_end) for inputs, at_end in runs]
+        return [layer_gradients(network, layers, network.trace(inputs), at_end) for inputs, at_end in runs]
 
     def _compared(self, body: Network) -> Network:
         """The whole network with the body's weights, but for a last rising curve where only order counts."""

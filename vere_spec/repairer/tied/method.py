@@ -90,7 +90,7 @@ class Tied:
         adversaries = {p: Adversary(Pair.of(self._model, p), self._task) for p in rules if has_margin(rules[p])}
         start, seconds = starts[0], PROOF_SECONDS
         for _ in range(ATTEMPTS if ceiling < 1 else LATER_ATTEMPTS):
-            if failed := adversaries.keys() & setbacks.keys():
+            if start.cost <= GAIN * ceiling and (failed := adversaries.keys() & setbacks.keys()):
                 for prop in failed:
                     witness = setbacks[prop].witness
                     adversaries[prop].learn(plain_inputs(prop, witness) if witness else None)

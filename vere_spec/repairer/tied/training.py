@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection
 
 import numpy as np
@@ -9,14 +10,16 @@ import numpy as np
 from vere_spec.network.graph import Network
 from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.auto.coordinates import Coordinates
-from vere_spec.repairer.auto.kfac import batch_limit
+from vere_spec.repairer.auto.kfac import batch_limit, layer_gradients
 from vere_spec.repairer.auto.problem import Problem
-from vere_spec.repairer.auto.trainer import ATTACK_PERIOD, BATCH, GROWTH, RATE, WARM_UP, of_parameters
+from vere_spec.repairer.auto.trainer import ATTACK_PERIOD, BATCH, GROWTH, RATE, WARM_UP
 from vere_spec.repairer.tied.adversary import Adversary
 from vere_spec.repairer.weight_bounds import WeightBounds, bounded, bounds_of, parameters
 from vere_spec.search.falsifier import affordable
 
 STEPS, BOUNDS_PERIOD = 640, 20
+TIME_SHARE = 0.2
+"""Of the time that is left, the most that one run takes. Other runs and a proof are to follow."""
 
 
 def train(problem: Problem, start: Network, adversaries: Collection[Adversary] = (), steps: int = STEPS) -> Network:
@@ -29,16 +32,17 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
     size = min(limit, affordable(start, 8 * BATCH, BATCH) // 8)
     coordinates = Coordinates(start, layers, loss.x[:limit], loss.x[:0], {})
     adam = Adam(np.zeros(coordinates.size), (0.9, 0.99))
+    started, seconds = time.monotonic(), TIME_SHARE * task.budget.seconds_left + 1e-9
     for step in range(steps):
-        if task.budget.spent:
+        if (done := max(step / steps, (time.monotonic() - started) / seconds)) >= 1:
             break
-        task.budget.report("Distilling", step / steps)
+        task.budget.report("Distilling", done)
         if step % BOUNDS_PERIOD == 0:
-            bounds = _on_the_way(start, layers, max(0.0, 1 - 2 * (step + BOUNDS_PERIOD) / steps))
+            bounds = _on_the_way(start, layers, max(0.0, 1 - 2 * (done + BOUNDS_PERIOD / steps)))
             body = bounded(problem.original.with_layers_of(body, layers), bounds)
         batch = loss[task.rng.integers(len(loss.x), size=size)]
         values = body.trace(batch.x)
-        parts = [of_parameters(body, layers, values, batch(values[-1])[1])]
+        parts = [layer_gradients(body, layers, values, batch(values[-1])[1])]
         for adversary in adversaries:
             if step % ATTACK_PERIOD == 0:
                 adversary.attack(body)
@@ -46,7 +50,7 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
         gradient = np.sum(list(map(coordinates.gradient, parts)), axis=0)
         if not np.isfinite(gradient).all():
             break
-        rate = RATE * min(1.0, (step + 1) / WARM_UP, 2 * (1 - step / steps))
+        rate = RATE * min(1.0, (step + 1) / WARM_UP, 2 * (1 - done))
         body = coordinates.moved(body, -adam.step(gradient, rate))
     return start.with_layers_of(body, layers)
 
