@@ -111,13 +111,15 @@ def joint_margins(model: Model, properties: Sequence[Property], x: np.ndarray, y
 
 
 def _margins(model: Model, prop: Property, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Of two runs that disagree either may change, so neither has to, unless the other is another model's decision."""
+    """Of two runs that disagree either may change, so neither has to, unless the other model decides otherwise."""
     if not (relation := prop.relation):
         return prop.margin(x, y)
     is_right = np.ones(len(x), bool)
-    if relation.other and (rule := relation.decision):
-        other = Pair.of(model, prop).second
-        is_right = decide(y, rule, model.sign_threshold) == decide(other(x), rule, other.sign_threshold)
+    if relation.other and (relation.decision or len(relation.outputs) == y.shape[1]):
+        other, stated = Pair.of(model, prop).second, relation.decision or (prop.rule and prop.rule.names.decision)
+        rule, theirs = stated or ("argmax" if y.shape[1] > 1 else "sign"), other(x)
+        is_right = decide(y, rule, model.sign_threshold) == decide(theirs, rule, other.sign_threshold)
+        is_right |= np.abs(y - theirs).max(axis=1) < float(relation.tolerance)
     return np.where(prop.contains(x), is_right, np.inf)
 
 

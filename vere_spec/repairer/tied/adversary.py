@@ -33,7 +33,7 @@ def has_margin(relation: Relation) -> bool:
 class Adversary:
     """For a rule that `has_margin`. It is one constraint of the kind that `Trainer` has for each target.
 
-    Close runs have close outputs, so without a tolerance the margin is one on the slope between them. The output's
+    Close runs have close outputs, so without a tolerance the margin is one on the slope between them. Half the output's
     standard deviation over the input's range then stands for the tolerance.
     """
 
@@ -60,6 +60,13 @@ class Adversary:
         falsifier = Falsifier(joined, region, rng, self._task.budget, -np.inf)
         found = falsifier.refine(np.vstack(starts), ATTACK_STEPS, ATTACK_STRIDE)[0]
         self._pairs = self._weakest(joined, np.vstack([pairs, found, starts[0]]), KEPT)
+
+    def shortfall(self, body: Network) -> float:
+        """How far an attack leaves the weakest pair from its margin, in standard deviations of the outputs."""
+        self.attack(body)
+        x, joined = self._pairs, self._pair.joined(self._compared(body))
+        missing = self._margins(x) - self._region.condition.margin(x, evaluate(joined, x))
+        return float(np.nan_to_num(missing).max() / self._spread)
 
     def gradients(self, body: Network, layers: list[int], growth: float) -> list[Changes]:
         """Of the penalty on the weakest pairs, through each run that has the body's weights. Updates the multiplier."""
@@ -101,4 +108,4 @@ class Adversary:
             return np.full(len(pairs), self._share * float(relation.tolerance))
         widths = (self._pair.runs(region.upper)[1] - self._pair.runs(region.lower)[0])[list(relation.varied)]
         shares = np.abs(np.subtract(*self._pair.runs(pairs))).max(axis=1) / widths.max()
-        return np.where(shares > NEAREST, self._share * self._spread * shares, np.nan)
+        return np.where(shares > NEAREST, self._share * self._spread / 2 * shares, np.nan)

@@ -33,7 +33,7 @@ from vere_spec.spec.property import Property
 SHARES = 1.0, 0.25, 0.0
 """Of a hidden layer's neurons that carry the input, in the constructions that are tried."""
 NEAR_MISS, LONGER = 2.0, 3
-"""The best construction is trained so many times as long again if it costs less than the first, but too much."""
+"""The best construction is trained again, for so many times as long, if its cost is too high but under the first."""
 GAIN = 0.8
 """Training against pairs must bring the cost down to this share of a construction's."""
 PROOF_SECONDS, ATTEMPTS = 2.0, 3
@@ -114,11 +114,8 @@ class Tied:
                     break
                 if (body := self._constructed(network, constructions, share)) is not None:
                     found = sorted([*found, self._start(body)], key=lambda start: start.cost)
-        if (
-            found
-            and ACCEPTABLE < found[0].cost < NEAR_MISS
-            and not any(self._goal.relations[p].other for p in properties)
-        ):
+        is_copy = any(self._goal.relations[prop].other for prop in properties)
+        if found and ACCEPTABLE < found[0].cost < NEAR_MISS and not is_copy:
             longer = self._start(train(self._problem, found[0].body, steps=LONGER * STEPS))
             found[0] = min(found[0], longer, key=lambda start: start.cost)
         return found

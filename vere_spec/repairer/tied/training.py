@@ -18,6 +18,8 @@ from vere_spec.repairer.weight_bounds import WeightBounds, bounded, bounds_of, p
 from vere_spec.search.falsifier import affordable
 
 STEPS, BOUNDS_PERIOD = 640, 20
+RATE_SHARE, LEAST_RATE = 0.01, RATE / 100
+"""Against pairs, the rate is this share of what they lack, since larger steps shake the outputs by more than that."""
 TIME_SHARE = 0.2
 """Of the time that is left, the most that one run takes. Other runs and a proof are to follow."""
 
@@ -32,6 +34,8 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
     size = min(limit, affordable(start, 8 * BATCH, BATCH) // 8)
     coordinates = Coordinates(start, layers, loss.x[:limit], loss.x[:0], {})
     adam = Adam(np.zeros(coordinates.size), (0.9, 0.99))
+    shortfall = max((adversary.shortfall(start) for adversary in adversaries), default=np.inf)
+    top_rate = np.clip(RATE_SHARE * shortfall, LEAST_RATE, RATE)
     started, seconds = time.monotonic(), TIME_SHARE * task.budget.seconds_left + 1e-9
     for step in range(steps):
         if (done := max(step / steps, (time.monotonic() - started) / seconds)) >= 1:
@@ -50,7 +54,7 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
         gradient = np.sum(list(map(coordinates.gradient, parts)), axis=0)
         if not np.isfinite(gradient).all():
             break
-        rate = RATE * min(1.0, (step + 1) / WARM_UP, 2 * (1 - done))
+        rate = top_rate * min(1.0, (step + 1) / WARM_UP, 2 * (1 - done))
         body = coordinates.moved(body, -adam.step(gradient, rate))
     return start.with_layers_of(body, layers)
 
