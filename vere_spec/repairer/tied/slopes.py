@@ -11,8 +11,8 @@ import numpy as np
 
 from vere_spec.operators import Activation, Affine, Operator, Weighted
 
-GRID = np.linspace(-8, 8, 257)
-"""Where an activation's slopes are sampled."""
+REACH, STEEPEST = 20.0, 1e3
+"""An activation's slopes are taken this far from zero, and an unbounded one counts as the second."""
 
 
 def slopes_behind(operator: Operator, size: int, *slopes: np.ndarray) -> np.ndarray:
@@ -25,10 +25,8 @@ def slopes_behind(operator: Operator, size: int, *slopes: np.ndarray) -> np.ndar
     if isinstance(operator, Affine):
         return operator.forward(*slopes)
     if isinstance(operator, Activation):
-        with np.errstate(all="ignore"):
-            chords = np.diff(operator(GRID)) / np.diff(GRID)
-        chords = chords[np.isfinite(chords)]
-        return np.asarray(chords.max(initial=0) * slopes[0] - chords.min(initial=0) * slopes[0][::-1])
+        least, most = np.clip(operator.slope_range(np.array([-REACH]), np.array([REACH])), -STEEPEST, STEEPEST)
+        return np.asarray(np.maximum(most, 0) * slopes[0] - np.minimum(least, 0) * slopes[0][::-1])
     if operator.keeps_order:  # a Softmax rises with its own logit, and falls with the others
         return np.asarray(slopes[0] + (slopes[0] @ (1 - np.eye(size)))[::-1])
     return np.full((2, size), sum(each.sum() for each in slopes))

@@ -12,12 +12,12 @@ from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.auto.coordinates import Coordinates
 from vere_spec.repairer.auto.kfac import batch_limit, layer_gradients
 from vere_spec.repairer.auto.problem import Problem
-from vere_spec.repairer.auto.trainer import ATTACK_PERIOD, BATCH, GROWTH, RATE, WARM_UP
+from vere_spec.repairer.auto.trainer import ATTACK_PERIOD, BATCH, GROWTH, WARM_UP
 from vere_spec.repairer.tied.adversary import Adversary
 from vere_spec.repairer.weight_bounds import WeightBounds, bounded, bounds_of, parameters
 from vere_spec.search.falsifier import affordable
 
-STEPS, BOUNDS_PERIOD = 640, 20
+STEPS, BOUNDS_PERIOD, RATE = 640, 20, 0.04
 RATE_SHARE, LEAST_RATE = 0.01, RATE / 100
 """Against pairs, the rate is this share of what they lack, since larger steps shake the outputs by more than that."""
 TIME_SHARE = 0.2
@@ -29,7 +29,7 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
 
     The bounds close in over the first half, since a deep network does not recover from a jump.
     """
-    task, layers, loss, body = problem.task, problem.layers, problem.reference.training_loss, start
+    task, layers, loss, body = problem.task, problem.layers, problem.reference.training_loss(), start
     limit = batch_limit(start, layers)
     size = min(limit, affordable(start, 8 * BATCH, BATCH) // 8)
     coordinates = Coordinates(start, layers, loss.x[:limit], loss.x[:0], {})
