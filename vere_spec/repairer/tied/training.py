@@ -18,8 +18,10 @@ from vere_spec.repairer.weight_bounds import WeightBounds, bounded, bounds_of, p
 from vere_spec.search.falsifier import affordable
 
 STEPS, BOUNDS_PERIOD, RATE = 640, 20, 0.04
-RATE_SHARE, LEAST_RATE = 0.01, RATE / 100
-"""Against pairs, the rate is this share of what they lack, since larger steps shake the outputs by more than that."""
+FULL_SHORTFALL, LEAST_SHARE = 4.0, 0.01
+"""The whole rate is for pairs that lack so many standard deviations, or weights that cost 1 when clipped at once.
+
+A smaller task gets its share of that, since the steps themselves would shake the outputs by more than it needs."""
 TIME_SHARE = 0.2
 """Of the time that is left, the most that one run takes. Other runs and a proof are to follow."""
 
@@ -34,8 +36,11 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
     size = min(limit, affordable(start, 8 * BATCH, BATCH) // 8)
     coordinates = Coordinates(start, layers, loss.x[:limit], loss.x[:0], {})
     adam = Adam(np.zeros(coordinates.size), (0.9, 0.99))
-    shortfall = max((adversary.shortfall(start) for adversary in adversaries), default=np.inf)
-    top_rate = np.clip(RATE_SHARE * shortfall, LEAST_RATE, RATE)
+    if adversaries:
+        share = max(adversary.shortfall(start) for adversary in adversaries) / FULL_SHORTFALL
+    else:
+        share = problem.reference.cost(coordinates.moved(start, np.zeros(coordinates.size)))
+    top_rate = RATE * np.clip(share, LEAST_SHARE, 1)
     started, seconds = time.monotonic(), TIME_SHARE * task.budget.seconds_left + 1e-9
     for step in range(steps):
         if (done := max(step / steps, (time.monotonic() - started) / seconds)) >= 1:
