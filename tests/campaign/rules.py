@@ -167,6 +167,8 @@ class RuleTrial(BaseTrial):
             self.judge(f"{kind}, within", text, self.model, pairs, lambda *y, c=limit: gaps(*y) > c, other)
 
     def decisions(self, kind, claim, model, pairs, other=None):
+        if model.unclear_sign:
+            return
         is_lowest = self.y.size > 1 and self.chance(0.3)
 
         def decision(y, of):

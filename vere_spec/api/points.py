@@ -12,7 +12,7 @@ from vere_spec.errors import InputError
 from vere_spec.files.columns import Columns
 from vere_spec.files.data import Data, class_labels
 from vere_spec.files.reading import read_text
-from vere_spec.metrics.reading import Rule, decide, sign_threshold
+from vere_spec.metrics.reading import Rule, decide
 from vere_spec.network.model import Model
 from vere_spec.repairer.demands import Demands
 from vere_spec.search.collect import fingerprints
@@ -57,7 +57,7 @@ def wanted(
     for second in np.flatnonzero(labels != labels[firsts[groups]]):
         if np.array_equal(data.x[first := firsts[groups[second]]], data.x[second]):
             raise InputError(f"{path}: x[{first}] and x[{second}] are the same point, but have different labels.")
-    return Demands.deciding(labels, rules[0], data.x, outputs, margin, sign_threshold(model))
+    return Demands.deciding(labels, rules[0], data.x, outputs, margin, model.sign_threshold)
 
 
 def avoiding(model: Model, path: Path, x: np.ndarray, margin: float) -> Demands:
@@ -98,7 +98,7 @@ def _is_strict(formula: Formula) -> bool:
 
 def keeping(model: Model, path: Path, x: np.ndarray, rules: tuple[Rule, ...], tolerance: float | None) -> list[Demands]:
     """That the points keep their decisions or, given a tolerance, their outputs. A present tie may go either way."""
-    y, threshold = model.runtime.replay(x), sign_threshold(model)
+    y, threshold = model.runtime.replay(x), model.sign_threshold
     if tolerance is not None:
         return [Demands.near(x, y, tolerance, 0.0)]
     if not rules:

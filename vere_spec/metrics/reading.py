@@ -86,7 +86,7 @@ def read_decision(
 
     The flags say which kinds of limit the user gave, which is the weakest evidence.
     """
-    outputs, head, threshold = model.runtime.outputs, model.last_operator, sign_threshold(model)
+    outputs, head, threshold = model.runtime.outputs, model.last_operator, model.sign_threshold
     if stated == "none":
         return Reading((), True, threshold=threshold)
     if stated:
@@ -124,7 +124,7 @@ def rules_at_points(model: Model, stated: Rule | None, labelled: bool) -> tuple[
     if stated == "sign" or (stated and model.runtime.outputs > 1):
         return _stated_rule(model, stated)
     if model.runtime.outputs == 1:
-        return SIGN if sign_threshold(model) else ()
+        return SIGN if model.sign_threshold else ()
     return ("argmax",) if labelled else RANKINGS
 
 
@@ -137,10 +137,6 @@ def _stated_rule(model: Model, stated: str) -> tuple[Rule, ...]:
         return rules
     needs = "one output" if stated == "sign" else "at least two outputs"
     raise InputError(f"--decision {stated} needs {needs}, and {model.path} has {model.runtime.outputs}")
-
-
-def sign_threshold(model: Model) -> float:
-    return model.sign_threshold
 
 
 def own_labels(model: Model) -> list[str]:
@@ -157,7 +153,7 @@ def predicts(model: Model, x: np.ndarray, labels: np.ndarray | None) -> bool:
     if labels is None:
         return False
     y, classes = model(x[:LABELS_READ]), class_numbers(labels, model.runtime.outputs)
-    return bool(_rule_of_labels(y, classes, sign_threshold(model))) or _are_values(y, labels)
+    return bool(_rule_of_labels(y, classes, model.sign_threshold)) or _are_values(y, labels)
 
 
 def _rule_of_labels(y: np.ndarray, classes: np.ndarray | None, threshold: float) -> Rule | None:

@@ -17,7 +17,7 @@ from vere_spec.files.columns import Columns
 from vere_spec.files.data import class_labels, read_data
 from vere_spec.files.json_values import json_value
 from vere_spec.metrics.domain import Boxes, Domain
-from vere_spec.metrics.reading import Rule, decide, label_margins, sign_threshold
+from vere_spec.metrics.reading import Rule, decide, label_margins
 from vere_spec.network.model import Model
 from vere_spec.reports import drawing
 from vere_spec.reports.calls import Call
@@ -132,7 +132,7 @@ def _pictures(
     models = [each.part(each.runtime.names_like(old.runtime)) for each in models]
     rng = np.random.default_rng(call.arguments["seed"])
     labels = Labels.of(prop.rule.names) if prop.rule else labels_of(model)
-    labels = replace(labels, rule=_rule(call.arguments.get("decision"), labels, facts), threshold=sign_threshold(old))
+    labels = replace(labels, rule=_rule(call.arguments.get("decision"), labels, facts), threshold=old.sign_threshold)
     box = call.arguments.get("domain") or labels.domain
     frame = make_domain(old, (), box, None, Columns(), 0, 0) if box else None
     if prop.relation:
