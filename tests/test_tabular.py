@@ -37,6 +37,7 @@ def repaired(shared, tmp_path, name, rule, table, decision, rows=None, **options
         ("reactor", 2, "reactor", "none"),
         ("AC-1", 1, "adult", "sign", 10_000),
         ("GC-2", 0, "german", "sign", 850),
+        ("diabetes", 2, "diabetes", "none", 265),
     ],
     ids=str,
 )
