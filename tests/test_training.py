@@ -56,7 +56,7 @@ def test_refining_a_partition_raises_its_bound_and_keeps_it_true(tmp_path):
     lowest, layers = region.condition.margin(x, network(x)).min(), list(network.layers)
     before = partition.weakest(network, layers, 0.1)[0]
     for _ in range(31):
-        partition.refine(network, lowest)
+        partition.refine(network)
     after, gradient = partition.weakest(network, layers, 0.1)
     assert (before + lowest) / 2 < after <= lowest
     assert gradient[layers[-1]][0, -1] == pytest.approx(1)  # the output's bias moves every bound
@@ -100,4 +100,6 @@ def test_a_wide_region_is_repaired_through_any_operator(tmp_path, name):
     corners = torch.tensor(np.where(np.random.default_rng(0).random((5000, INPUTS)) < 0.5, *box))
     assert module(corners).argmax(1).any() and not result.module(corners).argmax(1).any()
     assert (module(x[2000:]).argmax(1) == result.module(x[2000:]).argmax(1)).float().mean() > 0.96
-    assert not torch.equal(*(next(each.parameters()) for each in (module, result.module)))  # the last layer is not enough
+    assert not torch.equal(
+        *(next(each.parameters()) for each in (module, result.module))
+    )  # the last layer is not enough

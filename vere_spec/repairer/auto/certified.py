@@ -19,8 +19,6 @@ from vere_spec.search.proof import MAX_SPLIT_INPUTS
 from vere_spec.spec.region import Region
 
 MAX_BOXES = 32
-SPLIT_GAIN = 0.1
-"""A split must close this share of the gap between a box's bound and the points."""
 
 
 class Partition:
@@ -45,8 +43,8 @@ class Partition:
         }
         return bounds.min().item(), gradient
 
-    def refine(self, network: Network, reached: float) -> None:
-        """Halve the box with the lowest bound, across the input that raises it most. The points have `reached` this."""
+    def refine(self, network: Network) -> None:
+        """Halve the box with the lowest bound, across the input that raises it most."""
         if len(self._boxes) >= self._most or not len(free := self._region.free):
             return
         bounds = _margins(self._task, network, self._region, self._boxes).amin(1)
@@ -54,8 +52,7 @@ class Partition:
         halves = np.tile(self._boxes[worst], (len(free), 2, 1, 1))
         halves[rows, 0, 1, free] = halves[rows, 1, 0, free] = self._boxes[worst].mean(axis=0)[free]
         split = _margins(self._task, network, self._region, np.concatenate(list(halves))).amin(1).view(-1, 2).mean(1)
-        if split.max() - bounds[worst] > SPLIT_GAIN * (reached - bounds[worst]):
-            self._boxes = np.concatenate([np.delete(self._boxes, worst, axis=0), halves[int(split.argmax())]])
+        self._boxes = np.concatenate([np.delete(self._boxes, worst, axis=0), halves[int(split.argmax())]])
 
 
 def bound_shortfalls(task: Task, network: Network, target: Target) -> Tensor:

@@ -1,9 +1,9 @@
 """Training all layers: distillation from the original, against an adversary and against bounds.
 
 Each target has one constraint: its weakest point must have the margin. Where a proof has stalled, a share of CROWN's
-bound is mixed into that point's margin (as in SABR; Müller et al., ICLR 2023), which closes the pockets that attacks
-miss and shortens the proof. The exponential method of multipliers (Kort and Bertsekas, 1972) weighs the constraints
-against the loss. Bounds have a kink wherever a weight or a neuron changes sign, so the steps are Adam's.
+bound is mixed into that point's margin, which closes the pockets that attacks miss and shortens the proof. The
+exponential method of multipliers (Kort and Bertsekas, 1972) weighs the constraints against the loss. Bounds have a kink
+wherever a weight or a neuron changes sign, so the steps are Adam's.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # it loads torch
 BATCH, WATCHED = 384, 32
 """The points of one step: from the domain, and the adversary's weakest."""
 WARM_UP = 20
-ATTACK_PERIOD, REFINE_PERIOD, REWEIGHT_PERIOD = 5, 10, 150
+ATTACK_PERIOD, REWEIGHT_PERIOD = 5, 150
 SOFTNESS, MOST_FORCE = 2.0, 1.5
 """In margins: points this near the weakest share its force, which stops growing once it falls this far short."""
 LEAST_FACTOR = 0.7
@@ -77,7 +77,7 @@ class Trainer:
                 break
             budget.report("Training", done)
             if step % ATTACK_PERIOD == 0:
-                run.attack(refines=step % REFINE_PERIOD == 0 and done < 0.5)
+                run.attack(refines=done < 0.5)
             if step and step % REWEIGHT_PERIOD == 0:
                 run.reweight()
             if not run.step(rate * min(1.0, (step + 1) / WARM_UP, 1.5 * (1 - done)), min(0.1, GROWTH / steps)):
@@ -96,7 +96,6 @@ class _Run:
         self._known = Points.of([target.points for target in targets], self.body.working_type)
         self.pool = trainer.pool + self._known if trainer.pool else self._known
         self._margins = np.array([target.margin for target in targets])
-        self._reached = np.ones(len(targets))
 
         limit = batch_limit(self._top, self._layers)
         self._batch = min(limit, affordable(self._top, 8 * BATCH, BATCH) // 8)
@@ -115,8 +114,8 @@ class _Run:
     def attack(self, refines: bool) -> None:
         self.pool = renewed(self._problem, self.body, self.pool, self._known)
         self._features = self._first.at_cut(self.pool.x)
-        for owner, partition in self._partitions.items() if refines else ():
-            partition.refine(self._problem.whole(self.body), self._reached[owner] * self._margins[owner])
+        for partition in self._partitions.values() if refines else ():
+            partition.refine(self._problem.whole(self.body))
 
     def reweight(self) -> None:
         self.reference = self.reference.redrawn(self._problem.task).reweighted(self.body, LEAST_FACTOR)
@@ -128,10 +127,10 @@ class _Run:
         shares = self._constraints.reached(self.pool, top(self._features))
         clauses, rows = lowest(shares, WATCHED * int(len(self._margins) ** 0.5), np.inf)
         shares, owners = shares[clauses, rows], self.pool.owners[rows]
-        self._reached = np.full(len(self._margins), 2 + shares.max(initial=0))
-        np.minimum.at(self._reached, owners, shares)
+        reached = np.full(len(self._margins), 2 + shares.max(initial=0))
+        np.minimum.at(reached, owners, shares)
 
-        mixed, on_points, gradient = self._reached.copy(), np.ones(len(self._margins)), np.zeros(self._coordinates.size)
+        mixed, on_points, gradient = reached.copy(), np.ones(len(self._margins)), np.zeros(self._coordinates.size)
         bounds = {}
         for owner, partition in self._partitions.items():
             share, margin = problem.certified[problem.goal.targets[owner].region], self._margins[owner]
@@ -144,8 +143,8 @@ class _Run:
         for owner, of_bound in bounds.items():
             gradient -= forces[owner] * of_bound
 
-        softness = np.maximum(SOFTNESS, (1 - self._reached) / 4)
-        weights = np.exp((self._reached[owners] - shares) / softness[owners])
+        softness = np.maximum(SOFTNESS, (1 - reached) / 4)
+        weights = np.exp((reached[owners] - shares) / softness[owners])
         weights *= (forces * on_points / self._margins)[owners] / np.bincount(owners, weights)[owners]
         batch = self._loss[problem.task.rng.integers(len(self._loss.x), size=self._batch)]
         values = top.trace(np.concatenate([batch.x, self._features[rows]]))
