@@ -79,8 +79,6 @@ def test_lemmas_reach_the_true_ranges_of_a_deep_layer(tmp_path):
 
 def test_a_proof_with_lemmas_takes_the_same_course_on_any_number_of_threads(dense, monkeypatch):
     monkeypatch.setattr(compiled, "FIRST_REVIEW", 1e-3)
-    monkeypatch.setattr(compiled, "NEURON_QUOTA", 8)
-    monkeypatch.setattr(compiled, "SLOW", 1.0)
     model, courses = dense(0, INPUTS, 20, 20, 20, 1), set()
     bad = at_most([1], 1.5 * lowest_output(model) - 0.5 * model(np.zeros((1, INPUTS))).item(), *CUBE)
     for threads in (1, 3):

@@ -34,15 +34,12 @@ STORED_BOUNDS = 2**23
 """How many bounds on neurons the open boxes store in all. The oldest boxes lose theirs."""
 HUGE = 2**20
 """With more weights than this, the first box alone takes about a second."""
-NEURON_BATCH, NEURON_QUOTA = 4, 2048
-"""The least batch and quota of neuron splitting. A batch grows to take about ROUND_SHARE of the work so far."""
-ROUND_SHARE = 0.125
+NEURON_BATCH, ROUND_SHARE = 4, 0.125
+"""Neuron splitting's least batch. A batch grows to take this share of the work so far, and no subproblem gets more."""
 FIRST_REVIEW, REVIEW_SHARE = 0.25, 0.2
 """Neuron splitting first looks at its pace after this much work, and after a new start with this share more."""
 TIGHTENING = 2.0
 """The work for lemmas, as a multiple of all work before them."""
-SLOW = 3.0
-"""They are proved if at its latest pace the search would take this many times as much."""
 MOST_ATOMS = 256
 """Of a clause whose neurons are split, with the input constraints. `Rounding.own` covers a sum of that many."""
 
@@ -194,17 +191,17 @@ class CompiledNeuronSplitting(CompiledSplitting):
             self._review()
         if found := next(self._tightening, None):
             return found
-        batch, before = self._take_batch(self._batch), self.work
-        found = self._search_below(batch, max(NEURON_QUOTA, self._visited // 4))
-        each = max(self.work - before, 1e-9) / len(batch)
-        self._batch = int(np.clip(ROUND_SHARE * max(self.work, FIRST_REVIEW) / each, NEURON_BATCH, BATCH))
+        batch, before, work = self._take_batch(self._batch), self.work, ROUND_SHARE * max(self.work, FIRST_REVIEW)
+        found = self._search_below(batch, int(work * INSTRUCTIONS_PER_SECOND))
+        fitting = work * len(batch) / max(self.work - before, 1e-9)
+        self._batch = int(np.clip(fitting, NEURON_BATCH, min(BATCH, 2 * self._batch)))
         return found
 
     def _review(self) -> None:
-        """Tighten, if at its latest pace the search would take much longer than that."""
+        """Tighten, if at its latest pace the search would take longer than that."""
         (work, before), left, price = self._reviewed, self._volume(self.open), TIGHTENING * self.work
         self._reviewed, self._next_review = (self.work, left), 2 * self.work - self._started
-        is_slow = left * (self.work - work) > SLOW * price * (before - left)
+        is_slow = left * (self.work - work) > price * (before - left)
         if is_slow and not self.obstacle and deep_layers(self._pool.problem):
             self._tightening, self._next_review = self._tighten(price), math.inf
 

@@ -22,7 +22,7 @@ def _split_inputs(memory: Any, quota: int, work: int, weak: float) -> None:
 
 
 def _split_neurons(memory: Any, quota: int, work: int, weak: float) -> None:
-    neuron_search.search(memory[0][0], memory[0][1], quota, work, weak)
+    neuron_search.search(memory[0][0], memory[0][1], work, weak)
 
 
 _ENTRIES: dict[str, tuple[Any, list[type]]] = {

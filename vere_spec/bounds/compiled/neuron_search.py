@@ -55,13 +55,13 @@ def margin_at_optimum(p: Program, t: Tableau, bounds: Floats, point: Floats) -> 
 
 
 @kernel
-def give_back(s: State, p: Program, depth: int, reason: int, margin: float) -> None:
-    p.returned_share[s.counts[1]] = p.stack_share[depth]
+def give_back(s: State, p: Program, depth: int, reason: int, margin: float, patience: int) -> None:
+    p.returned_share[s.counts[1]], p.returned_patience[s.counts[1]] = p.stack_share[depth], patience
     hand_back(s, skip(s.stack_bounds, 2 * s.neurons * depth), reason, margin)
 
 
 @kernel
-def visit(s: State, p: Program, depth: int, weak: float, has_room: bool) -> int:
+def visit(s: State, p: Program, depth: int, weak: float, has_room: bool, patience: int) -> int:
     """Solve the subproblem at `depth`. Returns how the stack grows: by 1 if it is split, and by -1 if not."""
     t, bounds, point = tableau_at(p, depth), skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.point, 2)
     if is_refuted(p, t, bounds):
@@ -74,14 +74,16 @@ def visit(s: State, p: Program, depth: int, weak: float, has_room: bool) -> int:
     if fractional != NONE and (is_weak or chosen == NONE):
         chosen, is_weak = fractional, False
     if is_weak and (chosen == NONE or not weak or p.stack_share[depth] <= WEAK_SHARE):
-        give_back(s, p, depth, WEAK if margin > 0 else ROUNDING, margin)
-    elif chosen == NONE or not has_room:  # tighter bounds have smaller rounding errors
-        give_back(s, p, depth, UNVISITED if depth else ROUNDING, margin)
+        give_back(s, p, depth, WEAK if margin > 0 else ROUNDING, margin, 0)
+    elif chosen == NONE:  # tighter bounds have smaller rounding errors
+        give_back(s, p, depth, UNVISITED if s.counts[0] > 1 or p.patience[0] else ROUNDING, margin, 0)
+    elif not has_room:
+        give_back(s, p, depth, UNVISITED, margin, patience)
     else:
         split(p, depth, s.stack_bounds, chosen)
         p.stack_share[depth] = p.stack_share[depth + 1] = 0.5 * p.stack_share[depth]
         s.stack_margin[depth] = s.stack_margin[depth + 1] = margin
-        p.stack_work[depth] = p.work[0]
+        p.stack_work[depth] = p.stack_work[depth + 1] = p.work[0]
         return 1
     return -1
 
@@ -93,24 +95,26 @@ def deepest(s: State, p: Program) -> int:
 
 
 @kernel
-def descend(s: State, p: Program, quota: int, weak: float) -> None:
-    """Split until what is left would repay another tightening, or for `quota` subproblems, and hand back the rest."""
-    depth, last, patience = 0, deepest(s, p), PATIENCE * p.work[0]
-    while depth >= 0 and s.counts[0] <= quota and s.counts[1] < MOST_RETURNED and not s.stop[0]:
-        growth = visit(s, p, depth, weak, depth < last)
+def descend(s: State, p: Program, work: int, weak: float) -> None:
+    """Split until what is left would repay another tightening, or for so much `work`, and hand back the rest."""
+    depth, last, patience = 0, deepest(s, p), p.patience[0] or PATIENCE * p.work[0]
+    work, p.stack_work[0] = work + p.work[0], p.work[0]
+    while depth >= 0 and p.work[0] <= work and s.counts[1] < MOST_RETURNED and not s.stop[0]:
+        growth = visit(s, p, depth, weak, depth < last, patience)
         depth += growth
         s.counts[0] += 1
         if growth < 0 <= depth and p.work[0] - p.stack_work[depth] > patience:
             break
     for left in range(depth + 1):
-        give_back(s, p, left, UNVISITED, s.stack_margin[left])
+        is_large = p.work[0] - p.stack_work[left] > patience
+        give_back(s, p, left, UNVISITED, s.stack_margin[left], 0 if is_large else patience)
 
 
 @kernel
-def search(s: State, p: Program, quota: int, work: int, weak: float) -> None:
+def search(s: State, p: Program, work: int, weak: float) -> None:
     """Try to refute the stack's first subproblem, and hand back each part of it that is not proved.
 
-    If the goal is a neuron's bound instead, tighten that with so much `work`, and hand back the whole.
+    If the goal is a neuron's bound instead, tighten that, and hand back the whole.
     """
     for i in range(s.inputs):
         s.point[2 + i] = s.stack_bounds[i]
@@ -119,13 +123,13 @@ def search(s: State, p: Program, quota: int, work: int, weak: float) -> None:
     if p.goal[0] < p.layers:
         if outcome == OPEN:
             tighten_by_splitting(p, s.stack_bounds, deepest(s, p), work)
-        give_back(s, p, 0, UNVISITED, 0.0)
+        give_back(s, p, 0, UNVISITED, 0.0, 0)
         return
     for layer in range(p.layers):
-        if outcome == OPEN and p.layer_matters[layer]:
+        if outcome == OPEN and p.layer_matters[layer] and not p.patience[0]:
             tighten_layer(p, tableau_at(p, 0), s.stack_bounds, layer)
             outcome = solve_afresh(s, p, s.stack_bounds)
     if outcome == OPEN:
-        descend(s, p, quota, weak)
+        descend(s, p, work, weak)
     elif outcome != REFUTED:
-        give_back(s, p, 0, outcome, 0.0)
+        give_back(s, p, 0, outcome, 0.0, 0)

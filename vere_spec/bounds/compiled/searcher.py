@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +29,7 @@ class Result:
 
 
 class Searcher:
-    _most_boxes, _work = MAX_QUOTA, MAX_WORK
+    _work = MAX_WORK
 
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
@@ -51,7 +50,7 @@ class Searcher:
         if known is not None:
             self._bounds[:, : known.shape[1]] = known
         self._bounds[0, : len(lower)], self._bounds[1, : len(lower)] = lower, upper
-        self._search(self._address, min(quota, self._most_boxes), self._work, weak)
+        self._search(self._address, min(quota, MAX_QUOTA), self._work, weak)
         visited, count, work = state.counts.tolist()
         rows = state.returned.reshape(-1, 2 + 3 * state.inputs)[:count].copy()
         bounds = np.fromiter(map(np.copy, state.returned_bounds.reshape(-1, 2, state.neurons)[:count]), object, count)
@@ -67,6 +66,8 @@ class Branch:
     """Of the region, if each clause has an equal part and each split halves it."""
     bounds: np.ndarray
     """[2, neurons], which hold wherever the clause does. A split is a bound at zero."""
+    patience: int = 0
+    """The work of a half that is worth tightening. Zero if this one is, and is tightened first."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +85,6 @@ class Lemma:
 class NeuronSearcher(Searcher):
     """What it knows of a box is a `Branch`, or a `Lemma`, which it hands back with tighter bounds."""
 
-    _most_boxes = sys.maxsize
-
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         super().__init__(search, problem, stop)
         state, chain = self._state, problem.chain
@@ -101,7 +100,8 @@ class NeuronSearcher(Searcher):
             "forms": state.neurons * width,
             "frames": room,
             "indices": 2 * variables * MAX_DEPTH,
-            "returned_share": MAX_QUOTA + MAX_DEPTH,
+            **dict.fromkeys(("returned_share", "returned_patience"), MAX_QUOTA + MAX_DEPTH),
+            "patience": 1,
         }
         fields = {name: getattr(state, name) for name in Program._fields[: Program._fields.index("row")]}
         fields |= {"row": state.rows, "bias": state.biases, "error": state.errors, "work": state.counts[2:]}
@@ -113,16 +113,23 @@ class NeuronSearcher(Searcher):
         self._lay_out((*state, *self._program))
 
     def run(self, lower: np.ndarray, upper: np.ndarray, known: Any, quota: int, weak: float) -> Result:
+        """For a `Branch`, the `quota` is work."""
         program, chain = self._program, self._chain
         if isinstance(known, Lemma):
             atoms = np.arange(chain.first_constraint, len(chain.atom_inputs))
             program.goal[:], self._work = (known.layer, known.side), known.work
         else:
             atoms, program.goal[0], program.stack_share[0] = chain.clauses[known.clause], program.layers, known.share
+            program.patience[0], self._work = known.patience, quota
         program.atoms[: 1 + len(atoms)] = len(atoms), *atoms
         result = super().run(lower, upper, known.bounds, quota, weak)
         if isinstance(known, Branch):
-            parts = zip(program.returned_share.tolist(), result.returned.bounds, strict=False)
+            parts = zip(
+                program.returned_share.tolist(),
+                result.returned.bounds,
+                program.returned_patience.tolist(),
+                strict=False,
+            )
             result.returned.bounds[:] = [Branch(known.clause, *part) for part in parts]
         return result
 

@@ -151,6 +151,7 @@ class Program(NamedTuple):
     layer_matters: Integers  # [layers + 1] how many each layer has
     atoms: Integers  # how many atoms the clause has, and then those
     goal: Integers  # [2] the layer to bound, and unless that is the atoms', the place in the bounds
+    patience: Integers  # [1] as `Branch.patience`
     most_columns: int
     room: int  # the size of `frames`
 
@@ -178,6 +179,7 @@ class Program(NamedTuple):
     stack_share: Floats  # [MAX_DEPTH] of the region, if each split halves it
     stack_work: Integers  # [MAX_DEPTH] the work done when it was split off
     returned_share: Floats  # [boxes]
+    returned_patience: Integers
 
 
 def field_types(fields: type) -> dict[str, str]:
