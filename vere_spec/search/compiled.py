@@ -1,4 +1,4 @@
-"""Branch and bound over the inputs of a dense ReLU chain, with the compiled engine on every core."""
+"""Branch and bound over the inputs or the neurons of a dense ReLU chain, with the compiled engine on every core."""
 
 from __future__ import annotations
 
