@@ -111,6 +111,13 @@ def test_level_stretches_and_kinks_that_coincide_rise(last, dtype):
     assert result.verdict == "holds" and float(result.reason.split()[-1]) < 1e-3
 
 
+def test_the_rounding_of_large_values_hides_no_fall_in_small_ones():
+    assert decide(kinked([-1, 1], [-5, 5], last="Exp"), ["-5..50"], "y rises with a").verdict == "violated"
+    assert decide(kinked([0, 1], [-5, 5], last="Exp"), ["-5..50"], "y rises with a").verdict == "holds"
+    price_and_share = save_dense("m.onnx", [([[1e7], [-0.9]], [1e7, 1])])
+    assert decide(price_and_share, ["0..1"], "outputs rise with a").verdict == "violated"
+
+
 def test_a_narrow_dip_is_found_by_the_prover_alone():
     assert decide(kinked([1, -9, 1], [0, 7, 7.0005]), ["0..10"], "y rises with a", attack=False).verdict == "violated"
 

@@ -18,7 +18,7 @@ from vere_spec.search import engines
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.falsifier import Falsifier
 from vere_spec.search.heads import differences_on_logits, under_one_head
-from vere_spec.search.pairs import PROVED_SHARE, Pair, mean_error
+from vere_spec.search.pairs import PROVED_SHARE, Pair, usual_error
 from vere_spec.search.proof import Obligation, Proof, Way, Witness
 from vere_spec.search.scheduler import take_turns
 from vere_spec.spec.region import Condition, Region
@@ -87,7 +87,7 @@ class PairProofs:
 
         A second search, which proves nothing, goes on to look for decisions that differ by more than rounding.
         """
-        error = mean_error(self._pair.first, [self._pair.hull(way.region)], (0,))
+        error = usual_error(self._pair.first, [self._pair.hull(way.region)], (0,))
         clear = _with_offset(way.region, way.region.condition.offset + CLEAR_ERRORS * error)
         return [way, *_later([way._replace(region=clear, is_proof=False)])]
 

@@ -27,6 +27,8 @@ LEAST_UNIT = 2.0**-36
 """A finer model counts as rounding by this much, since the prover's own float64 sums round too."""
 PROVED_SHARE = 0.25
 """Of the allowance: how far a proof lets the network go the wrong way over the real numbers."""
+ERROR_SPREAD = 16
+"""The usual error is at most so many times the least, lest that of huge outputs hide a real change in small ones."""
 
 _others: WeakKeyDictionary[Relation, Model] = WeakKeyDictionary()
 
@@ -87,7 +89,7 @@ class Pair:
     model: Model
     prop: Property
     allowance: float
-    """For `rises` and `falls`: the mean rounding error of two runs. A violation has to exceed it."""
+    """For `rises` and `falls`: the usual rounding error of two runs. A violation has to exceed it."""
 
     @classmethod
     def of(cls, model: Model, prop: Property) -> Pair:
@@ -99,7 +101,7 @@ class Pair:
         sources = np.concatenate([np.arange(prop.inputs), second_inputs(relation, prop.inputs)])
         reported = JoinedRuntime([first.runtime.complete, second.runtime.complete], sources)
         joined = join_models([first, second], sources, (), reported, are_whole=True)
-        allowance = 2 * mean_error(first, prop.regions, relation.outputs) if relation.is_monotone else 0.0
+        allowance = 2 * usual_error(first, prop.regions, relation.outputs) if relation.is_monotone else 0.0
         both = paired(prop, [first.sign_threshold, second.sign_threshold], allowance)
         pair = cls(relation, first, second, joined, both, allowance)
         return replace(pair, prop=_BeyondRounding(**vars(both), pair=pair)) if relation.is_monotone else pair
@@ -128,12 +130,15 @@ class Pair:
         """On a witness of `prop`."""
         if not self.relation.is_monotone:
             return ""
-        return f"more than rounding explains, which is {self.rounding_error(*self.runs(witness.x)):.2g} here"
+        errors = self.exceeded_errors(witness.x, self.model.runtime.replay(witness.x[None])[0])
+        return f"more than rounding explains, which is {errors.max(initial=self.allowance):.2g} here"
 
-    def rounding_error(self, first: np.ndarray, second: np.ndarray) -> float:
-        """What the outputs at these two inputs must go the wrong way by, beyond the tolerance, to violate."""
-        errors = _rounding_errors(self.first, np.stack([first, second]), self.relation.outputs)
-        return float(np.maximum(self.allowance, PROVED_SHARE * self.allowance + errors.sum()))
+    def exceeded_errors(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Of `rises` or `falls` at one pair: what rounding explains, for each output that goes further wrong."""
+        errors = _rounding_errors(self.first, np.stack(self.runs(x)), self.relation.outputs).sum(axis=0)
+        errors = np.maximum(self.allowance, PROVED_SHARE * self.allowance + errors)
+        wrong_way = -(self.prop.regions[0].condition.on_outputs @ y) - float(self.relation.tolerance)
+        return np.asarray(errors[wrong_way > errors])
 
     def hull(self, region: Region) -> Region:
         """A region of one run that holds the line between the two runs of each pair in `region`."""
@@ -171,33 +176,31 @@ class Pair:
 
 @dataclass(frozen=True, eq=False)
 class _BeyondRounding(Property):
-    """Of `rises` or `falls`. Where a model rounds more than on average, a violation has to exceed that too."""
+    """Of `rises` or `falls`. Where a model rounds more than usual, a violation has to exceed that too."""
 
     pair: Pair = field(kw_only=True, repr=False)
 
     def is_witness(self, x: np.ndarray, y: np.ndarray) -> bool:
-        if not super().is_witness(x, y):
-            return False
-        margin = self.regions[0].condition.margin(x[None], y[None].astype(float)).item()
-        return self.pair.allowance - margin > self.pair.rounding_error(*self.pair.runs(x))
+        return super().is_witness(x, y) and len(self.pair.exceeded_errors(x, y)) > 0
 
 
-def mean_error(model: Model, regions: Sequence[Region], outputs: tuple[int, ...]) -> float:
-    """Of one run, by rounding."""
+def usual_error(model: Model, regions: Sequence[Region], outputs: tuple[int, ...]) -> float:
+    """Of one run, by rounding: the mean in the most exact of `outputs`."""
     x = sample_regions(regions, affordable(model.function, 64, least=2), np.random.default_rng(0))
-    return float(np.nan_to_num(_rounding_errors(model, x, outputs), posinf=0).mean())
+    errors = np.nan_to_num(_rounding_errors(model, x, outputs), posinf=0)
+    return float(min(errors.mean(axis=0).min(), ERROR_SPREAD * errors[errors > 0].min(initial=np.inf)))
 
 
 @np.errstate(all="ignore")
 def _rounding_errors(model: Model, x: np.ndarray, outputs: tuple[int, ...]) -> np.ndarray:
-    """[points]: the most that rounding moves one of `outputs`, to first order. No proof rests on this."""
+    """[points, outputs]: the most that rounding moves each, to first order. No proof rests on this."""
     if not isinstance(network := model.graph, Network):
         y = model(x)[:, outputs]
-        return np.asarray(NONLINEAR_ERROR * np.finfo(model.runtime.output_type).eps * np.abs(y).max(axis=1), float)
+        return np.asarray(NONLINEAR_ERROR * np.finfo(model.runtime.output_type).eps * np.abs(y), float)
     rounding, values = Rounding.of(network, "float"), network.trace(x.astype(float))
     errors = replace(rounding, unit=max(rounding.unit, LEAST_UNIT)).errors(network, values)
     totals = []
     for output in outputs:
         gradients = network.gradients(values, np.eye(1, network.outputs, output).repeat(len(x), axis=0))
         totals.append(sum((np.abs(g) * error).sum(axis=1) for g, error in zip(gradients, errors, strict=True)))
-    return np.asarray(np.max(totals, axis=0))
+    return np.column_stack(totals)
