@@ -40,7 +40,7 @@ def compiles(monkeypatch, tmp_path):
     code, calls = found[0], []
     if code is None:
         pytest.skip("the usual cache cannot be written")
-    monkeypatch.setattr(native, "_compile", lambda: calls.append(1) or code)
+    monkeypatch.setattr(native, "_compile", lambda _: calls.append(1) or code)
     monkeypatch.setenv("VERE_SPEC_CACHE", str(tmp_path / "cache"))
     return calls
 
@@ -73,7 +73,7 @@ def test_an_unwritable_cache_only_costs_time(problem, compiles):
 
 def test_two_first_runs_at_once_leave_one_whole_file(problem, compiles, monkeypatch):
     both, compile_search = Barrier(2, timeout=60), native._compile
-    monkeypatch.setattr(native, "_compile", lambda: (both.wait(), compile_search())[1])
+    monkeypatch.setattr(native, "_compile", lambda kinds: (both.wait(), compile_search(kinds))[1])
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(first_run_proves, [problem] * 2))
     [content] = (path.read_bytes() for path in native.cache_folder().iterdir())

@@ -21,7 +21,7 @@ def decide(model, ranges, claim, **options):
     outputs = ", ".join(["y", *(f"y{j}" for j in range(1, count))])
     with open("r.rules", "w") as file:
         file.write(f"{inputs}outputs {outputs}\n{claim if 'rule' in claim else f'rule r: {claim}'}\n")
-    return vere_spec.verify(model, "r.rules", timeout=60, threads=1, **options).properties[0]
+    return vere_spec.verify(model, "r.rules", timeout=60, threads=1, shares=0, **options).properties[0]
 
 
 def kinked(slopes, kinks, **options):
@@ -38,7 +38,7 @@ def with_noise(layers, share):
 def test_the_shared_rules_over_two_runs_get_their_verdicts(shared):
     rows = list(csv.DictReader((shared / "rules" / "expected.csv").read_text().splitlines()))
     rows = [row for row in rows if re.match("plain|bent|shifted|credit|GC-1_credit|AC-1_hours", row["rules"])]
-    results = [vere_spec.verify(*(shared / "rules" / row[key] for key in ("onnx", "rules"))) for row in rows]
+    results = [vere_spec.verify(*(shared / "rules" / row[key] for key in ("onnx", "rules")), shares=0) for row in rows]
     assert len(rows) == 10 and [result.verdict for result in results] == [row["expected"] for row in rows]
 
 

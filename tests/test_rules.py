@@ -460,6 +460,6 @@ def test_the_shared_rule_files_have_their_expected_verdicts(shared, monkeypatch)
     folder = shared / "rules"
     rows = list(csv.DictReader((folder / "expected.csv").read_text().splitlines()))
     for row in rows:
-        done = command("verify", folder / row["onnx"], folder / row["rules"], "--json", "--threads", 1)
+        done = command("verify", folder / row["onnx"], folder / row["rules"], "--json", "--threads", 1, "--shares", 0)
         assert judged(folder, row, json.loads(done.stdout)) == row["expected"], row
     assert len(rows) == 25

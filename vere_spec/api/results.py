@@ -14,6 +14,7 @@ from vere_spec.metrics.reading import decide
 from vere_spec.repairer.standing import Best
 from vere_spec.repairer.task import Neuron
 from vere_spec.search.proof import Witness
+from vere_spec.search.shares.census import Shares
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 
@@ -88,6 +89,8 @@ class PropertyResult:
     points: tuple[PointResult, ...] = ()
     certified: Share | None = None
     """For a `steady` rule: each point's verdict, and the share of them that is proved."""
+    shares: Shares | None = None
+    """From `verify`, for a violated `ignores` rule."""
 
     @property
     def title(self) -> str:
@@ -114,7 +117,8 @@ class PropertyResult:
     @property
     def remarks(self) -> list[str]:
         """All that there is to say beside the verdict and the counterexample."""
-        return [*_point_summary(self.points), *filter(None, (self.reason, *self.notices))]
+        shares = _shares_summary(self.shares) if self.shares else ""
+        return [*_point_summary(self.points), *filter(None, (shares, self.reason, *self.notices))]
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> PropertyResult:
@@ -126,11 +130,17 @@ class PropertyResult:
         points = (replace(PointResult(**each), counterexample=witness(each)) for each in fields.get("points", ()))
         plain: dict[str, Any] = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
         found = replace(cls(**plain), counterexample=witness(fields), notices=tuple(fields.get("notices", ())))
-        return replace(found, path=Path(fields["path"]), points=tuple(points))
+        shares = Shares(**fields["shares"]) if fields.get("shares") else None
+        return replace(found, path=Path(fields["path"]), points=tuple(points), shares=shares)
 
     @classmethod
     def so_far(
-        cls, paths: Iterable[Path], read: Sequence[Property], decisions: dict[Property, Decision], seconds: float
+        cls,
+        paths: Iterable[Path],
+        read: Sequence[Property],
+        decisions: dict[Property, Decision],
+        seconds: float,
+        shares: dict[Property, Shares] | None = None,
     ) -> tuple[PropertyResult, ...]:
         """A result for each property, or for each path if none is `read` yet. The points of a rule are joined again.
 
@@ -140,7 +150,7 @@ class PropertyResult:
             return tuple(cls(path, "unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds) for path in paths)
         late, results = Decision("unknown", reason=OUT_OF_TIME, timed_out=True, seconds=seconds), []
         for _, same in groupby(read, lambda prop: prop.key):
-            parts = [cls.of(prop, decisions.get(prop, late)) for prop in same]
+            parts = [replace(cls.of(p, decisions.get(p, late)), shares=(shares or {}).get(p)) for p in same]
             worst = min(parts, key=lambda part: ("violated", "unknown", "holds").index(part.verdict))
             if worst.points:
                 reason = next((part.reason for part in parts if part.verdict == "unknown"), "")
@@ -162,6 +172,13 @@ def _point_summary(points: Sequence[PointResult]) -> Iterator[str]:
         if rows := [f"x[{point.point}]" for point in points if point.verdict == verdict]:
             more = f" and {len(rows) - POINTS_LISTED:,} more" * (len(rows) > POINTS_LISTED)
             yield f"{verdict} at {', '.join(rows[:POINTS_LISTED])}{more}"
+
+
+def _shares_summary(shares: Shares) -> str:
+    """What is proved is rounded down."""
+    fair, unfair = int(100 * shares.fair), int(100 * shares.unfair)
+    proved = f"{fair / 100:.2f}% is proved fair, {unfair / 100:.2f}% proved unfair"
+    return f"of the rule's domain, {proved} and {(10_000 - fair - unfair) / 100:.2f}% undecided"
 
 
 def joint_verdict(results: Iterable[PropertyResult]) -> Verdict:

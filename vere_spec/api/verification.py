@@ -30,6 +30,7 @@ from vere_spec.search.collect import counterexamples
 from vere_spec.search.decide import decide_all
 from vere_spec.search.narrowing import narrowed
 from vere_spec.search.proof import Witness
+from vere_spec.search.shares.census import Shares, count_all
 from vere_spec.search.verification import Decision, Verdict
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.properties import by_point
@@ -38,6 +39,10 @@ CONFIRMING_SECONDS = 60.0
 """The time that `falsify` reserves to replay its counterexamples in onnxruntime."""
 OTHER_RULES_SECONDS = 20.0
 """Once one rule of a file is violated, `falsify` looks this long for violations of the others."""
+SHARES_SECONDS, LONGEST_SHARES = 3.0, 60.0
+"""How long `verify` counts who is treated fairly: with no time limit of the user's, and at most with one."""
+REPORTING_SECONDS = 0.8
+"""The counting leaves so much of the limit, so that the command ends within it."""
 
 
 def verify(
@@ -49,25 +54,33 @@ def verify(
     seed: int = 0,
     threads: int | None = None,
     attack: bool = True,
+    shares: float | None = None,
     progress: Progress | None = None,
 ) -> VerifyResult:
     """Prove each property or find a counterexample. `timeout` is for all of them together.
 
-    `attack=False` switches the falsifier off, to test the prover alone.
+    `attack=False` switches the falsifier off, to test the prover alone. `shares` is the most seconds to spend on the
+    shares of violated `ignores` rules: by default 3, or up to 60 of a `timeout` that is shorter than the default.
     """
     started, paths, decisions = time.monotonic(), as_paths(*properties), dict[Property, Decision]()
     read: list[Property] = []
+    counted: dict[Property, Shares] = {}
 
     def result() -> VerifyResult:
         seconds = time.monotonic() - started
-        results = PropertyResult.so_far(paths, read, decisions, seconds)
+        results = PropertyResult.so_far(paths, read, decisions, seconds, counted)
         return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, seconds)
 
     watchdog.on_timeout(result)
     settings = make_settings(arithmetic, device, seed, attack)
+    require_range("shares", shares, 0)
     loaded, read = load(model, paths, may_join=True)
     model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
-    decide_all(loaded, read, settings, start_clock(loaded, read, timeout, threads, progress), decisions)
+    decide_all(loaded, read, settings, budget := start_clock(loaded, read, timeout, threads, progress), decisions)
+    if shares is None:
+        shares = SHARES_SECONDS if timeout is None or timeout >= DEFAULT_TIMEOUT else LONGEST_SHARES
+    violated = [prop for prop in read if prop in decisions and decisions[prop].verdict == "violated"]
+    count_all(loaded, violated, settings.arithmetic, budget.reserving(REPORTING_SECONDS).capped(shares), counted)
     return result()
 
 

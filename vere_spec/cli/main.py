@@ -73,6 +73,9 @@ verify = ApiCommand(
     MODEL,
     PROPERTIES,
     option("--result", "FILE", "Write the answer in the VNN-COMP format."),
+    option(
+        "--shares", "SECONDS", "Count who is treated fairly for so long. [default: 3, or a --timeout's rest]", float
+    ),
     *(options.NO_ATTACK, *options.PROVER, *options.CI_REPORTS, REPORT, *PRINTING),
 )
 falsify = ApiCommand(

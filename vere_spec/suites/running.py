@@ -33,7 +33,7 @@ REPAIRED = "repaired"
 def row_defaults(command: str) -> dict[str, Any]:
     """The keyword arguments of `verify` or `repair` that a batch hands on to each row."""
     parameters = inspect.signature(inspect.unwrap(getattr(vere_spec, command))).parameters.values()
-    own = "output", "timeout", "progress"
+    own = "output", "timeout", "shares", "progress"
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in own}
 
 

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 
 import vere_spec
 from vere_spec import watchdog
+from vere_spec.api.verification import SHARES_SECONDS
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
@@ -74,7 +75,7 @@ def _call(job: Job) -> Any:
     options = job.options | {name: paths if name == "keep" else paths[0] for name, paths in files.items()}
     if job.output:
         return vere_spec.repair(model, properties, output=job.output, **options)
-    return vere_spec.verify(model, properties, **options)
+    return vere_spec.verify(model, properties, shares=SHARES_SECONDS, **options)
 
 
 def _row(job: Job, result: Any) -> Row:

@@ -20,7 +20,12 @@ def losses(relaxed: Relaxed, trace: Trace) -> dict[int, Tensor]:
 
 
 def choose_input(relaxed: Relaxed, costs: dict[int, Tensor], free: Tensor) -> Tensor:
-    """[boxes]: the input with the highest score, where each neuron's cost is shared among the inputs that widen it."""
+    """[boxes]: the input with the highest score."""
+    return free[input_scores(relaxed, costs, free).nan_to_num(0).argmax(-1)]
+
+
+def input_scores(relaxed: Relaxed, costs: dict[int, Tensor], free: Tensor) -> Tensor:
+    """[boxes, free inputs]: each neuron's cost is shared among the inputs that widen it."""
     radii = relaxed.radius[..., free]
     spreads = [torch.nn.functional.one_hot(free, relaxed.radius.shape[-1]) * relaxed.radius]
     scores = 1e-9 * radii[:, 0]
@@ -32,7 +37,7 @@ def choose_input(relaxed: Relaxed, costs: dict[int, Tensor], free: Tensor) -> Te
             spreads.append(relaxation.tangent(spread))
         else:
             spreads.append(relaxed.circuit.linears[i].apply(*(spreads[j] for j in step.inputs)))
-    return free[scores.nan_to_num(0).argmax(-1)]
+    return scores
 
 
 def choose_neuron(relaxed: Relaxed, trace: Trace, unstable: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
-from vere_spec.bounds.compiled import neuron_search, search
+from vere_spec.bounds.compiled import counting, neuron_search, search
+from vere_spec.bounds.compiled.cells import Grid, Tally
 from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.native import SYMBOL, this_machine
 from vere_spec.bounds.compiled.state import Program, State, field_types
@@ -25,9 +26,14 @@ def _split_neurons(memory: Any, quota: int, work: int, weak: float) -> None:
     neuron_search.search(memory[0][0], memory[0][1], work, weak)
 
 
+def _split_cells(memory: Any, task: int, _: int, grain: float) -> None:
+    counting.count(memory[0][0], memory[0][1], memory[0][2], task, grain)
+
+
 _ENTRIES: dict[str, tuple[Any, list[type]]] = {
     "inputs": (_split_inputs, [State]),
     "neurons": (_split_neurons, [State, Program]),
+    "cells": (_split_cells, [State, Grid, Tally]),
 }
 
 

@@ -75,6 +75,7 @@ store = _primitive(types.none(_FLOATS, _INT, _LANES), lambda b, array, i, x: _st
 splat = _primitive(_LANES(types.float64), _splat)
 lane = _primitive(types.float64(_LANES, _INT), lambda b, x, i: b.extract_element(x, i))
 absolute = _primitive(_LANES(_LANES), _llvm("fabs"))
+square_root = _primitive(_LANES(_LANES), _llvm("sqrt"))
 multiply_add = _primitive(_LANES(_LANES, _LANES, _LANES), _llvm("fmuladd"))
 if_less = _primitive(_LANES(_LANES, _LANES, _LANES, _LANES), _if_less)
 # Where either argument is NaN, these give the second.

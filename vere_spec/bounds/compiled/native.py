@@ -29,9 +29,9 @@ Search = Callable[[int, int, int, float], None]
 """An entry of `build.py`, taking the address of the state. It releases the GIL."""
 
 KINDS = ("inputs", "neurons")
-"""What each search splits."""
+"""What each search splits. They are compiled together; any other kind is compiled once it is needed."""
 SYMBOL = "vere_spec_split_{}"
-_loaded: list[tuple[dict[str, Search], llvm.ExecutionEngine]] = []
+_loaded: dict[tuple[str, ...], tuple[dict[str, Search], llvm.ExecutionEngine]] = {}
 _lock = threading.Lock()
 
 
@@ -40,10 +40,11 @@ def cache_folder() -> Path:
 
 
 def load_search(budget: Budget, kind: str = "inputs") -> Search:
+    kinds = KINDS if kind in KINDS else (kind,)
     with _lock:
-        if not _loaded:
-            _loaded.append(_link(budget))
-    return _loaded[0][0][kind]
+        if kinds not in _loaded:
+            _loaded[kinds] = _link(budget, kinds)
+    return _loaded[kinds][0][kind]
 
 
 def _processor() -> tuple[str, str]:
@@ -56,34 +57,34 @@ def this_machine() -> llvm.TargetMachine:
     return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=3, jit=True)
 
 
-def _link(budget: Budget) -> tuple[dict[str, Search], llvm.ExecutionEngine]:
+def _link(budget: Budget, kinds: tuple[str, ...] = KINDS) -> tuple[dict[str, Search], llvm.ExecutionEngine]:
     machine = this_machine()
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((sources, machine.triple, _processor(), llvmlite.__version__)).encode())
+    key = hashlib.sha256(repr((kinds, sources, machine.triple, _processor(), llvmlite.__version__)).encode())
     path = cache_folder() / f"search-{key.hexdigest()[:16]}.bin"
 
     code = _read_cached(path)
     if code is None:
         budget.report("Compiling the prover for this processor (first run only)")
         with watchdog.paused():
-            code = _compile()
+            code = _compile(kinds)
             with contextlib.suppress(InputError):  # without a writable cache, every run compiles
                 write_atomically(path, hashlib.sha256(code).digest() + code)
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     with zipfile.ZipFile(io.BytesIO(code)) as archive:
-        for kind in KINDS:
+        for kind in kinds:
             engine.add_object_file(llvm.ObjectFileRef.from_data(archive.read(kind)))
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_double)
-    return {kind: prototype(engine.get_function_address(SYMBOL.format(kind))) for kind in KINDS}, engine
+    return {kind: prototype(engine.get_function_address(SYMBOL.format(kind))) for kind in kinds}, engine
 
 
-def _compile() -> bytes:
+def _compile(kinds: tuple[str, ...]) -> bytes:
     """An archive of the searches' object files. They are compiled side by side."""
     content = io.BytesIO()
-    with ThreadPoolExecutor(len(KINDS)) as executor, zipfile.ZipFile(content, "w") as archive:
-        for kind, code in zip(KINDS, executor.map(_object_file, KINDS), strict=True):
+    with ThreadPoolExecutor(len(kinds)) as executor, zipfile.ZipFile(content, "w") as archive:
+        for kind, code in zip(kinds, executor.map(_object_file, kinds), strict=True):
             archive.writestr(zipfile.ZipInfo(kind), code)
     return content.getvalue()
 

@@ -75,6 +75,17 @@ def follow_minimisers(s: State, net: Net, top: int) -> None:
 
 
 @kernel
+def note_influence(s: State, n: int, first: int) -> None:
+    """From the scores of the neuron's two lanes."""
+    influence, total = skip(s.influence, n * s.inputs), 1e-300
+    for i in range(s.inputs):
+        influence[i] = s.lane_score[LANES * i + first] + s.lane_score[LANES * i + first + 1]
+        total += influence[i]
+    for i in range(s.inputs):
+        influence[i] /= total
+
+
+@kernel
 def tighten(s: State, net: Net, layer: int, neurons: Integers, count: int, bounds: Floats) -> None:
     """Bound up to LANES / 2 neurons from both sides, and note which inputs widen them."""
     pick_rows(s, layer, neurons, count, True)
@@ -86,15 +97,10 @@ def tighten(s: State, net: Net, layer: int, neurons: Integers, count: int, bound
         best = most(substitute(s, net, layer, s.tuned_slope)[2], best)
     score_inputs(s, layer, 0.5)
     for k in range(count):
-        n, total = neurons[k], 1e-300
+        n = neurons[k]
         bounds[n] = max(bounds[n], lane(best, 2 * k))
         bounds[s.neurons + n] = min(bounds[s.neurons + n], -lane(best, 2 * k + 1))
-        influence = skip(s.influence, n * s.inputs)
-        for i in range(s.inputs):
-            influence[i] = s.lane_score[LANES * i + 2 * k] + s.lane_score[LANES * i + 2 * k + 1]
-            total += influence[i]
-        for i in range(s.inputs):
-            influence[i] /= total
+        note_influence(s, n, 2 * k)
 
 
 @kernel

@@ -33,15 +33,12 @@ class Searcher:
 
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
-        fields: dict = _workspace(State, _sizes(problem))
-        for name, values in problem.net.items():
-            fields[name][: len(values)] = values
-        self._search, self._state = search, State(**problem.fields, **fields, stop=stop)
+        self._search, self._state = search, new_state(problem, stop)
         self._lay_out(self._state)
         self._bounds = self._state.stack_bounds[: 2 * self._state.neurons].reshape(2, -1)
 
     def _lay_out(self, fields: tuple) -> None:
-        self._table = np.array([field if isinstance(field, int) else field.ctypes.data for field in fields])
+        self._table = table_of(fields)
         self._address = self._table.ctypes.data
 
     def run(self, lower: np.ndarray, upper: np.ndarray, known: np.ndarray | None, quota: int, weak: float) -> Result:
@@ -108,7 +105,7 @@ class NeuronSearcher(Searcher):
         matters = (problem.importance > 0).astype(np.int64)
         fields |= {"size": np.array(problem.sizes), "whole": chain.whole.astype(np.int64), "matters": matters}
         fields |= {"layer_matters": np.add.reduceat(matters, problem.start[:-1])}
-        self._program = Program(**fields, **_workspace(Program, sizes), most_columns=columns, room=room)
+        self._program = Program(**fields, **workspace(Program, sizes), most_columns=columns, room=room)
         self._chain = chain
         self._lay_out((*state, *self._program))
 
@@ -134,7 +131,19 @@ class NeuronSearcher(Searcher):
         return result
 
 
-def _workspace(fields: type, sizes: dict[str, int]) -> dict[str, Any]:
+def new_state(problem: Problem, stop: np.ndarray) -> State:
+    fields: dict = workspace(State, _sizes(problem))
+    for name, values in problem.net.items():
+        fields[name][: len(values)] = values
+    return State(**problem.fields, **fields, stop=stop)
+
+
+def table_of(fields: tuple) -> np.ndarray:
+    """What compiled code reads: whole numbers, and the addresses of arrays."""
+    return np.array([field if isinstance(field, int) else field.ctypes.data for field in fields])
+
+
+def workspace(fields: type, sizes: dict[str, int]) -> dict[str, Any]:
     kinds = field_types(fields)
     return {
         name: aligned(size) if kinds[name] == "Floats" else np.zeros(size, np.int64) for name, size in sizes.items()

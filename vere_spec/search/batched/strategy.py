@@ -39,11 +39,11 @@ def batched_task(network: Network, obligation: Obligation, splits_inputs: bool =
 
 
 def torch_task(function: Callable[[], T], budget: Budget) -> Task[T]:
-    return Task(function, context=partial(_torch_settings, budget.threads))
+    return Task(function, context=partial(torch_settings, budget.threads))
 
 
 @contextmanager
-def _torch_settings(threads: int) -> Iterator[None]:
+def torch_settings(threads: int) -> Iterator[None]:
     """cuDNN is left out: its TF32, FFT and Winograd convolutions do not round as plain sums do."""
     before = torch.get_num_threads(), torch.backends.cudnn.enabled
     torch.set_num_threads(threads)

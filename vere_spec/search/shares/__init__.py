@@ -1,0 +1,1 @@
+"""The shares of a fairness rule's domain that are proved fair and proved unfair."""
