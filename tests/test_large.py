@@ -26,13 +26,16 @@ def images(count, seed):
     return np.clip(0.5 + 1.5 * gaussian_filter(noise, (0, 1.5, 1.5)), 0, 1).reshape(count, -1)
 
 
-def convolutional(path, hidden, outputs):
+def convolutional(path, hidden, outputs, normalised=False):
     g = Graph([1, 1, SIDE, SIDE])
     x = g("Relu", g("Conv", g("Sub", "x", 0.5), 3 * g.random(16, 1, 3, 3), 0.1 * g.random(16), pads=[1] * 4))
     x = g("Relu", g("Conv", x, g.random(8, 16, 4, 4), 0.1 * g.random(8), strides=[4, 4]))
     x, size = g("Flatten", x), 128
     for width in hidden:
-        x, size = g("Relu", g("Gemm", x, 2 * g.random(width, size), 0.1 * g.random(width), transB=1)), width
+        x, size = g("Gemm", x, 2 * g.random(width, size), 0.1 * g.random(width), transB=1), width
+        for operator in ("BatchNormalization", "Relu", "BatchNormalization") if normalised else ("Relu",):
+            statistics = g.rng.uniform(0.5, 1.5, (4, width)) - [[0], [1], [1], [0]]
+            x = g(operator, x, *statistics[: 0 if operator == "Relu" else 4])
     g("Gemm", x, 2 * g.random(outputs, size), 0.1 * g.random(outputs), transB=1)
     return g.save(path)
 
@@ -41,9 +44,9 @@ def inside(centre, radius):
     return centre + radius * np.random.default_rng(2).choice([-1, 1], (100, len(centre)))
 
 
-@pytest.mark.parametrize("hidden", [(96,), (96, 96), ()])
-def test_an_image_gets_another_class_and_other_images_keep_theirs(hidden, tmp_path):
-    model, (centre,), others = convolutional(tmp_path / "m.onnx", hidden, 3), images(1, 0), images(200, 1)
+@pytest.mark.parametrize(("hidden", "normalised"), [((96,), False), ((96, 96), False), ((96, 96), True), ((), False)])
+def test_an_image_gets_another_class_and_other_images_keep_theirs(hidden, normalised, tmp_path):
+    model, (centre,), others = convolutional(tmp_path / "m.onnx", hidden, 3, normalised), images(1, 0), images(200, 1)
     wanted = run(model, centre)[0].argsort()[-2]
     bad = "(or " + " ".join(f"(and (>= Y_{j} Y_{wanted}))" for j in range(3) if j != wanted) + ")"
     prop = write_property(tmp_path / "p.vnnlib", centre - 0.004, centre + 0.004, 3, bad)

@@ -26,8 +26,8 @@ from vere_spec.search.falsifier import FEW_INPUTS, operations
 if TYPE_CHECKING:  # it loads torch
     from vere_spec.repairer.auto.enclosure import Enclosure
 
-MANY_NEURONS = 2048
-"""With more, branching is slow even over few inputs."""
+MANY_INPUTS, MANY_NEURONS = 256, 2048
+"""With more inputs, branching is slow even in a small network; and with more neurons, even over few inputs."""
 PROVED = 0.8
 """The share of its margin that a bound must have."""
 PASSES, MAX_CUTS, SHRINKAGE = 100, 600, 0.03
@@ -38,7 +38,7 @@ OVERSHOOT = 0.03
 def is_beyond_search(problem: Problem) -> bool:
     """Whether the network is so large that a proof should need no branching."""
     body = problem.original
-    if not problem.task.options.proof or operations(body) < LARGE:
+    if not problem.task.options.proof or (operations(body) < LARGE and body.inputs <= MANY_INPUTS):
         return False
     if _splits_inputs(problem):
         return compiled.is_huge(body)

@@ -13,6 +13,7 @@ import numpy as np
 
 from vere_spec.network.graph import Network
 from vere_spec.repairer.auto.cuts import Cuts
+from vere_spec.repairer.auto.folding import folded, unfolded
 from vere_spec.repairer.auto.local import directions
 from vere_spec.repairer.auto.problem import Problem
 from vere_spec.repairer.auto.pruning import MAX_PRUNED, Pruner
@@ -38,7 +39,7 @@ ROOM = 2
 
 def with_detectors(problem: Problem, chain: list[int], fronts: Mapping[Target, Enclosure]) -> Network | None:
     """The body, corrected for each target; or None. `fronts` enclose the inputs of its `relu_tail`, the `chain`."""
-    body, first = problem.original, Layer(problem.original, chain[0])
+    first = Layer(body := folded(problem.original, chain), chain[0])
     atoms = [target.region.condition.on_outputs for target in fronts]
     bands = [len(directions(rows)) > 1 for rows in atoms]
     if any(
@@ -60,7 +61,7 @@ def with_detectors(problem: Problem, chain: list[int], fronts: Mapping[Target, E
     wiring = _Wiring(body, {node: parameters[node - first.cut] for node in chain}, freed)
     for (target, front), detector, is_band in zip(fronts.items(), detectors, bands, strict=True):
         (wiring.centre if is_band else wiring.push)(target, front, wiring.passed_on(detector))
-    return body.with_parameters(wiring.parameters)
+    return unfolded(problem.original, chain, body.with_parameters(wiring.parameters))
 
 
 def _separator(features: np.ndarray, front: Enclosure) -> np.ndarray | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.operators import Affine, Dense, Relu
+from vere_spec.operators import Affine, Dense, Relu, Scale
 from vere_spec.repairer.auto.distillation import Distillation
 from vere_spec.repairer.auto.kfac import FULL_FACTOR_LIMIT
 
@@ -21,32 +21,30 @@ SHORTLIST = 4, 16
 
 
 def relu_tail(body: Network) -> list[int]:
-    """The dense layers with biases that the body ends with, if there are several with a Relu between each two."""
-    nodes, layers = body.nodes, list[int]()
-    for node in range(len(nodes) - 1, 0, -2):
-        layer, after = nodes[node].operator, nodes[node + 1].operator if layers else Relu()
-        plain = (
-            isinstance(layer, Dense)
-            and layer.weight_slot
-            and layer.bias_slot
-            and isinstance(after, Relu)
-            and not after.leak
-        )
-        if (
-            not plain
-            or nodes[node].size > FULL_FACTOR_LIMIT
-            or nodes[node].inputs != (node - 1,)
-            or not body.tail(node - 1)
-        ):
+    """The dense layers with biases that the body ends with, if there are several with a Relu between each two.
+
+    Entrywise scalings may stand between them too.
+    """
+    layers, relus = list[int](), 1
+    for i, node in reversed(list(enumerate(body.nodes))):
+        layer = node.operator
+        if node.inputs != (i - 1,) or node.size > FULL_FACTOR_LIMIT or not body.tail(i - 1):
             break
-        layers.insert(0, node)
+        if isinstance(layer, Dense) and layer.weight_slot and layer.bias_slot and relus == 1:
+            layers, relus = [i, *layers], 0
+        elif isinstance(layer, Relu) and not layer.leak and layers:
+            relus += 1
+        elif not (isinstance(layer, Scale) and layer.weight.all() and layers):
+            break
     return layers if len(layers) > 1 else []
 
 
 def relu_chain(body: Network) -> list[int]:
-    """The `relu_tail`, if it is the whole body but for a scaling."""
+    """The `relu_tail`, if it is the whole body but for a scaling in front."""
     layers = relu_tail(body) if body.is_sequential and body.inputs <= FULL_FACTOR_LIMIT else []
-    front = body.nodes[1 : layers[0]] if layers else ()
+    if not layers or layers != list(range(layers[0], len(body.nodes), 2)):
+        return []
+    front = body.nodes[1 : layers[0]]
     return layers if all(isinstance(node.operator, Affine) and node.size == body.inputs for node in front) else []
 
 
