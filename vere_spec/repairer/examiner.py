@@ -32,8 +32,8 @@ PATIENCE, PATIENT_BOXES = 0.5, 100
 The first stall often has a cheap remedy. After it, the share of the region that is proved raises this limit, up to
 five times."""
 NEURON_PATIENCE, NEURON_MARGIN = 0.5, 0.02
-"""Neuron splitting has stalled after this much work, which then doubles. It starts afresh for each proposal, so it
-settles for this share of the margin."""
+"""Neuron splitting has stalled after this much work, and then four times as much. It starts afresh for each proposal,
+so it settles for this share of the margin."""
 BOUNDING_ROOM = 4
 """A proof gets at least this many times what a method spent on the same bounds."""
 FIRST_SECONDS = 1.5, 5.0
@@ -77,6 +77,8 @@ class Examiner:
             if margins[worst[0]] < target.margin / 2:
                 weakened.append(self._noted(target, x[worst[margins[worst] < target.margin / 2]]))
                 self.state = "the falsifier still found weak points"
+        if not weakened:
+            self._setbacks.clear()
         return not weakened, goal.updated(weakened)
 
     def prove(
@@ -151,7 +153,7 @@ class Examiner:
 
     def _search_neurons(self, network: Network, proved: set[ProvedRegion], target: Target) -> Target | None:
         """As `_search`. Many searches that each find weak points count as one that stalls."""
-        region, allowance = target.region, NEURON_PATIENCE * 2 ** self._stalls[target.region]
+        region, allowance = target.region, NEURON_PATIENCE * 4 ** self._stalls[target.region]
         obligation = Obligation(region, self._settings, self._task.budget, branches=self.boxes)
         search = NeuronMarginSearch(network, obligation, NEURON_MARGIN * target.margin)
         search.run(until=lambda: len(search.failed) >= WEAK_POINTS or search.work > allowance * (1 + search.share))
@@ -190,15 +192,15 @@ class Examiner:
     def _after(self, decision: Decision, target: Target, has_stalled: bool) -> Target:
         """One target of a property that the general prover did not prove."""
         if decision.witness and target.region.contains(decision.witness.x[None]):
-            target = self._noted(target, decision.witness.x[None].astype(np.float64), weight=3)
+            target = self._noted(target, decision.witness.x[None].astype(np.float64))
         elif not (decision.witness or decision.timed_out):
             target = replace(target, margin=4 * target.margin)
         return replace(target, needs_bound=True) if has_stalled else target
 
-    def _noted(self, target: Target, points: np.ndarray, weight: int = 1) -> Target:
+    def _noted(self, target: Target, points: np.ndarray) -> Target:
         region = target.region
         target = replace(target, weak_points=np.concatenate([target.weak_points, points]))
-        self._setbacks[region] += weight
+        self._setbacks[region] += 1
         if self._setbacks[region] < (6 if len(region.free) > FEW_INPUTS else 60):
             return target
         self._setbacks[region] = 0

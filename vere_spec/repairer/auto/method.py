@@ -69,24 +69,21 @@ class Auto:
         return Proposal(best.problem.whole(best.body), doubtful=doubtful, margins=margins, bounding_seconds=seconds)
 
     def _with_more_bound(self, best: Candidate, regions: list[Region]) -> Candidate:
-        """What bounds alone prove, if that is acceptable. If not, a share of them is enough for the prover's search."""
+        """What bounds alone prove, if that is acceptable. If not, and after a longer proof, a share of them."""
 
         def searched(shares: dict[Region, float]) -> Candidate:
             problem = replace(best.problem, certified={**best.problem.certified, **shares})
             return _search(replace(best, problem=problem, cost=np.inf))
 
         old, slack = best.problem.certified, best.problem.task.behaviour.slack
-        if self._certified is None or any(old.get(region, 1) == 1 for region in regions):
-            self._certified = searched(dict.fromkeys(regions, 1.0))
-        found = self._certified
         shares = {region: SHARE_GROWTH * old[region] if region in old else FIRST_SHARE for region in regions}
-        is_open = all(share < 1 and len(region.free) <= FEW_INPUTS for region, share in shares.items())
-        if found.cost > ACCEPTABLE * slack and is_open:
-            found = min(found, searched(shares), key=lambda candidate: candidate.cost)
-        if found.cost > slack > best.cost and is_open:  # the gate would refuse it, so the prover must take longer
-            self._is_patient = True
-            return best
-        return found
+        is_last = any(share >= 1 or len(region.free) > FEW_INPUTS for region, share in shares.items())
+        if self._certified is None or any(old.get(region) == 1 for region in regions):
+            self._certified = found = searched(dict.fromkeys(regions, 1.0))
+            return found if found.cost <= ACCEPTABLE * slack or is_last else best
+        found = self._certified if is_last else min(self._certified, searched(shares), key=lambda each: each.cost)
+        self._is_patient = found.cost > slack > best.cost  # the gate would refuse it, so the prover must take longer
+        return best if self._is_patient else found
 
     def _easier_to_prove(self, best: Candidate, owner: int) -> Candidate:
         """After a target's proof has stalled: a dominance. If there is none twice, a wider margin that costs little."""

@@ -35,6 +35,8 @@ BATCH, WATCHED = 384, 32
 """The points of one step: from the domain, and the adversary's weakest."""
 WARM_UP = 20
 ATTACK_PERIOD, REWEIGHT_PERIOD = 5, 150
+BOUND_PERIOD = 4
+"""A share of the bounds steers so little that their gradient serves for this many steps."""
 SOFTNESS, MOST_FORCE = 2.0, 1.5
 """In margins: points this near the weakest share its force, which stops growing once it falls this far short."""
 LEAST_FACTOR = 0.7
@@ -104,7 +106,7 @@ class _Run:
         self._coordinates = Coordinates(self._top, self._layers, self._loss.x[:limit], weak, fixed)
         self._adam = Adam(np.zeros(self._coordinates.size), (0.9, 0.99))
 
-        self._partitions = {}
+        self._partitions, self._bounds = {}, dict[int, tuple[float, np.ndarray]]()
         for owner, target in enumerate(targets):
             if target.region in problem.certified:
                 from vere_spec.repairer.auto.certified import Partition
@@ -131,17 +133,18 @@ class _Run:
         np.minimum.at(reached, owners, shares)
 
         mixed, on_points, gradient = reached.copy(), np.ones(len(self._margins)), np.zeros(self._coordinates.size)
-        bounds = {}
         for owner, partition in self._partitions.items():
             share, margin = problem.certified[problem.goal.targets[owner].region], self._margins[owner]
-            bound, of_bound = partition.weakest(problem.whole(self.body), problem.layers, margin / share)
-            mixed[owner] += share * (bound / margin - mixed[owner])
+            if share == 1 or self._adam.steps % BOUND_PERIOD == 0:
+                bound, slopes = partition.weakest(problem.whole(self.body), problem.layers, margin / share)
+                slope = self._coordinates.gradient({node - cut: part for node, part in slopes.items()})
+                self._bounds[owner] = bound / margin, share / margin * slope
+            mixed[owner] += share * (self._bounds[owner][0] - mixed[owner])
             on_points[owner] -= share
-            bounds[owner] = share / margin * self._coordinates.gradient({n - cut: g for n, g in of_bound.items()})
         self.multipliers = np.clip(self.multipliers * np.exp(growth * np.clip(1 - mixed, -1, 1)), 1e-8, 1e4)
         forces = self.multipliers * np.exp(np.minimum(1 - mixed, MOST_FORCE))
-        for owner, of_bound in bounds.items():
-            gradient -= forces[owner] * of_bound
+        for owner, (_, slope) in self._bounds.items():
+            gradient -= forces[owner] * slope
 
         softness = np.maximum(SOFTNESS, (1 - reached) / 4)
         weights = np.exp((reached[owners] - shares) / softness[owners])

@@ -22,7 +22,7 @@ FACE_SHARES = 0.36, 0.44, 0.5
 SAFE_COST = 0.85
 """Training draws its own samples, so the gate hardly ever refuses what it brings under this cost."""
 OUT_OF_REACH = 4, 1.4
-"""A cost this many times over the user's limits is not worth a second attempt, or a third."""
+"""A cost this many times over the user's limits is not worth a second attempt; or a third, or one for bounds alone."""
 
 
 def fine_tune(best: Candidate) -> Iterator[Candidate]:
@@ -56,7 +56,7 @@ def _attempts(problem: Problem, trainer: Trainer) -> Iterator[Candidate]:
         yield (found := trained.finished(problem))
         if found.cost <= least:
             trainer, least = trained, found.cost
-        reach = OUT_OF_REACH[min(attempt, 1)] * task.behaviour.slack
+        reach = OUT_OF_REACH[attempt > 0 or 1 in problem.certified.values()] * task.behaviour.slack
         if budget.spent or not (ACCEPTABLE * task.behaviour.slack < least < reach or least == np.inf):
             return
 
