@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +40,21 @@ def run_graph(kind: type[Trial | RuleTrial], seed: int, folder: Path, number: in
         return Tally(faults=[f"seed {seed}, graph {number}: {traceback.format_exc()}"])
 
 
+def tallies(run: Callable[[int], Tally], numbers: range, jobs: int) -> Iterator[Tally]:
+    """In order. A worker that crashes counts as a fault, and the graphs that were being tried are skipped."""
+    while numbers:
+        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), start_worker)
+        try:
+            for tally in pool.map(run, numbers):
+                numbers = numbers[1:]
+                yield tally
+        except BrokenProcessPool:
+            yield Tally(faults=[f"a worker crashed at graph {numbers[0]}, or at one that ran beside it"])
+            numbers = numbers[jobs:]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", type=int, default=5000, help="stop after the graph that reaches this many")
@@ -46,14 +63,11 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--graph", type=int, help="run only this graph, as a fault names it")
     options = parser.parse_args()
-    numbers = range(options.cases) if options.graph is None else [options.graph]
+    numbers = range(options.cases) if options.graph is None else range(options.graph, options.graph + 1)
     total, started = Tally(), time.monotonic()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("spawn").Pool(options.jobs, start_worker) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         run = partial(run_graph, RuleTrial if options.rules else Trial, options.seed, Path(folder))
-        for tally in pool.imap(run, numbers):
+        for tally in tallies(run, numbers, options.jobs):
             total += tally
             for fault in tally.faults:
                 print(fault, flush=True)
