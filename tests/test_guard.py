@@ -242,6 +242,19 @@ def test_a_guard_proves_no_bound_that_is_one_number_tighter(tmp_path):
     assert left == [True, True, True, True, False]
 
 
+def test_a_choice_is_not_proved_by_an_absolute_value_that_wraps_round(tmp_path):
+    g = Graph([1, 2], dtype=np.int8)
+    first, second = (g("Gather", "x", np.array([i]), axis=1) for i in range(2))
+    one, zero = (g("Constant", value=numpy_helper.from_array(np.float32([[value]]))) for value in (1, 0))
+    g("Where", g("Less", g("Abs", first), second), one, zero)
+    proto = onnx.load(g.save("model.onnx"))
+    proto.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT
+    onnx.save(proto, "model.onnx")
+    prop = write_property(tmp_path / "rule.vnnlib", [-128, 0], [-50, 0], 1, "(>= Y_0 0.5)")
+    assert onnxruntime.InferenceSession("model.onnx").run(None, {"x": np.int8([[-128, 0]])})[0] == 1
+    assert left_by_tail(Model.load("model.onnx"), read_property(prop), "float", Budget()).regions
+
+
 def test_several_inputs_and_outputs_with_an_integer_and_a_label_from_logits(tmp_path):
     nodes = [
         helper.make_node("Cast", ["count"], ["value"], to=TensorProto.DOUBLE),

@@ -278,7 +278,7 @@ class _Evaluation:
             return tail.moved(name, values if alike else [_sums(value, self._part.inputs) for value in values])
         if kind in ("Less", "Greater"):
             return self._less(*np.broadcast_arrays(*values[:: 1 if kind == "Less" else -1]))
-        if kind == "Abs":
+        if kind == "Abs" and example.dtype in _EXACT:  # that of the lowest integer is negative
             sums = _sums(values[0], self._part.inputs)
             is_plain = all(len(value.terms) == 1 and not value.has_factors for value in sums.flat)
             return np.vectorize(_absolute, [object])(sums) if is_plain else None
