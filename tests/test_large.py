@@ -124,6 +124,13 @@ def test_a_sparse_layer_has_the_values_gradients_and_bounds_of_a_dense_one(tmp_p
     assert found[0] == pytest.approx(found[1], abs=1e-9)
 
 
+def test_a_sparse_layer_may_have_no_weight_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "LARGE_MATRIX", 0)
+    g = Graph([1, 2])
+    g("Sqrt", g("Gemm", "x", np.zeros((2, 1)), [4.0]))
+    assert np.ravel(output_bounds(g.load(tmp_path).network, -np.ones(2), np.ones(2))) == pytest.approx([2, 2], abs=1e-4)
+
+
 def test_only_a_narrow_box_round_a_signal_is_varied():
     def guessed(centre, radius):
         return guess_variations([region(centre - radius, centre + radius, [[1]], [0])])

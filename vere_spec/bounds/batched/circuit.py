@@ -95,7 +95,7 @@ class Circuit:
         found = {}
         for i, step in enumerate(self.steps[1:], 1):
             goes_on = i in self.linears and step.error is None and all(j in runs for j in step.inputs)
-            if goes_on and all(weight.min() >= 0 for weight in self.linears[i].weights):
+            if goes_on and all((weight >= 0).all() for weight in self.linears[i].weights):
                 runs[i] = {i}.union(*(runs[j] for j in step.inputs))
             if step.settles and i in runs:
                 found[i] = sorted(runs[i])
