@@ -131,7 +131,7 @@ class Pair:
         if not self.relation.is_monotone:
             return ""
         errors = self.exceeded_errors(witness.x, self.model.runtime.replay(witness.x[None])[0])
-        return f"more than rounding explains, which is {errors.max(initial=self.allowance):.2g} here"
+        return f"the wrong way by more than rounding explains, which is {errors.max(initial=self.allowance):.2g} here"
 
     def exceeded_errors(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Of `rises` or `falls` at one pair: what rounding explains, for each output that goes further wrong."""
