@@ -343,6 +343,13 @@ def test_names_bind_to_a_models_own_inputs_and_classes(zipmap):
     assert_holds("guarded.onnx", path)
 
 
+def test_a_steady_rule_in_which_no_input_can_move_is_an_error(table):
+    claim = 'rule r: decision is steady within 0.5 of "rows.csv"'
+    with pytest.raises(InputError, match="no whole input can move"):
+        verdicts(table + claim)
+    assert verdicts(f"{table}input age real\n{claim}") == ["violated"]
+
+
 def test_each_point_of_a_steady_rule_has_a_verdict_and_check_keeps_the_originals_decisions():
     linear([[1, 0], [0, 1]], [0, 0])
     linear([[0, 1], [1, 0]], [0, 0], name="swapped.onnx")
