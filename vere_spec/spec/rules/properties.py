@@ -152,7 +152,7 @@ def _steady(where: RuleQuery, claim: Node, prop: Property, rule: Rule, has_premi
     """One branch for each point: a box round it, where the decision is not the model's own at the point."""
     file, (_, within, target) = where.file, claim.children
     radius, (x, decisions) = _distance(file, within), where.subject.classify(file.path(target), where.names)
-    if 0 < radius < 1 and np.isin(np.flatnonzero(np.less(*where.box)), where.names.whole).all():
+    if 0 < radius < 1 and np.isin(np.flatnonzero(np.less(*where.names.box)), where.names.whole).all():
         cause = "no whole input can move by less than 1, and there is no other, so the rule tests nothing."
         raise file.error(within, f"{cause} Declare the inputs `real`, or allow 1.")
     if x.size > MAX_STEADY_BOUNDS:
