@@ -193,6 +193,14 @@ def test_real_inputs_count_by_volume():
     assert 42.75 <= shares.unfair <= 43.75 and 55.25 <= shares.fair <= 56.25
 
 
+def test_ties_stay_undecided_and_end_the_count():
+    """The score is `relu(a + sex - 5)`: exactly zero, and so negative, for half of all. One in ten is unfair."""
+    Path("r.rules").write_text("input a in 0..9 whole\ninput sex in 0..1 whole\nrule fair: decision ignores sex\n")
+    model = save_dense(Path("m.onnx"), [([[1, 1]], [-5])], last="Relu")
+    shares = vere_spec.verify(model, "r.rules", timeout=None, shares=float("inf")).properties[0].shares
+    assert 39.9 < shares.fair <= 90 and shares.unfair <= 10
+
+
 def test_the_shares_reach_each_report_and_can_be_switched_off():
     model = save_real_case()
     printed = command("verify", model, "r.rules", "--report", "r.html", "--junit", "r.xml")

@@ -91,6 +91,4 @@ class Tally(NamedTuple):
     place: Integers  # [neurons] where an unstable one's plane starts in `best`; its negative's is in the next lane
     outer: Floats  # [neurons] of lanes: as `State.outer`, for the last rows' planes
 
-    result: (
-        Floats  # [5] the shares that are fair, unfair and outside the domain, how many parts are left; cells visited
-    )
+    result: Floats  # [5] the shares that are fair, unfair and outside the domain; parts left; cells visited

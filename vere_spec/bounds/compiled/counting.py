@@ -157,7 +157,8 @@ def failures_with_tents(
 ) -> tuple[float, float]:
     """Of an outcome's two planes, which are overwritten. With one row and one piece, only their constants differ."""
     plane = skip(t.always, row * (g.inputs + 1))
-    relief, (mean, deviation) = t.sometimes[row * (g.inputs + 1) + g.inputs] - plane[g.inputs], moments(g, plane)
+    relief = t.sometimes[row * (g.inputs + 1) + g.inputs] - plane[g.inputs]
+    mean, deviation = moments(g, plane)
     if deviation < 1e-100:  # the plane is not the row's own, or there is nothing to convolve
         return failures(g, plane, 0, relief, cell, bins)
     gain = add_tents(s, g, t, cell, size, row, plane)
@@ -248,9 +249,8 @@ def split(s: State, g: Grid, t: Tally, depth: int, v: int, undecided: float) -> 
         below[3 * v + 2] = 2 * below[3 * v + 2] if g.kind[v] == REAL else min(2 * below[3 * v + 2], end - start)
         return 0
     copy(above, below, 3 * g.variables)
-    middle = below[3 * v + 1] = above[3 * v] = start + (
-        (end - start) / 2 if g.kind[v] == REAL else int(end - start) // 2
-    )
+    middle = 0.5 * (start + end) if g.kind[v] == REAL else start + int(end - start) // 2
+    below[3 * v + 1] = above[3 * v] = middle
     t.stack_volume[depth + 1] = t.stack_volume[depth] * (end - middle) / (end - start)
     t.stack_volume[depth] *= (middle - start) / (end - start)
     copy_bounds(s, skip(s.stack_bounds, 2 * s.neurons * (depth + 1)), skip(s.stack_bounds, 2 * s.neurons * depth))

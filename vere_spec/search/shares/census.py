@@ -26,6 +26,8 @@ from vere_spec.spec.property import Property
 
 ENOUGH = 0.01
 """Counting ends once no more of the domain is undecided."""
+LEAST_GAIN = 1e-4
+"""It also ends if a pass that has a second or more decides less: what is left are ties, or is out of reach."""
 TILES = 512
 """How many cells the compiled engine's threads share. Each is counted again and again, more finely."""
 MOST_TILES = 2**18
@@ -40,12 +42,12 @@ SUMMING_ERROR = 1e-7
 class Shares:
     """Percentages of a rule's domain. The first two are proved lower bounds, and the three add up to 100."""
 
-    fair: float = 0.0
-    unfair: float = 0.0
-    undecided: float = 100.0
-    cells: int = 0
+    fair: float
+    unfair: float
+    undecided: float
+    cells: int
     """How many were bounded."""
-    seconds: float = 0.0
+    seconds: float
 
 
 def count_all(
@@ -121,8 +123,10 @@ class Census:
             yield self._shares()
         seconds = FIRST_PASS
         while self._goes_on() and not self._planes:
-            left = self._budget.seconds_left
-            yield from self._count_again(left if left < GROWTH * seconds else seconds)
+            left, before = self._budget.seconds_left, self._shares().sum()
+            yield from self._count_again(left if left < 2 * GROWTH * seconds else seconds)
+            if seconds >= 1 and self._shares().sum() - before < LEAST_GAIN:
+                return
             # The undecided share falls with about the fourth root of the time.
             seconds *= np.clip(((1 - self._shares().sum()) / ENOUGH) ** 4, 2, GROWTH)
 
@@ -132,9 +136,8 @@ class Census:
         if not self._planes:
             return map(counter.count, itertools.takewhile(lambda _: not self._budget.spent, cells))
         rows = self._planes(np.concatenate([counter.boxes(cell) for cell in cells]))
-        return map(
-            counter.count_given, cells, np.split(rows, np.cumsum([cell.pieces for cell in cells[:-1]], dtype=int))
-        )
+        ends = np.cumsum([cell.pieces for cell in cells])
+        return map(counter.count_given, cells, np.split(rows, ends[:-1]))
 
     def _shares(self) -> np.ndarray:
         """[2]: fair and unfair, of what is not proved to lie outside the domain."""
@@ -162,7 +165,7 @@ class Census:
 
     def _count_again(self, seconds: float) -> Iterator[np.ndarray]:
         """One pass over the tiles on every thread. This thread only waits, so that it can stop them."""
-        tiles = [tile for _, _, tile in self._tiles]
+        tiles = [tile for _, _, tile in self._tiles if tile.undecided > SUMMING_ERROR * tile.cell.volume]
         random.Random(0).shuffle(tiles)
         self._pace.begin(seconds, sum(tile.undecided for tile in tiles))
         waiting, base = iter(tiles), self._proved - np.sum([tile.proved for tile in tiles], axis=0)
