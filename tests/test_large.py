@@ -138,6 +138,7 @@ def test_only_a_narrow_box_round_a_signal_is_varied():
     (centre,), rng = images(1, 0), np.random.default_rng(0)
     guess = guessed(centre, 0.01)
     x = guess.for_repair(200, rng)[0].x
+    assert guess.for_repair(0, rng)[0].x.shape == (0, SIDE**2)
     assert guess.doubt and x.min() >= centre.min() - 1e-6 and x.max() <= centre.max() + 1e-6
     assert np.corrcoef(x[:, 1:].ravel(), x[:, :-1].ravel())[0, 1] > 0.7
     assert not any(

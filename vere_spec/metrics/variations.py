@@ -41,12 +41,8 @@ class _Signal:
         if not np.median(region.upper - region.lower) < values.std() < np.inf:
             return None
         correlations = np.fft.irfft(np.abs(np.fft.rfft((values - values.mean()) / values.std())) ** 2, len(values))
-        correlations[0] = 0
-        return (
-            cls(centre, foreign, values, correlations / len(values))
-            if correlations.max() > LIKENESS * len(values)
-            else None
-        )
+        correlations = np.append(0, correlations[1:] / len(values))
+        return cls(centre, foreign, values, correlations) if correlations.max() > LIKENESS else None
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Sums of shifted and mirrored copies, with another contrast. Small shifts are likelier."""
@@ -73,10 +69,7 @@ class Variations(Guess):
 
     def for_repair(self, count: int, rng: np.random.Generator) -> list[Part]:
         counts = np.bincount(rng.integers(len(self.signals), size=count), minlength=len(self.signals))
-        x = np.concatenate(
-            [signal.sample(n, rng) for signal, n in zip(self.signals, counts, strict=True) if n]
-            or [np.zeros((0, len(self.signals[0].centre)))]
-        )
+        x = np.concatenate([signal.sample(n, rng) for signal, n in zip(self.signals, counts, strict=True)])
         return [Part(made_whole(rng.permutation(x), self.whole, self.groups))]
 
     def has_classes(self, part: int) -> bool:

@@ -31,6 +31,7 @@ MANY_INPUTS, MANY_NEURONS = 256, 2048
 PROVED = 0.8
 """The share of its margin that a bound must have."""
 PASSES, MAX_CUTS, SHRINKAGE = 100, 600, 0.03
+"""For the output layer: the most rounds of cutting planes, the most planes, and the shrinkage of `Cuts`."""
 OVERSHOOT = 0.03
 """Cutting planes approach from the wrong side, so they aim further by this share of what was missing at first."""
 
@@ -78,6 +79,7 @@ class Bounded:
 
 
 def meet_bounds(best: Candidate) -> Iterator[Candidate]:
+    """Again, once the proof of a further region has stalled."""
     if best.problem.certified and is_beyond_search(best.problem):
         yield from _candidates(best)
 
@@ -85,8 +87,9 @@ def meet_bounds(best: Candidate) -> Iterator[Candidate]:
 def clamp(best: Candidate) -> Iterator[Candidate]:
     """Where one region holds most of the domain."""
     problem = best.problem
-    if len(targets := _targets(problem)) == 1 and targets[0].region.contains(problem.reference.x).mean() > 0.5:
-        yield from (Bounded(body).solve(problem) for body in [clamped(problem, targets[0])] if body)
+    is_global = len(targets := _targets(problem)) == 1 and targets[0].region.contains(problem.reference.x).mean() > 0.5
+    if is_global and (body := clamped(problem, targets[0])):
+        yield Bounded(body).solve(problem)
 
 
 def _targets(problem: Problem) -> list[Target]:

@@ -7,6 +7,7 @@ later layers pass it on, and the last moves the outputs by what their bounds lac
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,10 +43,7 @@ def with_detectors(problem: Problem, chain: list[int], fronts: Mapping[Target, E
     first = Layer(body := folded(problem.original, chain), chain[0])
     atoms = [target.region.condition.on_outputs for target in fronts]
     bands = [len(directions(rows)) > 1 for rows in atoms]
-    if any(
-        is_band and (len(rows) > 2 or np.linalg.matrix_rank(rows) > 1)
-        for rows, is_band in zip(atoms, bands, strict=True)
-    ):
+    if any(len(rows) > 2 or np.linalg.matrix_rank(rows) > 1 for rows in compress(atoms, bands)):
         return None
     counts = [len(fronts)] * (len(chain) - 2) + [len(fronts) + 3 * sum(bands)]
     if any(count > MAX_PRUNED * body.nodes[node].size for count, node in zip(counts, chain, strict=False)):
