@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from commands import command
-from models import differences, save_dense, save_graph, save_points
+from models import differences, random_layers, save_dense, save_graph, save_points
 
 from vere_spec import check, repair
 from vere_spec.errors import InputError
@@ -136,6 +136,28 @@ def test_repairing_an_ordinary_rule_keeps_one_over_two_runs():
     result = repaired("if sex == 1 and income <= 44000 then decision is negative", keep=kept, min_agreement=90)
     assert [each.kept for each in result.properties] == [False, True]
     assert not changes("r.onnx", 2, 1).any()
+
+
+def test_a_one_hot_group_is_blinded_as_a_whole():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=(1000, 2)), np.eye(3)[rng.integers(3, size=1000)]])
+    np.savetxt("rows.csv", x, delimiter=",", header="a,b,red,green,blue", comments="")
+    first, last = random_layers(rng, 5, 12, 1)
+    save_dense("m.onnx", [(first[0] * [1, 1, 0.05, 0.05, 0.05], first[1]), last])
+    repaired("score ignores red", names="score\none of red, green, blue")
+    old, new = (
+        [outputs(m, np.hstack([x[:, :2], np.roll(x[:, 2:], i, 1)])) for i in range(3)] for m in ("m.onnx", "r.onnx")
+    )
+    assert np.ptp(old, axis=0).any() and not np.ptp(new, axis=0).any()
+
+
+def test_a_kept_rule_that_no_signs_show_survives():
+    """The slopes are 3, 2 and 1.5, so the output rises although two of its three paths fall."""
+    save_dense("m.onnx", [(np.ones((3, 1)), [0, -2, -4]), ([[3, -1, -0.5]], [0])])
+    np.savetxt("rows.csv", np.linspace(0, 5, 500), header="x", comments="")
+    repaired("score <= 11.3", keep=write("score rises with x", name="kept.rules"))
+    y = outputs("r.onnx", np.linspace(0, 5, 2000)[:, None])[:, 0]
+    assert y.max() <= 11.3 and np.diff(y).min() > -1e-5
 
 
 def test_outputs_are_moved_no_further_than_a_match_needs():

@@ -10,6 +10,7 @@ import importlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -66,17 +67,17 @@ class Tied:
         least = constructed[0].cost if constructed else np.inf
         if least > self._problem.negligible:
             yield from self._trained(least)
-        for start in constructed:
-            yield from self._from(start, np.inf if start is constructed[-1] else 4 * PROOF_SECONDS)
+        for start, following in zip_longest(constructed, constructed[1:]):
+            yield from self._from(start, *((4 * PROOF_SECONDS, following.cost) if following else (np.inf, np.inf)))
 
-    def _from(self, start: Start, seconds: float) -> Iterator[Proposal]:
-        """Until a rule over two runs is not proved."""
+    def _from(self, start: Start, seconds: float, fallback: float) -> Iterator[Proposal]:
+        """Until a rule over two runs is not proved, or it misses a limit that the next start, by its cost, meets."""
+        slack = self._task.behaviour.slack
         if not self._goal.targets:
-            doubtful = start.cost > self._task.behaviour.slack
-            yield Proposal(self._problem.whole(start.body), doubtful=doubtful, proof_seconds=seconds)
+            yield Proposal(self._problem.whole(start.body), doubtful=start.cost > slack, proof_seconds=seconds)
             return
         auto = Auto(replace(self._problem, original=start.body, goal=self._goal))
-        while proposal := auto.propose(self._goal):
+        while (proposal := auto.propose(self._goal)) and not (proposal.doubtful and fallback < slack):
             yield replace(proposal, proof_seconds=seconds)
             if self._goal.setbacks:
                 return
@@ -98,7 +99,7 @@ class Tied:
             if start.cost > GAIN * ceiling:
                 return
             importlib.import_module("torch")  # which the proof needs, and which is not to use up its time
-            yield from self._from(start, seconds)
+            yield from self._from(start, seconds, ceiling)
             setbacks = self._goal.setbacks
             stalled = any(decision.timed_out for decision in setbacks.values())
             if not (setbacks and setbacks.keys() <= adversaries.keys()) or (stalled and ceiling < 1):
