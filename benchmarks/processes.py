@@ -4,10 +4,12 @@ import csv
 import gzip
 import os
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,6 +87,16 @@ def _unpacked(path: Path, folder: Path) -> Path:
         return path.resolve()
     (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
     return folder / path.stem
+
+
+def tally(results: Sequence[tuple[str, float]], *shown: str) -> Counter[str]:
+    """Print how many repairs had each outcome, the `shown` ones even if none did, and how long the fine ones took."""
+    counts = Counter(dict.fromkeys(shown, 0))
+    counts.update(outcome for outcome, _ in results)
+    print(f"{len(results)} tasks:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    if times := [seconds for outcome, seconds in results if outcome == "fine"]:
+        print(f"The fine ones took a median of {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
+    return counts
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:

@@ -12,16 +12,14 @@ rule. Options that this script does not know are passed on to vere-spec.
 import argparse
 import json
 import re
-import statistics
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
-from processes import VERE_SPEC, measure, pin, read_csv, warm_up
+from processes import VERE_SPEC, measure, pin, read_csv, tally, warm_up
 
 RULE = re.compile(
     r"^rule \w+: (?:if (?P<conditions>.+) then )?(?P<subject>\w+) (?P<verb>ignores|rises|falls|is not|is)(?: with)? "
@@ -136,11 +134,7 @@ def main() -> int:
     pin(arguments.cores)
     warm_up()
     results = [run(*task, options) for task in tasks or sys.exit("no task was selected")]
-    counts = Counter({"fine": 0, "harmed": 0, "wrong": 0})
-    counts.update(outcome for outcome, _ in results)
-    print(f"{len(results)} tasks:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    if times := [seconds for outcome, seconds in results if outcome == "fine"]:
-        print(f"The fine ones took a median of {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
+    counts = tally(results, "fine", "harmed", "wrong")
     return int(bool(counts["wrong"] or counts["error"]))
 
 

@@ -13,13 +13,11 @@ are passed on to vere-spec.
 import argparse
 import json
 import re
-import statistics
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
-from processes import VERE_SPEC, measure, pin, read_csv, warm_up
+from processes import VERE_SPEC, measure, pin, read_csv, tally, warm_up
 
 
 def run(folder: Path, task: dict[str, str], arguments: argparse.Namespace, options: list[str]) -> tuple[str, float]:
@@ -66,11 +64,7 @@ def main() -> int:
     pin(arguments.cores)
     warm_up()
     results = [run(arguments.folder, task, arguments, options) for task in tasks or sys.exit("no task was selected")]
-    counts = Counter({"fine": 0, "harmed": 0})
-    counts.update(outcome for outcome, _ in results)
-    print(f"{len(results)} tasks:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    if times := [seconds for outcome, seconds in results if outcome == "fine"]:
-        print(f"The fine ones took a median of {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
+    counts = tally(results, "fine", "harmed")
     return int(bool(counts["harmed"] or counts["wrong"] or counts["error"]))
 
 
