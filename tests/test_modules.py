@@ -367,6 +367,14 @@ def test_writes_in_place_that_the_exporter_follows_are_taken():
     assert vere_spec.verify(made(partial(Written, body)), "r.rules").verdict == "violated"
 
 
+@pytest.mark.parametrize("is_exported", [torch.jit.is_tracing, lambda: torch.onnx.is_in_onnx_export()])
+def test_a_module_that_asks_whether_it_is_exported_is_judged_as_it_runs(is_exported):
+    def body(_, y):
+        return y if is_exported() else y + 2000
+
+    assert vere_spec.verify(made(partial(Written, body)), box(4)).verdict == "violated"
+
+
 def test_a_module_may_check_its_inputs():
     class Checking(nn.Linear):
         def forward(self, x):

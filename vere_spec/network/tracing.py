@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 import io
+import sys
 import threading
 import traceback
 import warnings
@@ -124,8 +125,15 @@ def _exporting() -> Iterator[None]:
         patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True),
         patch.object(torch.backends.mha, "_is_fastpath_enabled", False, create=True),
         patch.object(torch.distributions.Distribution, "_validate_args", False),
+        patch.object(torch._C, "_is_tracing", _for_torch_alone(torch._C._is_tracing, 2)),
+        patch.object(torch.onnx, "is_in_onnx_export", _for_torch_alone(torch.onnx.is_in_onnx_export, 1)),
     ):
         yield
+
+
+def _for_torch_alone(question: Callable[[], bool], depth: int) -> Callable[[], bool]:
+    """Other code that asks, `depth` calls up, is told that this is a plain run. It then takes a plain run's path."""
+    return lambda: sys._getframe(depth).f_globals.get("__name__", "").startswith("torch.") and question()
 
 
 def _argument_names(module: nn.Module, count: int) -> list[str]:
