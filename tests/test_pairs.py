@@ -135,6 +135,13 @@ def test_paths_of_both_signs_rise_if_their_sum_does(hidden):
         assert steepest > 0 and decide(g.save("m.onnx"), ["-1..1"] * 3, "y rises with a").verdict == verdict
 
 
+@pytest.mark.parametrize("head", ["Sigmoid", "Softmax"])
+def test_a_narrow_dip_is_found_behind_a_head(head):
+    layers = [([[1]] * 3, [0, -7, -7.005]), ([[0, 0, 0], [0, 0, 0], [-1, 10, -10]], [0, 0, 7])]
+    model, claim = save_dense("m.onnx", layers, last=head), "y rises" if head == "Softmax" else "y2 falls"
+    assert decide(model, ["0..10"], f"{claim} with a", attack=False).verdict == "violated"
+
+
 @pytest.mark.parametrize("head", ["Softmax", "LogSoftmax"])
 def test_signs_along_paths_need_no_search(head):
     g = Graph([1, 1, 4, 4])

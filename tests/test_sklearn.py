@@ -1,5 +1,7 @@
 """scikit-learn's models, as `to_onnx` writes them by default: each is falsified, repaired and proved."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -82,3 +84,11 @@ def test_another_kind_of_model_is_called_by_its_name(estimator, kind, tmp_path):
     assert f"no neural network but a {kind}" in vere_spec.verify("m.onnx", safe, attack=False).properties[0].reason
     with pytest.raises(InputError, match=f"no neural network but a {kind}"):
         vere_spec.repair("m.onnx", unsafe)
+
+
+def test_a_confident_classifier_is_proved_monotone_by_its_logits():
+    model = MLPClassifier(**SMALL | {"hidden_layer_sizes": (12, 6)}).fit(X, np.digitize(X @ [0.5, 1, -1, 0.5], [1]))
+    onnx.save(to_onnx(model, X[:1]), "m.onnx")
+    Path("r.rules").write_text("inputs in -3..3\nrule r: Y_0 falls with X_1\n")
+    (result,) = vere_spec.verify("m.onnx", "r.rules", timeout=60, threads=1).properties
+    assert result.verdict == "holds" and result.branches < 30_000

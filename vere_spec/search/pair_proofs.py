@@ -14,6 +14,7 @@ import numpy as np
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.sharing import computes_alike
+from vere_spec.operators import Sigmoid, Softmax, Tanh
 from vere_spec.search import engines
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.falsifier import Falsifier
@@ -92,7 +93,7 @@ class PairProofs:
         return [way, *_later([way._replace(region=clear, is_proof=False)])]
 
     def _along_lines(self, attacker: Attacker, run: Network, region: Region) -> list[Way]:
-        """By the derivative, and for a whole input also by its single steps."""
+        """By the derivative, of the logits first, and for a whole input also by its single steps."""
         from vere_spec.search.batched.slopes import prove_slopes
         from vere_spec.search.batched.strategy import torch_task
 
@@ -106,18 +107,24 @@ class PairProofs:
             pairs = [pair.at_distance(x - back * far * along, far) for far in distances for back in (0, 0.5, 1)]
             return attacker.from_points(region, pull_inside(region, np.vstack(pairs)))
 
-        def by_slopes(obligation: Obligation) -> Proof:
+        def by_slopes(network: Network, obligation: Obligation) -> Proof:
             """It branches on the other whole inputs itself."""
             obligation.region = replace(obligation.region, whole=np.setdiff1d(hull.whole, varied))
-            return take_turns([torch_task(partial(prove_slopes, run, varied, obligation), attacker.budget)])
+            return take_turns([torch_task(partial(prove_slopes, network, varied, obligation), attacker.budget)])
 
-        on_change = replace(condition, on_outputs=condition.on_outputs[:, run.outputs :])
-        way = Way(replace(hull.relaxed, condition=on_change), by_slopes, attack, margins)
+        def along(network: Network, both: Condition) -> Way:
+            on_change = replace(both, on_outputs=both.on_outputs[:, network.outputs :])
+            return Way(replace(hull.relaxed, condition=on_change), partial(by_slopes, network), attack, margins)
+
+        ways = [way := along(run, condition)]
+        moved = differences_on_logits(attacker.model.network, region, "real")
+        if moved and isinstance(run.last, Sigmoid | Tanh | Softmax):
+            ways = [along(run.head(run.nodes[-1].inputs[0]), moved[1].condition), *_later(ways)]
         if varied not in hull.whole:
-            return [way]
+            return ways
         stepped, starts = pair.stepping(attacker.model.network, region, 1)
         starts = _with_offset(starts, condition.offset / (hull.upper - hull.lower)[varied])
-        return [way, *_of_values(way._replace(region=starts), stepped, "real")]
+        return [*ways, *_of_values(way._replace(region=starts), stepped, "real")]
 
 
 def _effect(run: Network, region: Region, varied: tuple[int, ...], attacker: Attacker) -> Effect:
