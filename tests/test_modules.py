@@ -306,6 +306,21 @@ def test_a_frames_columns_are_found_by_name():
     assert (rows.x.tolist(), rows.y.tolist()) == ([[30, 80]], [1])
 
 
+def test_a_frame_is_read_as_a_csv_file_is():
+    class Frame(np.ndarray):
+        columns = ("name", "age", "pulse", "risk")
+
+    frame = np.array([["Ann", 30, 80.5, "low"], ["Bo", 70, 99, "high"]], object).view(Frame)
+    columns = Columns(("risk",), ("name",), ("pulse", "age"), ("high", "low"))
+    for data in (frame, (np.array([[80.5, 30], [99, 70]]), np.array(["low", "high"]))):
+        rows = read_data(Arrays.of("data", data), 2, columns)
+        assert (rows.x.tolist(), rows.y.tolist()) == ([[80.5, 30], [99, 70]], [1, 0])
+    with pytest.raises(vere_spec.InputError, match=r"2 column\(s\) beside 'risk', 'name', but the model takes 4"):
+        read_data(Arrays.of("data", frame), 4, Columns(("risk",), ("name",), ("pulse", "age", "sex", "weight")))
+    with pytest.raises(vere_spec.InputError, match=r"labels among yes, no: .*'low'"):
+        read_data(Arrays.of("data", frame), 2, Columns(("risk",), ("name",), classes=("yes", "no")))
+
+
 class Written(nn.Module):
     def __init__(self, body):
         super().__init__()

@@ -12,7 +12,7 @@ from torch.nn import Module
 from vere_spec.api.inputs import PathLike
 from vere_spec.api.objects import require_module
 from vere_spec.errors import InputError
-from vere_spec.files.arrays import Arrays
+from vere_spec.files.arrays import Arrays, numbers
 from vere_spec.files.data import holds_arrays, read_arrays
 from vere_spec.network.agreement import agrees
 from vere_spec.network.graph import Network
@@ -70,16 +70,21 @@ def _forms(example: PathLike) -> list[Arguments]:
     """What the module might take, the likeliest first: the example's first row, all of it, and a batch of it."""
     if not isinstance(example, Arrays):
         raise InputError(f"example= is a tensor or a tuple of tensors, not the path {os.fspath(example)!r}")
-    return [[x[:1] if x.ndim else x for x in example.parts], example.parts, [x[None] for x in example.parts]]
+    parts = [numbers(example.name, x) for x in example.parts]
+    return [[x[:1] if x.ndim else x for x in parts], parts, [x[None] for x in parts]]
 
 
 def _rows(sources: Iterable[PathLike], inputs: int) -> Iterator[Arguments]:
     """The first row of the first data that has a shape, or else a flat row, in the types that a module might take."""
-    if (data := next((s for s in sources if isinstance(s, Arrays) or holds_arrays(Path(s))), None)) is None:
+    rows: list[np.ndarray]
+    data = next((s for s in sources if isinstance(s, Arrays) or holds_arrays(Path(s))), None)
+    if data is None or (isinstance(data, Arrays) and 0 < inputs <= len(data.names)):  # a frame may have other columns
         rows = [np.zeros((1, inputs), np.int64)] if inputs else []
     else:
         parts = data.parts if isinstance(data, Arrays) else Arrays.of("data", read_arrays(Path(data))[0]).parts
-        rows = [np.nan_to_num(np.atleast_1d(x)[:1], posinf=0, neginf=0) for x in parts]  # reading reports these
+        rows = [np.atleast_1d(x)[:1] for x in parts]
+        # Reading the data reports text and values that are not finite.
+        rows = [np.nan_to_num(x, posinf=0, neginf=0) if x.dtype.kind in "biuf" else np.zeros(x.shape) for x in rows]
         if not all(x.size for x in rows):
             raise InputError(f"{Path(data)}: holds no points.")
     for arguments in filter(None, (rows[:-1], rows)):  # the last may be labels

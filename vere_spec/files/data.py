@@ -30,10 +30,10 @@ class Data:
 
 
 def read_data(source: str | os.PathLike[str], inputs: int, columns: Columns = Columns()) -> Data:
-    """The points in a file or in `Arrays`, for a model with this many inputs. Only a CSV file has `columns`."""
+    """The points in a file or in `Arrays`, for a model with this many inputs. Only a table has `columns`."""
     path = Path(source)
     if isinstance(source, Arrays):
-        x, y = source.split(inputs, columns.inputs)
+        x, y = source.split(inputs, columns)
     else:
         x, y = read_arrays(path) if holds_arrays(path) else read_csv(path, inputs, columns)
     x = _as_points(path, x, inputs)
