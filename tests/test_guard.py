@@ -338,3 +338,10 @@ def test_acas_xu_is_guarded_for_all_its_properties_at_its_own_opset(shared):
 def test_what_a_guard_cannot_do_is_refused(tmp_path, options, model, message):
     with pytest.raises(InputError, match=message):
         vere_spec.repair(save_model(**model), write_rules(tmp_path, RULES["a bound"]), method="guard", **options)
+
+
+def test_a_repair_of_a_guarded_models_weights_says_which_comes_first(tmp_path):
+    first, second = write_rules(tmp_path, ["(>= Y_0 0.3)", "(>= Y_1 0.3)"])
+    guarded = vere_spec.repair(save_model(), first, method="guard").output
+    with pytest.raises(InputError, match=r"has a guard\. To change weights, repair the model from before the guard"):
+        vere_spec.repair(guarded, second)

@@ -168,6 +168,9 @@ def test_integer_inputs_take_whole_values(verify, tmp_path):
     with pytest.raises(InputError, match="X_1 is in the int64 input 'i'"):
         verify([0, 0], [0, 2**24 + 1], 2, "(<= Y_0 0)")
     (tmp_path / "rows.csv").write_text("1,2\n3,4.5\n")
+    (tmp_path / "r.rules").write_text("input rooms, floor in 0..9\nrule r: Y_0 < 0\n")
+    with pytest.raises(InputError, match="floor is an integer"):
+        vere_spec.repair("m.onnx", "r.rules", data="rows.csv")
     with pytest.raises(InputError, match=r"X_1 is an integer, but x\[1\] has 4.5"):
         vere_spec.repair(
             "m.onnx", write_property(tmp_path / "p.vnnlib", [0, 0], [1, 1], 2, "(<= Y_0 0)"), data="rows.csv"

@@ -456,7 +456,7 @@ def test_export_writes_two_runs_as_version_2_and_names_what_it_cannot_state():
     done = command(
         "export", rules(head.replace("0..3", "0..5000") + "rule `../wide`: y < 1 / 3"), "m.onnx", "-o", "out"
     )
-    assert "relaxed   ../wide: out/___wide.vnnlib" in done.stdout and "cannot state that b is whole" in done.stdout
+    assert "relaxed   ../wide: out/___wide.vnnlib" in done.stdout and "cannot keep b whole" in done.stdout
     assert "(assert (>= (* 3.0 Y_0) 1.0))" in Path("out/___wide.vnnlib").read_text()
 
 

@@ -88,7 +88,7 @@ def _exported(model: Model, prop: Property, stem: Path, texts: dict[Path, str]) 
     texts |= {file: written.text for file, written in files.items()}
     if relaxed := dict.fromkeys(name for written in files.values() for name in written.relaxed):
         remarks.append(
-            f"the standard cannot state that {', '.join(relaxed)} is whole, with over {MOST_VALUES:,} values. "
+            f"the standard cannot keep {', '.join(relaxed)} whole, with over {MOST_VALUES:,} values. "
             "So `unsat` proves the rule, but `sat` may lie between whole numbers."
         )
     if prop.relation and prop.relation.other:

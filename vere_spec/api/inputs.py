@@ -125,8 +125,9 @@ def read_rows(source: PathLike, model: Model, columns: Columns) -> Data:
     names, integers = columns.inputs or own_names(model.runtime.input_ports), model.runtime.integer_inputs
     path, data = Path(source), read_data(source, model.runtime.inputs, replace(columns, inputs=names))
     for row, column in np.argwhere(data.x[:, integers] % 1)[:1].tolist():
+        name = names[integers[column]] if len(names) == model.runtime.inputs else f"X_{integers[column]}"
         raise InputError(
-            f"{path}: X_{integers[column]} is an integer, but x[{row}] has {data.x[row, integers[column]]:g} there. "
+            f"{path}: {name} is an integer, but x[{row}] has {data.x[row, integers[column]]:g} there. "
             "The columns must be in the order of the model's inputs."
         )
     if len(whole := model.whole_inputs):

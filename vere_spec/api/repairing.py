@@ -35,6 +35,7 @@ from vere_spec.files.writing import check_output
 from vere_spec.metrics.conflicts import rows_in_regions
 from vere_spec.metrics.drift import measuring_seconds
 from vere_spec.network.graph import Network
+from vere_spec.network.importer import Guarded
 from vere_spec.network.model import Model
 from vere_spec.network.nnet import dense_layers
 from vere_spec.network.storage import check_format, format_of
@@ -45,6 +46,7 @@ from vere_spec.repairer.task import Options
 from vere_spec.search.narrowing import narrowed
 
 TRY_GUARD = "If the graph may gain nodes, --method guard changes no safe output and needs no data."
+GUARD_LAST = "To change weights, repair the model from before the guard, and then guard the result."
 
 
 def repair(
@@ -126,7 +128,8 @@ def repair(
         except InputError as refusal:
             has_layers = isinstance(old.graph, Network) and bool(old.graph.layers)
             conflicts = (rows.message for rows in nothing.rows_in_regions)
-            raise InputError(_sentences(str(refusal), *conflicts, way_on * (not has_layers))) from None
+            ways_on = GUARD_LAST * (isinstance(old.graph, Guarded) and not is_guard), way_on * (not has_layers)
+            raise InputError(_sentences(str(refusal), *conflicts, *ways_on)) from None
         before = tuple(PropertyResult.of(prop, each, prop not in given) for prop, each in known.items() if each.witness)
         result = RepairResult(
             "violated" if before and not undecided else "unknown",

@@ -102,7 +102,8 @@ class Verification:
         self._task.close()
 
     def _unknown(self, status: str) -> Decision:
-        reason = _REASONS[status].format(share=max((each.share for each in self._current), default=self._share))
+        share = max((each.share for each in self._current), default=self._share)
+        reason = _REASONS[status].format(share=min(share, 0.999))  # what is unfinished is not rounded up to all
         if status == "rounding" and self._pair and (self._pair.relation.decision or self._pair.relation.is_monotone):
             reason += "; `within` allows two runs' outputs a tolerance"
         elif status in ("rounding", "overflow") and self._settings.arithmetic == "float":
