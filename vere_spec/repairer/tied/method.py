@@ -98,7 +98,6 @@ class Tied:
                 start = self._start(train(self._problem, start.body, adversaries.values()))
             if start.cost > GAIN * ceiling:
                 return
-            importlib.import_module("torch")  # which the proof needs, and which is not to use up its time
             yield from self._from(start, seconds, ceiling)
             setbacks = self._goal.setbacks
             stalled = any(decision.timed_out for decision in setbacks.values())
