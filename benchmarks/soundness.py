@@ -10,8 +10,9 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -41,18 +42,14 @@ def run_graph(kind: type[Trial | RuleTrial], seed: int, folder: Path, number: in
 
 
 def tallies(run: Callable[[int], Tally], numbers: range, jobs: int) -> Iterator[Tally]:
-    """In order. A worker that crashes counts as a fault, and the graphs that were being tried are skipped."""
-    while numbers:
-        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), start_worker)
-        try:
-            for tally in pool.map(run, numbers):
-                numbers = numbers[1:]
-                yield tally
-        except BrokenProcessPool:
-            yield Tally(faults=[f"a worker crashed at graph {numbers[0]}, or at one that ran beside it"])
-            numbers = numbers[jobs:]
-        finally:
-            pool.shutdown(cancel_futures=True)
+    """In order. It stops if a worker crashes, where a `multiprocessing.Pool` would wait for ever."""
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), start_worker) as pool:
+        running = deque(pool.submit(run, number) for number in numbers[: 8 * jobs])
+        for number in numbers:
+            if error := running[0].exception():
+                raise SystemExit(f"at graph {number} or one of the next few: {error}")
+            yield running.popleft().result()
+            running.extend(pool.submit(run, later) for later in numbers[number - numbers[0] + 8 * jobs :][:1])
 
 
 def main() -> int:
