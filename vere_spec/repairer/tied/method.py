@@ -72,6 +72,8 @@ class Tied:
 
     def _from(self, start: Start, seconds: float, fallback: float) -> Iterator[Proposal]:
         """Until a rule over two runs is not proved, or it misses a limit that the next start, by its cost, meets."""
+        if seconds < np.inf:
+            importlib.import_module("torch")  # which the proof needs, and which is not to use up its time
         slack = self._task.behaviour.slack
         if not self._goal.targets:
             yield Proposal(self._problem.whole(start.body), doubtful=start.cost > slack, proof_seconds=seconds)
