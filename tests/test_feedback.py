@@ -64,6 +64,16 @@ def test_a_contradiction_with_the_data_is_shown_on_success_and_on_refusal(limit,
         vere_spec.repair(files[0], write_rule(3, "(>= Y_0 Y_2)"), data=data)
 
 
+def test_a_few_forbidden_labels_do_not_hide_the_guard():
+    x = np.vstack([X[X[:, 1] < 0.9], [[0.9, 0.9]]])
+    model, data = save_dense("model.onnx", [([[0, 1]], [0.05])]), save_points("rows.npz", x, 1 * (x[:, 1] >= 0))
+    corner = write_property(Path("rule.vnnlib"), [-1, 0.88], [1, 1], 1, "(>= Y_0 0)")
+    refused = vere_spec.repair(model, corner, data=data, rewrite_region=True)
+    assert "loss of accuracy" in refused.message and "--method guard" in refused.message
+    assert refused.rows_in_regions[0].forbidden == 1
+    assert vere_spec.repair(model, corner, data=data, rewrite_region=True, method="guard").status == "repaired"
+
+
 def test_refusals_name_the_guard():
     model, rule = save_toy("toy.onnx"), write_threshold(Path("rule.vnnlib"), 0.5)
     refused = vere_spec.repair(model, rule, data=save_points("rows.npz", X[:3]))

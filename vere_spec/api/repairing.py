@@ -158,8 +158,9 @@ def repair(
             watchdog.on_timeout(None)
             if drift.shortfall:
                 result = replace(result, message=f"the best repair changes too much: {drift.shortfall}")
-                loses_accuracy = any(figure.kind == "accuracy" and not figure.met for figure in drift.figures)
-                if not (loses_accuracy and any(rows.forbidden for rows in result.rows_in_regions)):  # so would a guard
+                forced = sum(100 * (rows.forbidden or 0) / rows.rows for rows in result.rows_in_regions)
+                missed = (figure for figure in drift.figures if figure.kind == "accuracy" and not figure.met)
+                if all(figure.meets(forced) for figure in missed):  # a guard too gets the forbidden labels wrong
                     return without_model(result)
             else:
                 if path:
