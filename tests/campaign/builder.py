@@ -100,12 +100,7 @@ class Graph:
             helper.make_tensor_value_info(y.name, element, y.shape) if typed else helper.make_empty_tensor_value_info(y)
             for y in outputs
         ]
-        nodes, read = [], {y.name if typed else y for y in outputs}
-        for node in reversed(self.nodes):  # onnxruntime 1.32 can crash on a float16 node that nothing reads
-            if self.dtype != np.float16 or read.intersection(node.output):
-                nodes.insert(0, node)
-                read.update(node.input)
-        graph = helper.make_graph(nodes, "random", ports, ends, self.tensors)
+        graph = helper.make_graph(self.nodes, "random", ports, ends, self.tensors)
         return helper.make_model(graph, ir_version=version, opset_imports=opsets)
 
     def model(self, output):

@@ -36,9 +36,12 @@ def gemm(g, x):
 
 
 def matmul(g, x):
-    """onnxruntime can crash the process when it fuses a Transpose of batch axes into a product with a vector."""
+    """onnxruntime can crash the process when it fuses a Transpose of batch axes into a product with a vector,
+    or into any product in float16."""
     x, size = g.pick(x, g.reshape(x, x.size)), g.pick(1, 3)
     vectors = len(x.shape) < 3 or all(node.op_type != "Transpose" for node in g.nodes)
+    if not vectors and g.dtype == np.float16:
+        x, vectors = g.reshape(x, x.size), True
     if g.pick(True, False):
         inner = x.shape[-1]
         return g.node("MatMul", x, g.weights(*g.pick((inner, size), *[(inner,)] * vectors, (1, inner, size))))
