@@ -90,5 +90,7 @@ def test_a_confident_classifier_is_proved_monotone_by_its_logits():
     model = MLPClassifier(**SMALL | {"hidden_layer_sizes": (12, 6)}).fit(X, np.digitize(X @ [0.5, 1, -1, 0.5], [1]))
     onnx.save(to_onnx(model, X[:1]), "m.onnx")
     Path("r.rules").write_text("inputs in -3..3\nrule r: Y_0 falls with X_1\n")
-    (result,) = vere_spec.verify("m.onnx", "r.rules", timeout=60, threads=1).properties
+    steps = []
+    (result,) = vere_spec.verify("m.onnx", "r.rules", threads=1, progress=lambda step, _: steps.append(step)).properties
     assert result.verdict == "holds" and result.branches < 30_000
+    assert any(step.startswith("Proving the rule 'r': ") for step in steps)

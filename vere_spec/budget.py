@@ -29,6 +29,8 @@ class Budget:
     """A reading of `time.monotonic`."""
     threads: int = field(default_factory=available_cores)
     progress: Progress | None = None
+    subject: str = ""
+    """What is being proved, for the progress line."""
     _stage: list[str] = field(default_factory=lambda: ["", ""], compare=False, repr=False)
     """The stage and its best result, shared with the budgets that are made from this one."""
 

@@ -81,7 +81,8 @@ class BranchAndBound(ABC):
             self._in_round = False
             obligation.branches += found.branches
             obligation.share = min(1.0, max(obligation.share, self.share))
-            obligation.budget.report(f"Proving: {obligation.branches:,} branches", obligation.share)
+            step = f"Proving {obligation.budget.subject}".rstrip()
+            obligation.budget.report(f"{step}: {obligation.branches:,} branches", obligation.share)
             if is_due := self.work >= self._next_attack and len(self) > 0:
                 self._next_attack = ATTACK_SPACING * self.work
             if len(found.points) and (found.is_suspicious or is_due):

@@ -75,6 +75,7 @@ class Verification:
     def __init__(
         self, model: Model, prop: Property, settings: Settings, budget: Budget, proved: Collection[ProvedRegion] = ()
     ) -> None:
+        budget = replace(budget, subject=prop.title) if prop.rule else budget
         self._pair = pair = Pair.of(model, prop) if prop.relation else None
         model, (prop,) = (pair.model, [pair.prop]) if pair else narrowed(model, [prop])
         self._model, self._prop, self._settings, self._budget = model, prop, settings, budget
