@@ -98,6 +98,8 @@ MODELS = {
     "one layer": {"widths": (16,)},
     "deep": {"widths": (10, 8, 6, 6)},
     "leaky": {"hidden": "LeakyRelu"},
+    "funnel": {"widths": (12, 6, 3, 2)},
+    "leaky funnel": {"widths": (10, 4, 2), "hidden": "LeakyRelu"},
     "sigmoid head": {"last": "Sigmoid"},
     "two classes": {"outputs": 2, "last": "Softmax"},
     "four classes": {"outputs": 4, "last": "Softmax"},
@@ -123,6 +125,16 @@ def test_cells_are_sound_for_a_tolerance(options):
     tolerance = round(np.percentile(np.ptp(y.reshape(*SHAPE, 2), axis=7).max(-1), 70), 3)
     save_rule(f"outputs ignore age within {tolerance}", 2)
     assert worst_excess(truth(y, "age", tolerance)[1]) < 1e-12
+
+
+def test_a_plateau_near_the_threshold_is_counted_in_one_cell():
+    """The score is `0.01 - relu(relu(x + y + s / 100 - 1))`: positive on half of the square, where no chord is."""
+    save_real_case()
+    save_dense(Path("m.onnx"), [([[1, 1, 0.01]], [-1]), ([[1]], [0]), ([[-1]], [0.01])])
+    model, (prop,) = load("m.onnx", [Path("r.rules")], True)
+    domain = Domain.of(prop)
+    fair, _ = next(Census(domain, Outcomes.of(model, prop, domain, "float"), Budget(threads=1)).run())
+    assert 0.95 < fair <= 0.5 + 0.99**2 / 2
 
 
 def test_the_enumeration_catches_planted_faults(monkeypatch):

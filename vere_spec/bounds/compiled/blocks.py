@@ -9,10 +9,11 @@ independent terms, which is all that a convolution needs.
 from __future__ import annotations
 
 from vere_spec.bounds.compiled.cells import BLOCK_POINTS, TABLE, WHOLE, Grid, Tally
+from vere_spec.bounds.compiled.crown import net_in, substitute
 from vere_spec.bounds.compiled.distribution import extremes, lowered, moments, root
-from vere_spec.bounds.compiled.lanes import kernel, least, load, skip, splat, store
-from vere_spec.bounds.compiled.state import LANES, Floats, State
-from vere_spec.bounds.compiled.trimming import take_plane
+from vere_spec.bounds.compiled.lanes import kernel, lane, least, load, skip, splat, store
+from vere_spec.bounds.compiled.state import CHAIN, LANES, Floats, State
+from vere_spec.bounds.compiled.trimming import plane_moments, take_plane
 
 LOWEST_TENT = 0.02
 """In the plane's standard deviations: a lower tent is not worth its tables."""
@@ -75,32 +76,67 @@ def tabulate(g: Grid, plane: Floats, blocks: int, digits: int, tables: Floats) -
 
 
 @kernel
-def tent_side(g: Grid, t: Tally, cell: Floats, place: int, factor: float, height: float, plane: Floats) -> float:
-    """Write `height + factor *` a neuron's plane. Returns its least value with the listed variables at their means."""
+def level_chords(s: State, g: Grid, t: Tally) -> None:
+    """Find the two planes in `t.row` again, with the chords of later layers parallel to their neurons' likelier sides.
+
+    Such a line is far too high, but its tent is level on that side. So the slack in the neuron's own planes, from which
+    the tent is built, costs only where the neuron is on its other side.
+    """
+    for layer in range(2, s.layers):
+        for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
+            n, leak = s.unstable[k], s.leak[layer]
+            means, deviations = plane_moments(s, t, n)
+            is_off = int(means[1] > means[0])
+            if means[is_off] > -0.5 * deviations[is_off]:
+                s.chord[n] = leak if is_off else 1.0
+                s.intercept[n] = (1 - leak) * (t.bounds[s.neurons + n] if is_off else -t.bounds[n])
+    constant = substitute(s, net_in(s, CHAIN), s.layers, s.plain_slope, True)[0]
+    for row in range(2):
+        if is_sloped(g, t, row):
+            plane = skip(t.row, row * (2 * g.inputs + 1))
+            for i in range(g.inputs):
+                plane[i] = s.coefficient[LANES * i + row]
+            plane[g.inputs] = lane(constant, row)
+            lowered(g, plane)
+
+
+@kernel
+def is_sloped(g: Grid, t: Tally, row: int) -> bool:
+    """Only such a plane in `t.row` is surely the row's own, and has tents."""
+    return bool(moments(g, skip(t.row, row * (2 * g.inputs + 1)))[1] > 1e-100)
+
+
+@kernel
+def tent_side(g: Grid, t: Tally, place: int, factor: float, height: float, plane: Floats) -> float:
+    """Write `height + factor *` a neuron's plane, and return its mean."""
     take_plane(t, g.inputs, place, plane)
     for i in range(g.inputs + 1):
         plane[i] *= factor
     plane[g.inputs] += height * (1 - 1e-15)
     lowered(g, plane)
-    value = plane[g.inputs]
-    for v in range(g.variables):
-        i = g.member[g.first[v]]
-        value += plane[i] * g.mean[i] if is_listed(g, cell, v) else extremes(g, plane, cell, v)[0]
-    return value
+    return float(moments(g, plane)[0])
 
 
 @kernel
-def add_tent(s: State, g: Grid, t: Tally, cell: Floats, size: Size, n: int, leak: float, weight: float) -> float:
-    """Add `weight` times a bound on neuron `n`'s tent, if that gains on average. Returns about how much.
+def add_tent(
+    s: State, g: Grid, t: Tally, cell: Floats, size: Size, n: int, leak: float, weight: float, plane: Floats
+) -> float:
+    """Add `weight` times a bound on neuron `n`'s tent, if that gains on average. Returns about its kink's mean.
 
-    It is `rising + min(0, falling - rising)`. The first term's slopes go to `t.slopes`, and all else to the tables.
-    The sides' heights are shared among the blocks by how far each moves the sides apart.
+    It is `side + min(0, other - side)`, for the side that is lower on average. That goes to `plane`, and the kink to
+    the tables. The gap between the sides is shared among the blocks by how far each moves them apart.
     """
-    rising, apart, height = t.merged, skip(t.merged, g.inputs + 1), weight * s.intercept[n]
-    first = tent_side(g, t, cell, t.place[n], weight * (s.chord[n] - leak), height, rising)
-    second = tent_side(g, t, cell, t.place[n] + 1, weight * (1 - s.chord[n]), height, apart)
-    for i in range(g.inputs):
-        apart[i] -= rising[i]
+    side, apart, height = t.merged, skip(t.merged, g.inputs + 1), weight * s.intercept[n]
+    rising = tent_side(g, t, t.place[n], weight * (s.chord[n] - leak), height, side)
+    falling = tent_side(g, t, t.place[n] + 1, weight * (1 - s.chord[n]), height, apart)
+    if falling < rising:
+        side, apart = apart, side
+    for i in range(g.inputs + 1):
+        apart[i] -= side[i]
+    gap = apart[g.inputs]
+    for v in range(g.variables):
+        i = g.member[g.first[v]]
+        gap += apart[i] * g.mean[i] if is_listed(g, cell, v) else extremes(g, apart, cell, v)[0]
     total = 0.0
     for block in range(size[0]):
         g.spread[block] = 1e-300
@@ -111,38 +147,36 @@ def add_tent(s: State, g: Grid, t: Tally, cell: Floats, size: Size, n: int, leak
     for block in range(size[0]):
         g.spread[block] = root(g.spread[block])
         total += g.spread[block]
-    nearness = max(0.0, 1 - abs(first - second) / (2.6 * total))
-    gain = min(first, second) - 0.4 * total * nearness * nearness * nearness  # as if each block were Gaussian
-    if not (gain > 0 and total < 1e100):
+    nearness = max(0.0, 1 - abs(gap) / (2.6 * total))
+    kink = min(0.0, gap) - 0.4 * total * nearness * nearness * nearness  # as if each block were Gaussian
+    if not (min(rising, falling) + kink > 0 and total + abs(gap) < 1e100):
         return 0.0
-    for i in range(g.inputs):
-        t.slopes[i] += rising[i]
+    for i in range(g.inputs + 1):
+        plane[i] += side[i]
     tabulate(g, apart, size[0], size[1], g.sides)
     for block in range(size[0]):
-        at, share = block * TABLE // LANES, g.spread[block] / total
+        at, part = block * TABLE // LANES, splat(gap * (g.spread[block] / total))
         for k in range(at, at + (g.points[block] + LANES - 1) // LANES):
-            tent = least(splat(share * first), load(g.sides, k) + splat(share * second))
-            store(g.tables, k, load(g.tables, k) + tent)
-    return gain
+            store(g.tables, k, load(g.tables, k) + least(splat(0.0), load(g.sides, k) + part))
+    return kink
 
 
 @kernel
-def add_tents(s: State, g: Grid, t: Tally, cell: Floats, size: Size, row: int, plane: Floats) -> float:
-    """Move the listed variables from the plane of `row` into the tables, with the tents of the chords that it took on
-    the piece that was bounded last. Returns about how much is gained."""
-    gain, lowest = 0.0, LOWEST_TENT * moments(g, plane)[1]
-    for i in range(g.inputs):
-        t.slopes[i] = plane[i]
+def add_tents(s: State, g: Grid, t: Tally, cell: Floats, size: Size, row: int, plane: Floats) -> tuple[float, float]:
+    """Add to the plane of `row` the tents of the chords that it took in `level_chords`, and move its listed variables
+    into the tables. Returns about the tables' mean, and the standard deviation of it all."""
+    kinks, lowest = 0.0, LOWEST_TENT * moments(g, plane)[1]
     for block in range(size[0]):
         for k in range((g.points[block] + LANES - 1) // LANES):
             store(skip(g.tables, block * TABLE), k, splat(0.0))
-    for layer in range(1, s.layers if size[0] else 0):
+    for layer in range(1, s.layers):
         for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
             n = s.unstable[k]
-            weight = -t.outer[LANES * n + row]
+            weight = -s.outer[LANES * n + row]
             if weight * s.intercept[n] > lowest:
-                gain += add_tent(s, g, t, cell, size, n, s.leak[layer], weight)
-    tabulate(g, t.slopes, size[0], size[1], g.sides)
+                kinks += add_tent(s, g, t, cell, size, n, s.leak[layer], weight, plane)
+    deviation = moments(g, plane)[1]
+    tabulate(g, plane, size[0], size[1], g.sides)
     for block in range(size[0]):
         at = block * TABLE // LANES
         for k in range(at, at + (g.points[block] + LANES - 1) // LANES):
@@ -152,4 +186,4 @@ def add_tents(s: State, g: Grid, t: Tally, cell: Floats, size: Size, row: int, p
             i = g.member[g.first[v]]
             plane[g.inputs] += plane[i] * g.mean[i]
             plane[i] = 0.0
-    return gain
+    return kinks, deviation

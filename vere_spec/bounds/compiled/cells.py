@@ -85,10 +85,8 @@ class Tally(NamedTuple):
     trim: Floats  # [MOST_TRIMS] planes: nothing is proved where one is not positive
     trims: Integers  # [1] how many there are
     score: Floats  # [outcomes, inputs]
-    slopes: Floats  # [inputs] scratch
     merged: Floats  # [2] planes: scratch
     best: Floats  # [neurons + 1, inputs + 3] of lanes: the planes that were found, their means and standard deviations
     place: Integers  # [neurons] where an unstable one's plane starts in `best`; its negative's is in the next lane
-    outer: Floats  # [neurons] of lanes: as `State.outer`, for the last rows' planes
 
     result: Floats  # [5] the shares that are fair, unfair and outside the domain; parts left; cells visited

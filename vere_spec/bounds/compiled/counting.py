@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from vere_spec.bounds.compiled.blocks import Size, add_tents, gather
+from vere_spec.bounds.compiled.blocks import Size, add_tents, gather, is_sloped, level_chords
 from vere_spec.bounds.compiled.cells import ENCLOSE, GIVEN, MOST_PIECES, REAL, WHOLE, Grid, Tally
 from vere_spec.bounds.compiled.crown import net_in
 from vere_spec.bounds.compiled.distribution import (
@@ -12,6 +12,7 @@ from vere_spec.bounds.compiled.distribution import (
     copy,
     eliminate,
     enclose,
+    extremes,
     failure,
     failures,
     lowered,
@@ -27,9 +28,9 @@ from vere_spec.bounds.compiled.neurons import bound_network
 from vere_spec.bounds.compiled.state import CHAIN, LANES, MAX_DEPTH, Floats, State
 from vere_spec.bounds.compiled.trimming import bound_piece
 
-BINS, TRIM_BINS = 384, 64
+BINS, TRIM_BINS = 384, 96
 """For the convolution of an outcome's plane, and of a trim, which fails only in a short tail."""
-TRIMMED_SHARE = 0.07
+TRIMMED_SHARE = 0.06
 """A cell's trims aim to give up this much of the share that its parent left undecided."""
 HEIRS = 16
 """A cell gets bounds for its parts to inherit if it is likely to be split into more than so many."""
@@ -69,7 +70,7 @@ def cut_piece(g: Grid, cell: Floats, number: int, piece: Floats) -> None:
 
 @kernel
 def absorb(g: Grid, t: Tally, rows: Floats, is_first: bool) -> None:
-    """Take the current piece's rows, which are overwritten, into each outcome's planes and scores."""
+    """Take the current piece's rows into each outcome's planes and scores. A cell's only row is just lowered."""
     size, only_sign = g.inputs + 1, not t.has_tolerance
     for outcome in range(t.outcomes):
         plane, score = skip(rows, outcome * t.outcome_rows * (size + g.inputs)), skip(t.score, outcome * g.inputs)
@@ -85,10 +86,11 @@ def absorb(g: Grid, t: Tally, rows: Floats, is_first: bool) -> None:
         eliminate(g, t.merged, t.piece, True)
         if is_first or is_better(g, t.merged, sometimes, only_sign):
             copy(sometimes, t.merged, size)
-        eliminate(g, plane, t.piece, False)
         if is_first:
             copy(always, plane, size)
+            eliminate(g, always, t.piece, False)
         else:
+            eliminate(g, plane, t.piece, False)
             merge(g, always, plane, t.piece, only_sign, t.merged)
 
 
@@ -155,16 +157,17 @@ def likeliest(g: Grid, t: Tally) -> tuple[int, int]:
 def failures_with_tents(
     s: State, g: Grid, t: Tally, cell: Floats, size: Size, row: int, bins: int
 ) -> tuple[float, float]:
-    """Of an outcome's two planes, which are overwritten. With one row and one piece, only their constants differ."""
-    plane = skip(t.always, row * (g.inputs + 1))
-    relief = t.sometimes[row * (g.inputs + 1) + g.inputs] - plane[g.inputs]
-    mean, deviation = moments(g, plane)
-    if deviation < 1e-100:  # the plane is not the row's own, or there is nothing to convolve
-        return failures(g, plane, 0, relief, cell, bins)
-    gain = add_tents(s, g, t, cell, size, row, plane)
-    if normal_failure(mean + gain + relief, deviation) >= HOPELESS:
+    """Of the plane in `t.row`, which is overwritten, at the worst values that are ignored and at the best."""
+    plane, blocks = skip(t.row, row * (2 * g.inputs + 1)), size[0] if is_sloped(g, t, row) else 0
+    kinks, deviation = add_tents(s, g, t, cell, size, row, plane) if blocks else (0.0, moments(g, plane)[1])
+    relief = 0.0
+    for v in range(g.counted, g.variables):
+        lowest, highest = extremes(g, plane, cell, v)
+        relief += highest - lowest
+    eliminate(g, plane, cell, False)
+    if normal_failure(moments(g, plane)[0] + kinks + relief, deviation) >= HOPELESS:
         return 1.0, 1.0
-    return failures(g, plane, size[0], relief, cell, bins)
+    return failures(g, plane, blocks, relief, cell, bins)
 
 
 @kernel
@@ -182,8 +185,10 @@ def shares(s: State, g: Grid, t: Tally, cell: Floats, bins: int) -> tuple[float,
         for outcome in range(0, t.outcomes, 2):
             fair -= spread_failure(g, t, t.always, outcome, t.tolerance[0], cell, bins)
             unfair = max(unfair, 1 - spread_failure(g, t, t.sometimes, outcome, -t.tolerance[0], cell, bins))
-    elif bins and s.layers and t.outcomes == 2 and count_pieces(g, cell) == 1:
+    elif bins and s.layers and t.outcomes == 2 and t.outcome_rows == 1 and count_pieces(g, cell) == 1:
         listed, unfair = gather(g, cell), 1.0
+        if listed[0] and (is_sloped(g, t, 0) or is_sloped(g, t, 1)):
+            level_chords(s, g, t)
         for outcome in range(2):
             always, sometimes = failures_with_tents(s, g, t, cell, listed, outcome, bins)
             fair, unfair = fair + max(0.0, 1 - lost - always), unfair - sometimes
@@ -240,6 +245,15 @@ def choose_variable(g: Grid, t: Tally, cell: Floats) -> int:
 
 
 @kernel
+def round_half(values: int) -> int:
+    """About half, with small prime factors: their digits pack better into blocks."""
+    unit = 1
+    while 8 * unit <= values:
+        unit *= 2
+    return (values + unit) // (2 * unit) * unit
+
+
+@kernel
 def split(s: State, g: Grid, t: Tally, depth: int, v: int, undecided: float) -> int:
     """Halve the cell at `depth`, or double its pieces. Returns how the stack grows."""
     below, above = skip(t.stack_cell, 3 * g.variables * depth), skip(t.stack_cell, 3 * g.variables * (depth + 1))
@@ -249,7 +263,7 @@ def split(s: State, g: Grid, t: Tally, depth: int, v: int, undecided: float) -> 
         below[3 * v + 2] = 2 * below[3 * v + 2] if g.kind[v] == REAL else min(2 * below[3 * v + 2], end - start)
         return 0
     copy(above, below, 3 * g.variables)
-    middle = 0.5 * (start + end) if g.kind[v] == REAL else start + int(end - start) // 2
+    middle = 0.5 * (start + end) if g.kind[v] == REAL else start + round_half(int(end - start))
     below[3 * v + 1] = above[3 * v] = middle
     t.stack_volume[depth + 1] = t.stack_volume[depth] * (end - middle) / (end - start)
     t.stack_volume[depth] *= (middle - start) / (end - start)

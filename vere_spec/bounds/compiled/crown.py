@@ -25,6 +25,8 @@ from vere_spec.bounds.compiled.state import CHAIN, LANES, Floats, Integers, Net,
 
 NEURON_WORK = 12
 """What passing a neuron costs beside its products."""
+POSITIVE = 1e-300
+"""A row whose sign alone matters need only be bounded where it is at most this."""
 
 Side = tuple[Floats, int, int]
 """One side of a product: lanes for each neuron, and the first and last layer whose alive neurons count."""
@@ -87,12 +89,31 @@ def pick_rows(s: State, layer: int, neurons: Integers, count: int, both_signs: b
 
 
 @kernel
-def substitute(s: State, net: Net, top: int, slopes: Floats) -> tuple[Lanes, Lanes, Lanes]:
+def switch_on(s: State, layer: int, least_value: Lanes, constant: Lanes, cap: Lanes) -> tuple[Lanes, Lanes]:
+    """A neuron that would make a row positive by being off is on wherever the row is not. Take its chord back.
+
+    Returns the rows' new constants, and the caps below which their planes hold.
+    """
+    level, zero = splat(POSITIVE), splat(0.0)
+    for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
+        n = s.unstable[k]
+        outer = load(s.outer, n)
+        if_off = if_less(outer, zero, least_value - outer * splat(s.high[n]), zero)
+        constant = constant - if_less(level, if_off, outer * splat(s.intercept[n]), zero)
+        cap = if_less(level, if_off, level, cap)
+        store(s.coefficient, n, if_less(level, if_off, outer, load(s.coefficient, n)))
+        store(s.outer, n, if_less(level, if_off, zero, outer))
+    return constant, cap
+
+
+@kernel
+def substitute(s: State, net: Net, top: int, slopes: Floats, only_sign: bool = False) -> tuple[Lanes, Lanes, Lanes]:
     """Carry the rows in `s.coefficient`, on the alive neurons of layer `top`, back to the inputs.
 
     Returns their constants less the rounding error, that error, and the best plain interval bound met on the way.
+    With `only_sign`, a plane may be above its row where the row is positive.
     """
-    constant, error, interval = splat(0.0), splat(0.0), splat(-math.inf)
+    constant, error, interval, cap = splat(0.0), splat(0.0), splat(-math.inf), splat(math.inf)
     for layer in range(top, 0, -1):
         for k in range(s.alive_start[layer], s.alive_start[layer + 1]):
             coefficient = load(s.coefficient, s.alive[k])
@@ -107,7 +128,9 @@ def substitute(s: State, net: Net, top: int, slopes: Floats) -> tuple[Lanes, Lan
             constant = multiply_add(least(zero, outer), splat(s.intercept[n]), constant)
             store(s.coefficient, n, outer * if_less(outer, zero, splat(s.chord[n]), load(slopes, n)))
         if layer == 1 or not net.folded:  # in a fold, the rows still have terms on the layers below
-            interval = most(if_finite(total), interval)
+            interval = most(least(if_finite(total), cap), interval)
+        if only_sign:
+            constant, cap = switch_on(s, layer - 1, if_finite(total), constant, cap)
     return constant - error, error, interval
 
 

@@ -32,11 +32,11 @@ from vere_spec.bounds.compiled.state import LANES, Floats, Net, State
 
 LEAST_GAIN = 0.3
 """In standard deviations: a trim that moves a bound by less is not worth its convolution."""
-NEARLY_STABLE = 0.5
+NEARLY_STABLE = 0.3
 """In standard deviations: a trim that ends so near to zero goes on to it."""
 LARGEST_TRIM = 0.1
 """As a share of the cell."""
-TUNING_STEP = 0.65
+TUNING_STEP = 0.8
 """How far a lower slope moves towards the one that is exact where the bound matters."""
 
 
@@ -77,11 +77,13 @@ def find_planes(s: State, g: Grid, t: Tally, net: Net, top: int, cut: float, bes
     """Leave in `best` planes below the picked rows, and return the rows' bounds on the whole piece.
 
     Of the planes with plain and with tuned slopes, each row keeps the one that is higher `cut` standard deviations
-    below its mean; or for no `cut`, near its zero.
+    below its mean; or for no `cut`, near its zero. The last rows leave those slopes in `s.plain_slope`.
+    But for rows with a tolerance, a plane holds only where its row is not positive.
     """
     bound, plain, depth = splat(-math.inf), splat(0.0), splat(cut)
+    only_sign = top < s.layers or not t.has_tolerance
     for is_tuned in range(2 if s.unstable_start[top] else 1):
-        constant, _, interval = substitute(s, net, top, s.tuned_slope if is_tuned else s.plain_slope)
+        constant, _, interval = substitute(s, net, top, s.tuned_slope if is_tuned else s.plain_slope, only_sign)
         mean, deviation = row_moments(s, g, constant)
         if not (is_tuned or cut):
             depth = least(most(mean / deviation, splat(-2.0)), splat(2.0))
@@ -92,8 +94,8 @@ def find_planes(s: State, g: Grid, t: Tally, net: Net, top: int, cut: float, bes
         keep(best, s.inputs, constant, gain)
         keep(best, s.inputs + 1, mean, gain)
         keep(best, s.inputs + 2, deviation, gain)
-        for k in range(s.unstable_start[top] if top == s.layers else 0):
-            keep(t.outer, s.unstable[k], load(s.outer, s.unstable[k]), gain)
+        for k in range(s.unstable_start[top] if is_tuned and top == s.layers else 0):
+            keep(s.plain_slope, s.unstable[k], load(s.tuned_slope, s.unstable[k]), gain)
         if s.unstable_start[top] and not is_tuned:
             tune_slopes(s, g, net, top, depth / deviation)
     score_inputs(s, top, 0.3 if cut else 1e-3)
@@ -144,6 +146,22 @@ def trim_neurons(s: State, g: Grid, t: Tally, net: Net, layer: int, first: int, 
 
 
 @kernel
+def plane_moments(s: State, t: Tally, n: int) -> tuple[Floats, Floats]:
+    """The means and standard deviations of the planes below an unstable neuron and below its negative."""
+    means = skip(t.best, t.place[n] + LANES * (s.inputs + 1))
+    return means, skip(means, LANES)
+
+
+@kernel
+def choose_slopes(s: State, t: Tally, layer: int) -> None:
+    """Start from the lower slopes that are exact on most of the piece, which lopsided bounds do not tell."""
+    for k in range(s.unstable_start[layer], s.unstable_start[layer + 1]):
+        means, deviations = plane_moments(s, t, s.unstable[k])
+        slope = 0.5 + 2 * (means[0] - means[1]) / (deviations[0] + deviations[1])
+        store(s.plain_slope, s.unstable[k], least(most(splat(slope), splat(s.leak[layer])), splat(1.0)))
+
+
+@kernel
 def bound_piece(s: State, g: Grid, t: Tally, net: Net, cut: float) -> bool:
     """Fill `t.row` for the box in `t.bounds`, and tighten the rest of that. False on overflow, or if stopped."""
     for layer in range(s.layers + 1):
@@ -156,6 +174,7 @@ def bound_piece(s: State, g: Grid, t: Tally, net: Net, cut: float) -> bool:
                     return False
                 trim_neurons(s, g, t, net, layer, first, cut)
             relax(s, net, layer, t.bounds)
+            choose_slopes(s, t, layer)
     rows, members = t.outcomes * t.outcome_rows, skip(net.member, net.member_start[s.layers])
     for first in range(0, rows, LANES):
         pick_rows(s, s.layers, skip(members, first), min(LANES, rows - first), False)

@@ -167,10 +167,8 @@ def _tally(grid: Grid, outcomes: Outcomes, neurons: int, rows: int, faces: int) 
         "row": rows * 2 * plane,
         "trim": MOST_TRIMS * plane,
         "merged": 2 * plane,
-        "slopes": plane,
         "best": (neurons + 1) * (plane + 2) * LANES,
         "place": neurons,
-        "outer": neurons * LANES,
     }
     return Tally(
         outcomes=outcomes.count,
