@@ -77,10 +77,12 @@ def verify(
     loaded, read = load(model, paths, may_join=True)
     model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
     decide_all(loaded, read, settings, budget := start_clock(loaded, read, timeout, threads, progress), decisions)
+    brief = SHARES_SECONDS if shares is None else shares
     if shares is None:
         shares = SHARES_SECONDS if timeout is None or timeout >= DEFAULT_TIMEOUT else LONGEST_SHARES
     violated = [prop for prop in read if prop in decisions and decisions[prop].verdict == "violated"]
-    count_all(loaded, violated, settings.arithmetic, budget.reserving(REPORTING_SECONDS).capped(shares), counted)
+    counting = budget.reserving(REPORTING_SECONDS).capped(shares)
+    count_all(loaded, violated, settings.arithmetic, counting, brief, counted)
     return result()
 
 

@@ -6,8 +6,9 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +25,8 @@ from vere_spec.search.shares.domain import Domain
 from vere_spec.search.shares.outcomes import Outcomes
 from vere_spec.spec.property import Property
 
-ENOUGH = 0.01
-"""Counting ends once no more of the domain is undecided."""
+ENOUGH, ROUGH = 0.01, 0.04
+"""Counting ends once no more of the domain is undecided than the first. Over the second, it is worth a long wait."""
 LEAST_GAIN = 1e-4
 """It also ends if a pass that has a second or more decides less: what is left are ties, or is out of reach."""
 TILES = 512
@@ -51,9 +52,17 @@ class Shares:
 
 
 def count_all(
-    model: Model, properties: Iterable[Property], arithmetic: Arithmetic, budget: Budget, found: dict[Property, Shares]
+    model: Model,
+    properties: Iterable[Property],
+    arithmetic: Arithmetic,
+    budget: Budget,
+    brief: float,
+    found: dict[Property, Shares],
 ) -> None:
-    """Those that are `ignores` rules get equal parts of the time. `found` is kept up to date."""
+    """Those that are `ignores` rules get equal parts of the time. `found` is kept up to date.
+
+    Beyond `brief` seconds, a count goes on only while its shares are still rough.
+    """
     rules, seconds = [prop for prop in properties if _can_count(model, prop)], budget.seconds_left
     if not (rules and seconds):
         return
@@ -61,9 +70,12 @@ def count_all(
     budget = Budget.of(seconds, budget.threads, budget.progress)  # a first run's compile does not count
     for number, prop in enumerate(rules):
         turn = budget.capped(budget.seconds_left / (len(rules) - number))
-        for shares in count_shares(model, prop, arithmetic, turn):
-            found[prop] = shares
-            budget.report(f"Counting who is treated fairly under {prop.name}", 1 - shares.undecided / 100)
+        with closing(count_shares(model, prop, arithmetic, turn)) as counts:
+            for shares in counts:
+                found[prop] = shares
+                budget.report(f"Counting who is treated fairly under {prop.name}", 1 - shares.undecided / 100)
+                if shares.seconds > brief / len(rules) and shares.undecided <= 100 * ROUGH:
+                    break
 
 
 def _can_count(model: Model, prop: Property) -> bool:
@@ -72,7 +84,7 @@ def _can_count(model: Model, prop: Property) -> bool:
     return bool(is_fairness and is_bounded)
 
 
-def count_shares(model: Model, prop: Property, arithmetic: Arithmetic, budget: Budget) -> Iterator[Shares]:
+def count_shares(model: Model, prop: Property, arithmetic: Arithmetic, budget: Budget) -> Generator[Shares, None, None]:
     """The shares so far, from time to time. They hold for each graph that onnxruntime may run."""
     started, domain = time.monotonic(), Domain.of(prop)
     if not domain.roots:  # it has no volume
