@@ -62,11 +62,13 @@ def examples(tmp_path_factory):
     return folder
 
 
-WALKS = [ROOT / "README.md", ROOT / "docs" / "rules.md"]
+WALKS = [ROOT / "README.md", ROOT / "docs" / "rules.md", ROOT / "docs" / "two-run-repairs.md"]
 
 
 @pytest.mark.parametrize("page", WALKS, ids=lambda page: page.name)
 def test_the_way_from_a_csv_to_a_proof_can_be_walked_in_an_empty_folder(page, in_tmp_path):
+    if page is WALKS[2]:  # it goes on from the model that is trained there
+        exec(blocks(WALKS[1], "python")[0], {})
     for language, block in re.findall(
         r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL
     ):

@@ -235,6 +235,7 @@ def test_both_engines_and_the_falsifier_take_a_joined_network(engine, other, tmp
     if other != "the same":
         second = dense_model(tmp_path, 1, 2, 4, 4, 4, 1, dtype=np.float64 if other == "float64" else np.float32)
     joined = join({"a": first.network, "b": second.network}, None if other == "the same" else {"b.x": "a.x"})
+    joined = joined.without_twins()  # bounds on the runs' difference are a further search, which may give up
     assert is_chain(joined)
 
     def replay(x):

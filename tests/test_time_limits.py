@@ -100,7 +100,7 @@ def test_a_check_passes_only_once_it_has_measured(step, code):
 
 
 def test_falsify_keeps_its_first_counterexample():
-    done = run(stalling("api.verification.collect"), "falsify toy.onnx unsafe.vnnlib -o out.npz --json")
+    done = run(stalling("api.verification.counterexamples"), "falsify toy.onnx unsafe.vnnlib -o out.npz --json")
     assert (done.returncode, json.loads(done.stdout)["found"]) == (1, 1) and np.load("out.npz")["outputs"][0, 0] >= 0.99
 
 

@@ -82,12 +82,14 @@ def trained_classifier(path, *layers):
 nn = torch.nn
 NETWORKS = {
     "tanh": (lambda: nn.Linear(INPUTS, 16), nn.Tanh, lambda: nn.Linear(16, 8), nn.Tanh, lambda: nn.Linear(8, 2)),
-    "convolution": (
+    "convolutions": (
         lambda: nn.Unflatten(1, (1, INPUTS)),
         lambda: nn.Conv1d(1, 4, 3, padding=1),
         nn.ELU,
+        lambda: nn.Conv1d(4, 4, INPUTS),
+        nn.ELU,
+        lambda: nn.Conv1d(4, 2, 1),
         nn.Flatten,
-        lambda: nn.Linear(4 * INPUTS, 2),
     ),
 }
 
@@ -100,6 +102,5 @@ def test_a_wide_region_is_repaired_through_any_operator(tmp_path, name):
     corners = torch.tensor(np.where(np.random.default_rng(0).random((5000, INPUTS)) < 0.5, *box))
     assert module(corners).argmax(1).any() and not result.module(corners).argmax(1).any()
     assert (module(x[2000:]).argmax(1) == result.module(x[2000:]).argmax(1)).float().mean() > 0.96
-    assert not torch.equal(
-        *(next(each.parameters()) for each in (module, result.module))
-    )  # the last layer is not enough
+    first, trained = (next(each.parameters()) for each in (module, result.module))
+    assert not torch.equal(first, trained)  # the last layer alone is not enough
