@@ -36,6 +36,8 @@ NEURON_PATIENCE, NEURON_MARGIN = 0.5, 0.02
 so it settles for this share of the margin."""
 BOUNDING_ROOM = 4
 """A proof gets at least this many times what a method spent on the same bounds."""
+SETBACKS = 40, 6
+"""After so many rounds with weak points, with few free inputs and with many, points cannot pin a region down."""
 FIRST_SECONDS = 1.5, 5.0
 """The general prover's time, where training is cheap and where it is not. It grows whenever failed proofs use it up."""
 CHEAP = 1e5
@@ -77,8 +79,6 @@ class Examiner:
             if margins[worst[0]] < target.margin / 2:
                 weakened.append(self._noted(target, x[worst[margins[worst] < target.margin / 2]]))
                 self.state = "the falsifier still found weak points"
-        if not weakened:
-            self._setbacks.clear()
         return not weakened, goal.updated(weakened)
 
     def prove(
@@ -201,7 +201,7 @@ class Examiner:
         region = target.region
         target = replace(target, weak_points=np.concatenate([target.weak_points, points]))
         self._setbacks[region] += 1
-        if self._setbacks[region] < (6 if len(region.free) > FEW_INPUTS else 60):
+        if self._setbacks[region] < SETBACKS[len(region.free) > FEW_INPUTS]:
             return target
         self._setbacks[region] = 0
         return replace(target, needs_bound=target.needs_bound or len(region.free) > SPLITTING_SUFFICES)
