@@ -1,5 +1,8 @@
 """Training for wide regions: its coordinates, its partition, and repairs of networks that have no local correction."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +12,11 @@ from properties import at_most, write_property
 import vere_spec
 from vere_spec.budget import Budget
 from vere_spec.network.model import Model
+from vere_spec.repairer.auto import method
 from vere_spec.repairer.auto.certified import Partition
 from vere_spec.repairer.auto.coordinates import Coordinates
 from vere_spec.repairer.auto.kfac import layer_gradients
+from vere_spec.repairer.auto.problem import Candidate, Problem
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Options, Task
 
@@ -104,3 +109,22 @@ def test_a_wide_region_is_repaired_through_any_operator(tmp_path, name):
     assert (module(x[2000:]).argmax(1) == result.module(x[2000:]).argmax(1)).float().mean() > 0.96
     first, trained = (next(each.parameters()) for each in (module, result.module))
     assert not torch.equal(first, trained)  # the last layer alone is not enough
+
+
+def test_each_region_that_stalls_gets_its_bounds(tmp_path, monkeypatch):
+    asked = []
+
+    def search(start):
+        asked.append(len(start.problem.certified))
+        return replace(start, cost=0.0)
+
+    network = network_of(tmp_path, random_layers(np.random.default_rng(3), 40, 4, 1))
+    first, second = (at_most([1], 0, [low] * 40, [low + 1] * 40) for low in (0, 2))
+    task = SimpleNamespace(behaviour=SimpleNamespace(slack=1.0))
+    best = Candidate(Problem(task, Goal(), network, [], None, 0.1), network, 0.0, None)
+    monkeypatch.setattr(method, "_search", search)
+    monkeypatch.setattr(method, "is_beyond_search", lambda _: False)
+    auto = method.Auto(best.problem)
+    for region in (first, second):
+        best = auto._with_more_bound(best, [region])
+    assert asked == [1, 2] and best.problem.certified == {first: 1, second: 1}

@@ -78,7 +78,8 @@ class Auto:
         old, slack = best.problem.certified, best.problem.task.behaviour.slack
         shares = {region: SHARE_GROWTH * old[region] if region in old else FIRST_SHARE for region in regions}
         is_last = any(share >= 1 or len(region.free) > FEW_INPUTS for region, share in shares.items())
-        if self._certified is None or any(old.get(region) == 1 for region in regions):
+        tried = self._certified.problem.certified if self._certified else {}
+        if self._certified is None or any(region not in tried or old.get(region) == 1 for region in regions):
             self._certified = found = searched(dict.fromkeys(regions, 1.0))
             return found if found.cost <= ACCEPTABLE * slack or is_last else best
         found = self._certified if is_last else min(self._certified, searched(shares), key=lambda each: each.cost)
