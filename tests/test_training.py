@@ -8,6 +8,7 @@ import pytest
 import torch
 from models import random_layers, save_dense
 from properties import at_most, write_property
+from threadpoolctl import threadpool_limits
 
 import vere_spec
 from vere_spec.budget import Budget
@@ -101,8 +102,10 @@ NETWORKS = {
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_wide_region_is_repaired_through_any_operator(tmp_path, name):
+    """On one thread: on a busy machine, torch's threads wait for each other many times longer than they work."""
     module, x, y, prop, box = trained_classifier(tmp_path / "prop.vnnlib", *NETWORKS[name])
-    result = vere_spec.repair(module, prop, data=(x[:2000], y[:2000]), timeout=120)
+    with threadpool_limits(1):
+        result = vere_spec.repair(module, prop, data=(x[:2000], y[:2000]), timeout=120, threads=1)
     assert (result.status, result.verdict) == ("repaired", "holds"), result.message
     corners = torch.tensor(np.where(np.random.default_rng(0).random((5000, INPUTS)) < 0.5, *box))
     assert module(corners).argmax(1).any() and not result.module(corners).argmax(1).any()
