@@ -126,7 +126,8 @@ class Examiner:
     ) -> Target | None:
         """Split what an `earlier` search left open, or else the whole region. None if proved, or the updated target."""
         budget, region = self._task.budget, target.region
-        obligation = Obligation(region, self._settings, budget, branches=self.boxes)
+        settings = replace(self._settings, certify=False) if earlier is not None else self._settings
+        obligation = Obligation(region, settings, budget, branches=self.boxes)
         search, earlier_work = MarginSearch(network, obligation, margin, earlier), self._work.pop(region, 0.0)
         allowance = max(PATIENCE, PATIENT_BOXES * search.root_work) * 1.5 ** max(0, self._stalls[region] - 3)
 

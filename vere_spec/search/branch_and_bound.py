@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vere_spec.search.proof import Obligation, Obstacle, Proof, Witness
+from vere_spec.search.proof import Evidence, Obligation, Obstacle, Proof, Witness
 from vere_spec.search.scheduler import charge, pause
 
 FIRST_ATTACK, ATTACK_SPACING = 0.05, 1.5
@@ -58,6 +58,10 @@ class BranchAndBound(ABC):
     def _bound_and_branch(self) -> Round:
         """Work on one batch. A subproblem that is neither refuted nor split needs a call of `_give_up`."""
 
+    def evidence(self) -> Evidence | None:
+        """The record of a finished proof. It is asked for only with `Settings.certify`."""
+        return None
+
     @property
     def proof(self) -> Proof:
         """The outcome so far."""
@@ -89,6 +93,8 @@ class BranchAndBound(ABC):
                 self._witness = obligation.find_witness(found.points)
             if len(obligation.region.whole) and len(self) and not self.splits_whole_inputs:
                 self._stop_for_whole_inputs(found)
+        if obligation.settings.certify and self.proof.status == "proved":
+            return Proof("proved", evidence=self.evidence())
         return self.proof
 
     def _stop_for_whole_inputs(self, found: Round) -> None:

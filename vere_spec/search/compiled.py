@@ -270,7 +270,9 @@ class MarginSearch(CompiledSplitting):
     def proved_region(self) -> ProvedRegion | None:
         if not self._is_whole or self.proof.status != "proved":
             return None
-        return ProvedRegion(self._network, self.obligation.region, self.obligation.settings.arithmetic)
+        settings = self.obligation.settings
+        evidence = self.evidence() if settings.certify else None
+        return ProvedRegion(self._network, self.obligation.region, settings.arithmetic, evidence)
 
     def _handle_stuck(self, boxes: Boxes) -> None:
         self.failed += boxes

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.region import Region
 
 Device = Literal["cpu", "cuda"]
+Evidence = Any
+"""What a certificate says of one region, in the prover's own numbering."""
 
 MAX_SPLIT_INPUTS = 24
 """With more free inputs than this, no engine of ours splits inputs."""
@@ -29,6 +31,8 @@ class Settings:
     """False switches the falsifier off, which leaves the prover alone to face a violated property."""
     last_attacks: tuple[int, ...] = (4, 16, 64)
     """The efforts of the attacks that follow a failed proof."""
+    certify: bool = False
+    """Whether each proof must come with its `Evidence`. Techniques that leave none are then not used."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +81,8 @@ class Proof:
     """False for an obstacle that another engine, or tighter bounds, may overcome."""
     point: np.ndarray | None = None
     """[inputs]: where it stopped, if a whole input should be branched on instead."""
+    evidence: Evidence | None = None
+    """For `proved`, with `Settings.certify`."""
 
 
 Prover = Callable[[Obligation], Proof]
@@ -103,3 +109,4 @@ class ProvedRegion:
     network: Network
     region: Region
     arithmetic: Arithmetic
+    evidence: Evidence | None = field(default=None, compare=False, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -62,6 +62,8 @@ class Decision:
     timed_out: bool = False
     branches: int = 0
     seconds: float = 0.0
+    proofs: tuple[ProvedRegion, ...] = field(default=(), repr=False)
+    """For `holds` with `Settings.certify`: each region, with its evidence."""
 
 
 def of_empty_region(reason: str) -> Decision:
@@ -79,7 +81,8 @@ class Verification:
         self._pair = pair = Pair.of(model, prop) if prop.relation else None
         model, (prop,) = (pair.model, [pair.prop]) if pair else narrowed(model, [prop])
         self._model, self._prop, self._settings, self._budget = model, prop, settings, budget
-        self._proved, self._task = proved, Task(self._decide)
+        self._proved, self._task = {each: each for each in proved}, Task(self._decide)
+        self._proofs: list[ProvedRegion] = []
         self._current: list[Obligation] = []
         """One for each way that is being tried."""
         self._branches, self._share, self._patience, self._seconds = 0, 0.0, 0.0, 0.0
@@ -121,12 +124,12 @@ class Verification:
         """Prove the graph as written and as onnxruntime may rewrite it, and then compare with onnxruntime itself."""
         model, prop, settings = self._model, self._prop, self._settings
         rest = left_by_tail(model, prop, settings.arithmetic, self._budget)
-        if not all(self._is_proved(model, region) for region in rest.regions) and (witness := self._attack(prop)):
+        if not all(self._earlier(model, region) for region in rest.regions) and (witness := self._attack(prop)):
             return self._violated(witness)
         replay = Replay.of(model, prop, settings.seed)
         if not rest.regions or isinstance(model.graph, Guarded):
             return self._decide_guarded(rest, replay)
-        covered = covering(prop, replay.y, model.output_limit)
+        covered = prop if settings.certify else covering(prop, replay.y, model.output_limit)
         if covered is not prop and (witness := self._attack(covered)):
             return self._violated(witness)
         if not isinstance(model.graph, Network):
@@ -144,7 +147,7 @@ class Verification:
         if failure := next((decision for decision in decisions if decision.verdict != "holds"), None):
             return failure
         if not replay.refutes(model, prop, settings.arithmetic):
-            return Decision("holds", reason=proofs.remark if proofs else "")
+            return Decision("holds", reason=proofs.remark if proofs else "", proofs=tuple(self._proofs))
         black_box = model.black_box(model.runtime.output_names)
         if witness := replay.witness(model, prop) or self._attacker(black_box, covered).attack(1):
             return self._violated(witness)
@@ -169,8 +172,10 @@ class Verification:
         reason = _NOT_GUARDED + _GUARD_AGAIN * (not self._pair)
         return self._unknown("timeout") if self._budget.spent else Decision("unknown", reason=reason)
 
-    def _is_proved(self, version: Model, region: Region) -> bool:
-        return bool(self._proved) and ProvedRegion(version.network, region, self._settings.arithmetic) in self._proved
+    def _earlier(self, version: Model, region: Region) -> Proof | None:
+        """A finished proof that need not be repeated."""
+        found = self._proved and self._proved.get(ProvedRegion(version.network, region, self._settings.arithmetic))
+        return Proof("proved", evidence=found.evidence) if found else None
 
     def _attacker(self, version: Model, prop: Property) -> Attacker:
         return Attacker(version, prop, self._settings, self._budget, pair=self._pair)
@@ -198,11 +203,15 @@ class Verification:
     def _prove_regions(self, attacker: Attacker, ways: Ways) -> Proof:
         """After an obstacle the other regions are still searched, since they may hold a violation."""
         outcome, self._patience = Proof("proved"), 0.0
-        for region in (region for region in attacker.prop.regions if not self._is_proved(attacker.model, region)):
-            tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(region)]
-            proof = take_turns(tasks, lambda proof: proof.status in ("proved", "violated", "timeout"))
+        for region in attacker.prop.regions:
+            if not (proof := self._earlier(attacker.model, region)):
+                tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(region)]
+                proof = take_turns(tasks, lambda proof: proof.status in ("proved", "violated", "timeout"))
             if proof.status in ("violated", "timeout"):
                 return proof
+            if proof.evidence is not None:
+                network, arithmetic = attacker.model.network, self._settings.arithmetic
+                self._proofs.append(ProvedRegion(network, region, arithmetic, proof.evidence))
             if outcome.status == "proved":
                 outcome = proof
         return outcome
@@ -226,6 +235,7 @@ class Verification:
                 return proof
             if proof.status == "proved":
                 self._patience = 2 * obligation.work
+                outcome = replace(outcome, evidence=proof.evidence) if part is way.region and way.is_proof else outcome
             elif smaller := halves(part, part.lower if proof.point is None else proof.point, way.margins):
                 parts += smaller
             elif outcome.status == "proved":
