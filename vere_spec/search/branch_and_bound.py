@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vere_spec.search.proof import Evidence, Obligation, Obstacle, Proof, Witness
+from vere_spec.search.proof import Obligation, Obstacle, Proof, Witness
 from vere_spec.search.scheduler import charge, pause
+
+if TYPE_CHECKING:
+    from vere_spec.bounds.evidence import Evidence
 
 FIRST_ATTACK, ATTACK_SPACING = 0.05, 1.5
 """The worst points are attacked after this much work, and again whenever the work has grown by this factor."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.spec.region import Region
 
+if TYPE_CHECKING:
+    from vere_spec.bounds.evidence import Evidence
+
 Device = Literal["cpu", "cuda"]
-Evidence = Any
-"""What a certificate says of one region, in the prover's own numbering."""
 
 MAX_SPLIT_INPUTS = 24
 """With more free inputs than this, no engine of ours splits inputs."""
