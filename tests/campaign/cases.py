@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ from engines import batched, margin_search, neurons, neurons_after_lemmas
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
 from campaign.graphs import random_model
+from vere_spec.bounds.batched import patches
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
@@ -122,8 +124,9 @@ class Trial(BaseTrial):
 
     def check_bounds(self, region, x, y):
         """Over a box, and at a single point, where all that is left of a bound is its allowance for rounding."""
-        for lower, upper in (region.boxes[0], (x[0], x[0])):
-            bounds = np.array([output_bounds(version.network, lower, upper) for version in self.model.versions])
+        for (lower, upper), slow in product((region.boxes[0], (x[0], x[0])), (patches.SLOW, 0)):
+            with mock.patch.object(patches, "SLOW", slow):
+                bounds = np.array([output_bounds(version.network, lower, upper) for version in self.model.versions])
             outputs = y[((lower <= x) & (x <= upper)).all(axis=1)]
             self.count("bounds compared with onnxruntime")
             if np.isfinite(bounds).all() and not any(((a <= outputs) & (outputs <= b)).all() for a, b in bounds):

@@ -85,6 +85,29 @@ class Circuit:
         return [i for i, layer in self.activations.items() if isinstance(layer, Residual)]
 
     @cached_property
+    def is_trained(self) -> bool:
+        """Whether gradients are wanted for some of its parameters."""
+        parameters = (part for layer in self.linears.values() for part in (*layer.weights, layer.bias))
+        return any(part is not None and part.requires_grad for part in parameters)
+
+    @cached_property
+    def reached(self) -> list[Tensor]:
+        """For each step, flags the entries that the last step, or the domain of a function, may depend on."""
+        device = next((weight.device for layer in self.linears.values() for weight in layer.weights), None)
+        flags = [torch.zeros(step.size, dtype=torch.bool, device=device) for step in self.steps]
+        flags[-1].fill_(True)
+        for i, step in reversed(list(enumerate(self.steps))[1:]):
+            if isinstance(step.layer, Linear):
+                pattern = step.layer.mapped(lambda part: (part != 0).float())
+                parts = [part[0] > 0 for part in pattern.transpose(flags[i][None].float(), self.input_sizes(i))]
+            else:
+                is_plain = isinstance(step.layer, Activation) and not step.layer.may_fail
+                parts = [flags[i] if is_plain else torch.ones_like(flags[step.inputs[0]])]
+            for source, part in zip(step.inputs, parts, strict=False):
+                flags[source] |= part
+        return flags
+
+    @cached_property
     def absolutes(self) -> dict[int, Linear]:
         return {i: layer.mapped(lambda p: p.abs() + self.rounding.floor) for i, layer in self.linears.items()}
 

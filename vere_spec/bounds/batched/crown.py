@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
-from vere_spec.bounds.batched.circuit import Circuit
+from vere_spec.bounds.batched.circuit import Circuit, Meter
 from vere_spec.bounds.batched.copies import Copies
-from vere_spec.bounds.batched.linear import Span
+from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
+from vere_spec.bounds.batched.patches import is_slow, patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_zonotope
 from vere_spec.operators import Activation, Product
@@ -144,8 +145,19 @@ Bounder = Callable[[Relaxed, Objective], Tensor]
 """Gives sound lower bounds, [boxes, rows], for some neurons followed by their negatives."""
 
 
-def crown(relaxed: Relaxed, objective: Objective) -> Tensor:
-    return relaxed.backward(objective).bound
+@dataclass(frozen=True)
+class Crown:
+    """The `Bounder` that takes one pass with plain CROWN's lines."""
+
+    meter: Meter = lambda effort: None
+
+    def __call__(self, relaxed: Relaxed, objective: Objective) -> Tensor:
+        rows = next(iter(objective.terms.values())).shape[1] * len(relaxed.lower)
+        self.meter(relaxed.circuit.effort(max(objective.terms), 2 * rows))
+        return relaxed.backward(objective).bound
+
+
+crown = Crown()
 
 
 class Propagated(NamedTuple):
@@ -160,11 +172,23 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
     """Bound every neuron in turn: by interval bound propagation (IBP), and then by `bounder` if it is unstable.
 
     `known` has the boxes under 0, and may have earlier bounds on activations' inputs. Those in front of the step
-    `start` are not tightened.
+    `start` are not tightened. Nor are the neurons of a large circuit that the last step does not depend on, unless
+    their intervals then allow an overflow.
     """
+    if bounder and is_slow(circuit, circuit.last, sum(map(circuit.neurons, circuit.activations))):
+        bounds = _propagate(circuit, known, bounder, start, circuit.reached)
+        if bounds.in_range.all() or all(circuit.reached[i].all() for i in circuit.activations):
+            return bounds
+    return _propagate(circuit, known, bounder, start, None)
+
+
+def _propagate(
+    circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int, reached: list[Tensor] | None
+) -> Propagated:
     rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
+    plain = bounder if isinstance(bounder, Crown) else crown
     zonotope = Zonotope(relaxed) if bounder and suits_zonotope(relaxed) else None
     for i, step in enumerate(circuit.steps[1:], 1):
         if i in circuit.activations:
@@ -174,8 +198,9 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
             if zonotope and i >= start:
                 span = zonotope.narrowed(source, span)
-            if bounder and i >= start and (relaxed.relaxations or activation.may_fail):
-                wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else crown
+            if bounder and i >= start and (relaxed.relaxations or activation.may_fail or _mixes_twice(circuit, i)):
+                wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else plain
+                wanted = wanted & reached[source] if reached else wanted
                 if zonotope:
                     wanted = zonotope.doubtful(source, wanted)
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
@@ -205,6 +230,11 @@ def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | No
     return Propagated(relaxed, spans[-1], in_range)
 
 
+def _mixes_twice(circuit: Circuit, step: int) -> bool:
+    """Whether several layers in front of `step` add up entries. Behind only one, intervals are exact."""
+    return sum(isinstance(earlier.layer, Matrix | Convolution | Sparse) for earlier in circuit.steps[:step]) > 1
+
+
 def _magnitude(span: Span, floor: float) -> Tensor:
     return torch.maximum(span[0].abs(), span[1].abs()).detach() + floor
 
@@ -214,8 +244,13 @@ def tighten(relaxed: Relaxed, step: int, span: Span, wanted: Tensor, bounder: Bo
     index = wanted.any(0)[0].nonzero()[:, 0]
     if not len(index):
         return span
-    chunks = index.split(max(1, relaxed.circuit.capacity(step) // (2 * len(relaxed.lower))))
-    found = torch.cat([bounder(relaxed, relaxed.neurons(step, chunk)).unflatten(1, (2, -1)) for chunk in chunks], -1)
+    if isinstance(bounder, Crown) and suits_patches(relaxed, step, 2 * len(index)):
+        boxes = enumerate(wanted.expand(len(relaxed.lower), 2, -1))
+        bounds = [patch_bounds(relaxed.boxes(slice(i, i + 1)), step, flags, bounder.meter) for i, flags in boxes]
+        found = finite_or_lowest(torch.stack(bounds)[..., index])
+    else:
+        chunks = index.split(max(1, relaxed.circuit.capacity(step) // (2 * len(relaxed.lower))))
+        found = torch.cat([bounder(relaxed, relaxed.neurons(step, part)).unflatten(1, (2, -1)) for part in chunks], -1)
     both = torch.cat([span[0], -span[1]], 1)
     both = both.index_copy(2, index, torch.maximum(both[..., index], found))
     return both[:, :1], -both[:, 1:]

@@ -38,10 +38,9 @@ def suits_zonotope(relaxed: Relaxed) -> bool:
     circuit = relaxed.circuit
     if len(relaxed.lower) > 1 or sum(2 * circuit.neurons(i) * circuit.costs[i] for i in circuit.activations) < SLOW:
         return False
-    is_trained = any(weight.requires_grad for layer in circuit.linears.values() for weight in layer.weights)
     has_products = not all(isinstance(activation, Activation) for activation in circuit.activations.values())
     return (
-        not is_trained
+        not circuit.is_trained
         and not has_products
         and not circuit.residuals
         and int(relaxed.radius.count_nonzero()) <= FEW_FREE

@@ -9,11 +9,12 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
-from vere_spec.bounds.compiled import counting, neuron_search, search
+from vere_spec.bounds.compiled import counting, neuron_search, patches, search
 from vere_spec.bounds.compiled.cells import Grid, Tally
 from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.native import SYMBOL, this_machine
 from vere_spec.bounds.compiled.state import Program, State, field_types
+from vere_spec.bounds.compiled.stencils import Stencils
 
 _TYPES = {"int": types.int64, "Floats": types.CPointer(types.float64), "Integers": types.CPointer(types.int64)}
 
@@ -30,10 +31,15 @@ def _split_cells(memory: Any, task: int, _: int, grain: float) -> None:
     counting.count(memory[0][0], memory[0][1], memory[0][2], task, grain)
 
 
+def _bound_patches(memory: Any, step: int, rows: int, work: float) -> None:
+    patches.bound(memory[0][0], step, rows, int(work))
+
+
 _ENTRIES: dict[str, tuple[Any, list[type]]] = {
     "inputs": (_split_inputs, [State]),
     "neurons": (_split_neurons, [State, Program]),
     "cells": (_split_cells, [State, Grid, Tally]),
+    "patches": (_bound_patches, [Stencils]),
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vere_spec.bounds.batched.circuit import Assembly
-from vere_spec.bounds.batched.crown import Objective, Relaxed, crown, propagate
+from vere_spec.bounds.batched.crown import Crown, Objective, Relaxed, crown, propagate
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.task import Task
@@ -30,15 +30,14 @@ class Enclosure:
     def of(cls, task: Task, network: Network, region: Region, front: Enclosure | None = None) -> Enclosure:
         """`front` encloses a head of the same network, whose bounds are taken over. Raises TimeoutError."""
 
-        def bounder(relaxed: Relaxed, objective: Objective) -> torch.Tensor:
+        def meter(effort: int) -> None:
             if task.budget.spent:
                 raise TimeoutError
-            return crown(relaxed, objective)
 
         assembly = Assembly(network, Rounding.of(network, task.arithmetic), task.device)
         lower, upper = (assembly.tensor(end)[None, None] for end in assembly.rounding.box(region.lower, region.upper))
         known, start = (front.relaxed.spans, front.relaxed.circuit.last) if front else ({0: (lower, upper)}, 0)
-        relaxed, (low, high), _ = propagate(assembly.circuit(), known, bounder, start)
+        relaxed, (low, high), _ = propagate(assembly.circuit(), known, Crown(meter), start)
         return cls(task, network, region, relaxed, torch.maximum(-low, high).numpy(force=True).ravel())
 
     def extended(self, network: Network) -> Enclosure:

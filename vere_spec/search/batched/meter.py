@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from vere_spec.bounds.batched.crown import Objective, Relaxed, crown
+from vere_spec.bounds.batched.crown import Crown
 from vere_spec.search import scheduler
 
 MULTIPLICATIONS_PER_SECOND = 2.8e10
@@ -24,7 +22,6 @@ class Meter:
         self.charge(effort / MULTIPLICATIONS_PER_SECOND)
         scheduler.pause()
 
-    def crown(self, relaxed: Relaxed, objective: Objective) -> Tensor:
-        rows = next(iter(objective.terms.values())).shape[1] * len(relaxed.lower)
-        self(relaxed.circuit.effort(max(objective.terms), 2 * rows))
-        return crown(relaxed, objective)
+    @property
+    def crown(self) -> Crown:
+        return Crown(self)
