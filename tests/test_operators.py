@@ -22,6 +22,7 @@ from vere_spec.bounds.batched.outputs import lower_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import RULES, Curve, Softmax, Unsupported
 from vere_spec.operators.sine import Sin
+from vere_spec.operators.softmax import Simplex
 from vere_spec.operators.stairs import Staircase
 
 FORMS = STEPS | {"Softmax": softmax}
@@ -156,6 +157,8 @@ def check_activation(activation):
             assert (lines.upper_slope * points + lines.upper_offset >= y - 1e-12).all()
         assert (parallel.lower_slope == parallel.upper_slope).all()
 
+    if isinstance(activation, Simplex):  # its relaxation needs rows that sum to one
+        return
     span = [end[None, None].requires_grad_() for end in (lower, upper)]
     rows = torch.cat([torch.eye(len(lower)), -torch.eye(len(lower))]).double()
     slopes, constants = relax(activation, *span).backward(rows[None], None)

@@ -35,14 +35,14 @@ class Product(Operator):
     def outputs(self) -> int:
         return self.batch * self.rows * self.columns
 
-    def _operands(self, x: Array) -> tuple[Array, Array]:
+    def operands(self, x: Array) -> tuple[Array, Array]:
         split, leading = self.batch * self.rows * self.terms, (*x.shape[:-1], self.batch)
         left, right = x[..., :split], x[..., split:]
         return left.reshape(*leading, self.rows, self.terms), right.reshape(*leading, self.columns, self.terms)
 
     def between(self, first: Array, second: Array) -> Array:
         """The left operand of `first` times the right operand of `second`."""
-        return _flat(_matmul(self._operands(first)[0], self._operands(second)[1].mT))
+        return _flat(_matmul(self.operands(first)[0], self.operands(second)[1].mT))
 
     def __call__(self, x: Array) -> Array:
         return self.between(x, x)
@@ -52,7 +52,7 @@ class Product(Operator):
         return self.between(moves, x) + self.between(x, moves)
 
     def gradient(self, at_outputs: Array, x: Array) -> Array:
-        left, right = self._operands(x)
+        left, right = self.operands(x)
         matrices = at_outputs.reshape(*at_outputs.shape[:-1], self.batch, self.rows, self.columns)
         return library(x).concatenate([_flat(_matmul(matrices, right)), _flat(_matmul(matrices.mT, left))], -1)
 
@@ -61,7 +61,7 @@ class Product(Operator):
 
     def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """Each term is least and greatest at a corner."""
-        xp, (left, right) = library(lower), self._operands(library(lower).stack([lower, upper]))
+        xp, (left, right) = library(lower), self.operands(library(lower).stack([lower, upper]))
         corners = left[:, None, ..., None, :] * right[None, ..., None, :, :]
         return _flat(xp.amin(corners, (0, 1)).sum(-1)), _flat(xp.amax(corners, (0, 1)).sum(-1))
 

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from vere_spec.operators.activation import Array, Curve, library
+from vere_spec.operators.activation import Activation, Array, Curve, library
 from vere_spec.operators.arithmetic import Scale
 from vere_spec.operators.base import DOUBLE_UNIT, Assembler, Operator
 from vere_spec.operators.builder import Builder
@@ -107,32 +107,35 @@ class Softmax(_OverRows):
         (logits,), size = sources, into.size(*sources)
         width = size // self.rows
         if classes is None and size * (width - 1) > MOST_PAIRS:
-            return into.settle(into.activate(_Exponential(width), self._log_probabilities(into, logits)), 0)
-        classes = np.arange(size) if classes is None else classes
-        if width == 1:
-            odds = into.settle(into.diagonal(np.zeros(size), np.full(size, _CERTAIN), logits), 0)
+            exact = into.activate(_Exponential(), self._log_probabilities(into, logits))
         else:
-            others = classes // width * width + (classes + np.arange(1, width)[:, None]) % width
-            total = into.tournament(logits, others, _ExactSoftplus())
-            odds = into.difference(into.gather(classes, logits), total)
-        return into.settle(into.activate(_Logistic(width), odds), 0)
+            exact = into.activate(
+                _Logistic(), self._odds(into, logits, np.arange(size) if classes is None else classes)
+            )
+        if classes is None:
+            exact = into.activate(Simplex(width), into.settle(exact, 0))
+        return into.settle(exact, 0, error=self.error(width, into.unit))
+
+    def _odds(self, into: Assembler, logits: int, classes: np.ndarray) -> int:
+        width = into.size(logits) // self.rows
+        if width == 1:
+            return into.settle(into.diagonal(np.zeros(self.rows), np.full(self.rows, _CERTAIN), logits), 0)
+        others = classes // width * width + (classes + np.arange(1, width)[:, None]) % width
+        return into.difference(into.gather(classes, logits), into.tournament(logits, others, _ExactSoftplus()))
 
 
-@dataclass(frozen=True, eq=False)
-class _Probability(Curve):
-    """The last step of a Softmax over `size` classes. It carries the error of the whole."""
-
-    size: int
+class _Exact(Curve):
+    """A step of a Softmax. No runtime computes it, so its only error is our own."""
 
     def as_computed(self, unit: float, own: float) -> Self:
-        return replace(self, absolute_error=Softmax.error(self.size, unit), relative_error=own)
+        return replace(self, absolute_error=own, relative_error=own)
 
 
-class _Logistic(_Probability, Sigmoid):
+class _Logistic(_Exact, Sigmoid):
     """From the log-odds."""
 
 
-class _Exponential(_Probability):
+class _Exponential(_Exact):
     """From the log-probability. It stays at 1 above zero, where only loose bounds reach."""
 
     is_increasing = True
@@ -147,13 +150,42 @@ class _Exponential(_Probability):
         return library(slope).log(slope.clip(0, 1)), library(slope).zeros_like(slope)
 
 
-class _ExactSoftplus(Softplus):
-    """A step of the log-sum-exp. No runtime computes it, so its only error is our own."""
+class _ExactSoftplus(_Exact, Softplus):
+    """A step of the log-sum-exp."""
 
     grows = False
 
-    def as_computed(self, unit: float, own: float) -> Self:
-        return replace(self, absolute_error=own, relative_error=own)
+
+@dataclass(frozen=True, eq=False)
+class Simplex(Activation):
+    """Passes on rows of `width` exact probabilities. Each row sums to one, so a bound may add any constant to it."""
+
+    width: int
+    is_piecewise_linear = is_increasing = is_lipschitz = True
+
+    def __call__(self, x: Array) -> Array:
+        return x
+
+    def by_row(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], x.shape[-1] // self.width, self.width)
+
+    def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        return lower, upper
+
+    def chord_slope(self, lower: Array, upper: Array) -> Array:
+        return library(lower).ones_like(lower)
+
+    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        return (self.chord_slope(lower, upper),) * 2
+
+    slope_range = slopes
+
+    def is_unstable(self, lower: Array, upper: Array) -> Array:
+        return library(lower).isnan(lower)
+
+    def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+        """For the slope one."""
+        return (library(lower).zeros_like(lower),) * 2
 
 
 @imports("Softmax", "LogSoftmax")

@@ -18,7 +18,9 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.cones import Cone, ProductRule, Residual, Secant
 from vere_spec.bounds.batched.linear import Span
+from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.operators import Activation, Product, Relu
+from vere_spec.operators.softmax import Simplex
 from vere_spec.operators.stairs import Staircase
 
 MULTIPLIER_STEP = 2.4
@@ -57,6 +59,15 @@ class Relaxation:
     def tangent(self, moves: Tensor) -> Tensor:
         """About how far the outputs move, if the inputs move by `moves`."""
         return moves * self.slope
+
+    def stretch(self, radii: Tensor) -> Tensor:
+        """The most that `tangent` can be, for moves within `radii`."""
+        return radii * self.slope.abs()
+
+    def offsets(self, activation: Activation | Product) -> Span:
+        """The range of the outputs less `tangent` of the inputs."""
+        assert isinstance(activation, Activation)
+        return activation.offsets(self.slope, self.lower, self.upper)
 
     @property
     def start(self) -> Tensor:
@@ -218,6 +229,11 @@ class Planes(Bisected):
         centre, radius = (lower + upper) / 2, (upper - lower) / 2
         remainder, wide = product(radius), radius * product.is_unstable(lower, upper)
         gap = 2 * wide * product.gradient(torch.ones_like(remainder), wide)
+        if isinstance(product, Anchored):
+            anchor = product.centre.to(lower)
+            known = torch.fmin(product.remainder.to(lower), product(torch.maximum(upper - anchor, anchor - lower)))
+            is_closer = known.sum(-1, keepdim=True) < remainder.sum(-1, keepdim=True)
+            centre, remainder = torch.where(is_closer, anchor, centre), torch.where(is_closer, known, remainder)
         return cls(lower, upper, centre, -product(centre), gap, product, remainder)
 
     @property
@@ -226,6 +242,12 @@ class Planes(Bisected):
 
     def tangent(self, moves: Tensor) -> Tensor:
         return self.product.tangent(moves, self.slope)
+
+    def stretch(self, radii: Tensor) -> Tensor:
+        return self.product.tangent(radii, self.slope.abs())
+
+    def offsets(self, activation: Activation | Product) -> Span:
+        return self.intercept - self.remainder, self.intercept + self.remainder
 
     def units(self, rows: Tensor) -> Tensor:
         moved = self.product.gradient(rows, self.slope)
@@ -289,6 +311,44 @@ class Mixture(Unsplit):
         return x * (self.slope + duals), rows * x
 
 
+@dataclass(frozen=True, eq=False)
+class Levelled(Unsplit):
+    """Of a `Simplex`: each row of coefficients gives up its mean, weighted by `shares`, as a constant.
+
+    The log-sum-exp that the probabilities have in common then cancels, and their errors meet only the differences.
+    """
+
+    simplex: Simplex
+    shares: Tensor
+
+    @classmethod
+    def over(cls, simplex: Simplex, lower: Tensor, upper: Tensor) -> Levelled:
+        middle, zero = simplex.by_row((lower + upper).detach().clamp(min=1e-30)), torch.zeros_like(lower)
+        return cls(lower, upper, zero + 1, zero, zero, simplex, (middle / middle.sum(-1, keepdim=True)).flatten(-2))
+
+    @property
+    def limits(self) -> Span:
+        return self.gap, self.gap
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        level = self.simplex.by_row(rows * self.shares).sum(-1, keepdim=True)
+        return (self.simplex.by_row(rows) - level).flatten(-2), level.sum((-2, -1))
+
+    def tangent(self, moves: Tensor) -> Tensor:
+        excess = self.simplex.by_row(moves).sum(-1, keepdim=True)
+        return moves - (excess * self.simplex.by_row(self.shares)).flatten(-2)
+
+    def stretch(self, radii: Tensor) -> Tensor:
+        total = self.simplex.by_row(radii).sum(-1, keepdim=True)
+        return radii + (total * self.simplex.by_row(self.shares)).flatten(-2)
+
+    def offsets(self, activation: Activation | Product) -> Span:
+        return self.shares, self.shares
+
+    def forward(self, x: Tensor, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
+        return self.tangent(x) + self.shares, torch.zeros_like(duals)
+
+
 def given(activation: Activation | Product, beside: Sequence[Relaxation]) -> Activation | Product:
     """The activation, with what it takes from the steps that it stands beside."""
     if not beside:
@@ -308,6 +368,8 @@ def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Rel
         return Planes.over(activation, lower, upper)
     if isinstance(activation, Residual) and activation.preferred is not None:
         return Mixture(lower, upper, activation.preferred, *[torch.zeros_like(lower)] * 2)
+    if isinstance(activation, Simplex):
+        return Levelled.over(activation, lower, upper)
     below, bottom, above, top = activation.lines(lower, upper)
     if isinstance(activation, Cone):
         return Wedge(lower, upper, above, top, torch.zeros_like(lower), below, bottom)

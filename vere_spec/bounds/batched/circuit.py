@@ -81,6 +81,10 @@ class Circuit:
         return {i: step.layer for i, step in enumerate(self.steps) if i and isinstance(step.layer, Linear)}
 
     @cached_property
+    def has_products(self) -> bool:
+        return any(isinstance(layer, Product) for layer in self.activations.values())
+
+    @cached_property
     def residuals(self) -> list[int]:
         return [i for i, layer in self.activations.items() if isinstance(layer, Residual)]
 
@@ -130,7 +134,9 @@ class Circuit:
     @cached_property
     def single(self) -> Circuit:
         """In float32, for searches."""
-        layers = {i: layer.mapped(Tensor.float) for i, layer in self.linears.items()}
+        return self.with_layers({i: layer.mapped(Tensor.float) for i, layer in self.linears.items()})
+
+    def with_layers(self, layers: Mapping[int, Linear | Activation | Product]) -> Circuit:
         return replace(self, steps=tuple(replace(s, layer=layers.get(i, s.layer)) for i, s in enumerate(self.steps)))
 
     @property

@@ -9,11 +9,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Relaxation, dot
+from vere_spec.bounds.batched.activations import Levelled, Planes, Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
-from vere_spec.operators import Product
+from vere_spec.operators import Product, Relu
 
 MOST_ENTRIES = 2**24
 """A condensed circuit is dense, so a larger one is not built."""
@@ -28,6 +28,16 @@ class _Folded(Relaxation):
 
     def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
         return rows * self.slope, dot(rows, self.intercept)
+
+
+@dataclass(frozen=True, eq=False)
+class _FoldedWhole(Relaxation):
+    """`part.tangent(x) + intercept`, give or take `gap`, for a step that mixes its entries."""
+
+    part: Relaxation
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.part.backward(rows, None)[0], dot(rows, self.intercept)
 
 
 class _Kept(Relaxation):
@@ -81,6 +91,15 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     return Condensed(relaxed, relaxed, everything)
 
 
+def relus_alone(relaxed: Relaxed, meter: Meter) -> Relaxed | None:
+    """A looser circuit with the same inputs, in which products and curves are folded too. None if it is no cheaper."""
+    activations = relaxed.circuit.activations
+    kept = {0: torch.ones_like(relaxed.lower.ravel(), dtype=torch.bool)}
+    kept |= {i: _unstable(relaxed, i) & isinstance(activations[i], Relu) for i in activations}
+    is_cheaper = _cost(relaxed, kept) <= min(relaxed.circuit.costs[-1], MOST_ENTRIES)
+    return _build(relaxed, kept, meter).relaxed if is_cheaper and any(kept[i].any() for i in activations) else None
+
+
 def _unstable(relaxed: Relaxed, step: int) -> Tensor:
     error = relaxed.errors[relaxed.circuit.steps[step].inputs[0]]
     return (relaxed.relaxations[step].gap > error).ravel() | isinstance(relaxed.circuit.activations[step], Product)
@@ -120,12 +139,14 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
 def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
     relaxations: dict[int, Relaxation] = {}
     for i, part in relaxed.relaxations.items():
-        if isinstance(activation := relaxed.circuit.activations[i], Product):
-            relaxations[i] = _Kept(part.lower, part.upper, *[torch.zeros_like(part.intercept)] * 3)
-            continue
-        low, high = activation.offsets(part.slope, part.lower, part.upper)
-        lines = (line * ~kept[i] for line in (part.slope, (low + high) / 2, (high - low) / 2))
-        relaxations[i] = _Folded(part.lower, part.upper, *lines)
+        low, high = part.offsets(relaxed.circuit.activations[i])
+        middle, gap = (low + high) / 2, (high - low) / 2
+        if not isinstance(part, Planes | Levelled):
+            relaxations[i] = _Folded(part.lower, part.upper, *(line * ~kept[i] for line in (part.slope, middle, gap)))
+        elif kept[i].any():
+            relaxations[i] = _Kept(part.lower, part.upper, *[torch.zeros_like(gap)] * 3)
+        else:
+            relaxations[i] = _FoldedWhole(part.lower, part.upper, part.slope, middle, gap, part)
     return replace(relaxed, lower=relaxed.lower * ~kept[0], upper=relaxed.upper * ~kept[0], relaxations=relaxations)
 
 
@@ -140,7 +161,8 @@ def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int
         error = trace.slack + dot(trace.coefficients[0].abs(), folded.radius)
         for i, rows in trace.coefficients.items():
             error = error + dot(rows.abs(), folded.relaxations[i].gap) if i else error
-            blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, kept[i]])
+            if i in places:
+                blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, kept[i]])
         biases.append(bias[0])
         errors.append(error[0] * (1 + folded.circuit.rounding.own))
     matrices = {i: torch.cat(parts) for i, parts in blocks.items()}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
 from vere_spec.bounds.batched.patches import is_slow, patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
-from vere_spec.bounds.batched.zonotope import Zonotope, suits_zonotope
+from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
 from vere_spec.operators import Activation, Product
 
 
@@ -168,28 +168,39 @@ class Propagated(NamedTuple):
     """[boxes]: nothing can overflow or be undefined. The bounds of the other boxes mean nothing."""
 
 
-def propagate(circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int = 0) -> Propagated:
+def propagate(
+    circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int = 0, anchors: bool = False
+) -> Propagated:
     """Bound every neuron in turn: by interval bound propagation (IBP), and then by `bounder` if it is unstable.
 
     `known` has the boxes under 0, and may have earlier bounds on activations' inputs. Those in front of the step
     `start` are not tightened. Nor are the neurons of a large circuit that the last step does not depend on, unless
     their intervals then allow an overflow.
+
+    With `anchors`, a zonotope may go through the products of one box. The result's circuit then has their remainders,
+    and holds only within that box.
     """
     if bounder and is_slow(circuit, circuit.last, sum(map(circuit.neurons, circuit.activations))):
-        bounds = _propagate(circuit, known, bounder, start, circuit.reached)
+        bounds = _propagate(circuit, known, bounder, start, circuit.reached, anchors)
         if bounds.in_range.all() or all(circuit.reached[i].all() for i in circuit.activations):
             return bounds
-    return _propagate(circuit, known, bounder, start, None)
+    return _propagate(circuit, known, bounder, start, None, anchors)
 
 
 def _propagate(
-    circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int, reached: list[Tensor] | None
+    circuit: Circuit,
+    known: Mapping[int, Span],
+    bounder: Bounder | None,
+    start: int,
+    reached: list[Tensor] | None,
+    anchors: bool,
 ) -> Propagated:
     rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
     plain = bounder if isinstance(bounder, Crown) else crown
-    zonotope = Zonotope(relaxed) if bounder and suits_zonotope(relaxed) else None
+    is_forward = bounder and (suits_zonotope(relaxed) or (anchors and suits_products(relaxed)))
+    zonotope, products = Zonotope(relaxed, plain.meter) if is_forward else None, dict[int, Product]()
     for i, step in enumerate(circuit.steps[1:], 1):
         if i in circuit.activations:
             activation, source = relaxed.activation(i), step.inputs[0]
@@ -198,11 +209,13 @@ def _propagate(
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
             if zonotope and i >= start:
                 span = zonotope.narrowed(source, span)
+                if isinstance(activation, Product):
+                    products[i] = activation = zonotope.anchored(source, activation)
             if bounder and i >= start and (relaxed.relaxations or activation.may_fail or _mixes_twice(circuit, i)):
                 wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else plain
                 wanted = wanted & reached[source] if reached else wanted
                 if zonotope:
-                    wanted = zonotope.doubtful(source, wanted)
+                    wanted = zonotope.doubtful(source, wanted, activation)
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
             relaxed.relaxations[i] = relax(activation, *span)
@@ -227,6 +240,8 @@ def _propagate(
                 magnitude = _magnitude(span, rounding.floor)
         spans.append(span)
         magnitudes.append(magnitude)
+    if products:
+        relaxed = replace(relaxed, circuit=circuit.with_layers(products))
     return Propagated(relaxed, spans[-1], in_range)
 
 

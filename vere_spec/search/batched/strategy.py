@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from vere_spec.bounds.batched.condense import condense
+from vere_spec.bounds.batched.condense import condense, relus_alone
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.budget import Budget
@@ -26,6 +27,8 @@ FIRST_SEARCH = 0.036
 """The least work that the search before the first tightening is measured by. Each later one gets twice as much."""
 HEAD_START = 0.29
 """With few inputs, splitting them usually wins, so splitting neurons counts as having done this much work."""
+RELU_WEIGHT = 8.0
+"""The time for splitting ReLUs with products and curves folded, for each unit of that for splitting all."""
 GAIN = 1.2
 """A circuit is condensed if that makes it this many times cheaper."""
 
@@ -62,7 +65,7 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
     clauses = goal.clauses
     obligation.branches += 1
     for bounder in (None, meter.crown):
-        bounds = propagate(goal.circuit, {0: goal.box}, bounder)
+        bounds = propagate(goal.circuit, {0: goal.box}, bounder, anchors=True)
         if bounds.in_range.all():
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
@@ -76,7 +79,10 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
     neurons = partial(_split_neurons, goal, bounds.relaxed, clauses, obligation, meter)
     free = len(obligation.region.free)
     if not splits_inputs or not 0 < free <= MAX_SPLIT_INPUTS:
-        return neurons()
+        if not (goal.circuit.has_products and (relus := relus_alone(bounds.relaxed, meter))):
+            return neurons()
+        first = Task(partial(_split_relus, goal, relus, clauses, obligation), weight=RELU_WEIGHT)
+        return take_turns([first, Task(neurons)], lambda proof: proof.is_final)
     inputs = partial(_split_inputs, goal, bounds.relaxed, clauses, obligation)
     tasks = Task(inputs, weight=MAX_SPLIT_INPUTS / free), Task(neurons, work=HEAD_START)
     return take_turns(tasks, lambda proof: proof.is_final)
@@ -96,6 +102,12 @@ def _split_inputs(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Oblig
         if proof.is_final or small.relaxed is root:
             break
     return proof
+
+
+def _split_relus(goal: Goal, relus: Relaxed, clauses: Clauses, obligation: Obligation) -> Proof:
+    """What the folded products and curves lose may stop this search, and not one that splits them too."""
+    proof = _split_neurons(goal, relus, clauses, obligation, Meter())
+    return replace(proof, is_final=proof.status in ("proved", "violated", "timeout"))
 
 
 def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obligation, meter: Meter) -> Proof:
