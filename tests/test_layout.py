@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ORDER = (
-    *("errors", "watchdog", "budget", "span", "files", "spec", "operators", "network", "bounds", "search"),
+    *("audit", "errors", "watchdog", "budget", "span", "files", "spec", "operators", "network", "bounds", "search"),
     *("metrics", "repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
 )
 

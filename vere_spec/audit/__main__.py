@@ -1,0 +1,3 @@
+from vere_spec.audit.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,53 @@
+"""Check that a certificate proves VNN-LIB properties of an ONNX model.
+
+Exits with 0 if it proves every one, with 1 if it does not, and with 2 on bad input.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from vere_spec.audit.certificate import read_certificate
+from vere_spec.audit.files import Refusal
+from vere_spec.audit.model import read_model
+from vere_spec.audit.replay import Replay
+from vere_spec.audit.vnnlib import Branch, read_property
+
+
+def audit(
+    model: Path | str, properties: Sequence[Path | str], certificate: Path | str, arithmetic: str = "float"
+) -> list[str]:
+    """A line for each property that the certificate does not prove. Raises `Refusal` on bad input."""
+    network, proofs = read_model(model), read_certificate(certificate)
+    stated = [(path, read_property(path, network)) for path in properties]
+    replayed = cache(lambda proof: Replay(network, proof, arithmetic).failure())
+
+    def failure(branch: Branch) -> str | None:
+        reason = "no proof in the certificate covers all of its region and its clauses"
+        for number, proof in enumerate(proofs):
+            if proof.covers(branch):
+                if replayed(proof) is None:
+                    return None
+                reason = f"proof {number} fails in {arithmetic} arithmetic: {replayed(proof)}"
+        return reason
+
+    return [f"{path}: {why}" for path, branches in stated if (why := next(filter(None, map(failure, branches)), None))]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("vere-spec-audit", description=__doc__)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("properties", metavar="PROP", nargs="+")
+    parser.add_argument("certificate", metavar="FILE")
+    parser.add_argument("--arithmetic", choices=("float", "real"), default="float", help="real leaves out rounding")
+    given = parser.parse_args(arguments)
+    try:
+        failures = audit(given.model, given.properties, given.certificate, given.arithmetic)
+    except (Refusal, MemoryError) as error:
+        print(f"error: {str(error) or 'there is too little memory'}", file=sys.stderr)
+        return 2
+    proved = [f"proved in {given.arithmetic} arithmetic: {path}" for path in given.properties]
+    print(*([f"not proved: {failure}" for failure in failures] or proved), sep="\n")
+    return int(bool(failures))
