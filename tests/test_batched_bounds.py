@@ -9,7 +9,7 @@ from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Objective, crown, propagate
 from vere_spec.bounds.batched.outputs import forward, lower_bounds, output_bounds
-from vere_spec.bounds.batched.tightening import Tightener
+from vere_spec.bounds.batched.tightening import Tightener, Trees
 from vere_spec.network.rounding import Rounding
 
 every_network = pytest.mark.parametrize("name", BUILDERS)
@@ -22,14 +22,12 @@ def box_and_points(network, radius, rng):
     return centre - radius, centre + radius, centre + radius * shares
 
 
-def relaxed_over(network, lower, upper, bounder=crown):
+def relaxed_over(network, lower, upper, leaves=0):
     assembly = Assembly(network, Rounding.of(network, "float"), "cpu")
     box = tuple(assembly.tensor(end)[None, None] for end in assembly.rounding.box(lower, upper))
-    return propagate(assembly.circuit(), {0: box}, bounder).relaxed
-
-
-def tightener(splits):
-    return Tightener(splits, torch.float32, lambda effort: None)
+    circuit = assembly.circuit()
+    sizes = {i: torch.full((2, circuit.neurons(i)), leaves) for i in circuit.activations}
+    return propagate(circuit, {0: box}, crown, refiner=Tightener(sizes, torch.float32, lambda effort: None)).relaxed
 
 
 def both_signs(size):
@@ -65,7 +63,7 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
     lower, upper, x = box_and_points(model.network, 0.4, np.random.default_rng(1))
     rows = both_signs(3)
     lowest = (torch.tensor(model.runtime.replay(x.astype(np.float32))).double() @ rows.T).amin(0)
-    whole = relaxed_over(model.network, lower, upper, tightener(3))
+    whole = relaxed_over(model.network, lower, upper, leaves=4)
     small = condense(whole, torch.tensor(lower < upper), 0, lambda effort: None).relaxed
     assert small.lower.shape[-1] == (lower < upper).sum()
     generator = torch.Generator().manual_seed(0)
@@ -76,7 +74,8 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
             assert (certify(relaxed, objective, duals).bound <= lowest).all()
         if not relaxed.relaxations:
             continue
-        plain, best = crown(relaxed, objective), tightener(10)(relaxed, objective)
+        trees = Trees(relaxed, objective, torch.tensor([1, 2, 5, 11, 11, 20]), torch.float32, lambda effort: None)
+        plain, best = crown(relaxed, objective), trees.grow()
         assert (best <= lowest).all() and (best >= plain - 1e-5).all()
 
 

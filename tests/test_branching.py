@@ -151,7 +151,7 @@ def test_budget_threads_and_determinism(tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(strategy, "FIRST_SEARCH", 0)  # so that the first searches give way to refinements
+    monkeypatch.setattr(strategy, "LEAST_SEARCH", 0)  # so that the first search gives way to a sweep
     monkeypatch.setattr(strategy, "GAIN", 0)  # and every circuit is condensed
     g = Graph([1, 30], seed)
     x = g("Relu", g.dense("x", 30, 6))
@@ -190,7 +190,8 @@ def test_the_domains_that_are_taken_over_cover_every_violation(seed, gain, tmp_p
     monkeypatch.setattr(NeuronSplitting, "with_bounds", checked)
     monkeypatch.setattr(NeuronSplitting, "_is_obstacle", lambda *_: False)
     monkeypatch.setattr(strategy, "_search_for_a_while", lambda search, work: run_rounds(search, 2))
-    monkeypatch.setattr(strategy, "SPLITS", (0, 8))
+    monkeypatch.setattr(strategy, "FIRST_SWEEP", 1e-3)
+    monkeypatch.setattr(strategy, "ATTEMPTS", 2)
     monkeypatch.setattr(strategy, "GAIN", gain)
     assert outcome(model, region([-0.3] * 30, [0.3] * 30, [[1]], [-100]), "real", confirm=False).status != "proved"
     assert len(sizes) == 2 and min(sizes) > 1

@@ -157,7 +157,11 @@ def test_the_compiled_engine_goes_on_where_the_batched_one_gives_up(model, obsta
     monkeypatch.setattr(engines, "EVEN_INPUTS", 1e-3)
     propagate = strategy.propagate
     if obstacle == "overflow":
-        monkeypatch.setattr(strategy, "propagate", lambda *call: (s := propagate(*call))._replace(in_range=~s.in_range))
+        monkeypatch.setattr(
+            strategy,
+            "propagate",
+            lambda *call, **options: (s := propagate(*call, **options))._replace(in_range=~s.in_range),
+        )
     else:
         monkeypatch.setattr(strategy, "_split_neurons", lambda *_: Proof("rounding", is_final=False))
     assert engines.prove(model.network, below(model, 0.05)).status == "proved" == compiled_searches[0].proof.status

@@ -107,6 +107,14 @@ class Relaxed:
         constant = 0.0 if layer.bias is None else signed(layer.bias[index])
         return Objective(terms, constant, self.errors[step][:, 0, index].repeat(1, len(signs)))
 
+    def ends(self, step: int, places: Tensor) -> Objective:
+        """As `neurons`, for `places` among all entries followed by all their negatives."""
+        size = self.circuit.steps[step].size
+        rows, signs = self.neurons(step, places % size, (1,)), 1 - 2 * (places // size)
+        return Objective(
+            {i: part * signs[:, None] for i, part in rows.terms.items()}, rows.constant * signs[None], rows.slack
+        )
+
     def backward(self, objective: Objective, duals: Mapping[int, Tensor] | None = None) -> Trace:
         pending, slack, coefficients = dict(objective.terms), objective.slack, {}
         constant = self.lower.new_zeros(1, 1) + objective.constant
@@ -143,6 +151,8 @@ def _accumulate(terms: dict[int, Tensor], circuit: Circuit, step: int, parts: li
 
 Bounder = Callable[[Relaxed, Objective], Tensor]
 """Gives sound lower bounds, [boxes, rows], for some neurons followed by their negatives."""
+Refiner = Callable[[Relaxed, int, Span], Span]
+"""Narrows the bounds that a `Bounder` gave on the input of an activation, once the steps before it are relaxed."""
 
 
 @dataclass(frozen=True)
@@ -169,7 +179,12 @@ class Propagated(NamedTuple):
 
 
 def propagate(
-    circuit: Circuit, known: Mapping[int, Span], bounder: Bounder | None, start: int = 0, anchors: bool = False
+    circuit: Circuit,
+    known: Mapping[int, Span],
+    bounder: Bounder | None,
+    start: int = 0,
+    anchors: bool = False,
+    refiner: Refiner | None = None,
 ) -> Propagated:
     """Bound every neuron in turn: by interval bound propagation (IBP), and then by `bounder` if it is unstable.
 
@@ -181,10 +196,10 @@ def propagate(
     and holds only within that box.
     """
     if bounder and is_slow(circuit, circuit.last, sum(map(circuit.neurons, circuit.activations))):
-        bounds = _propagate(circuit, known, bounder, start, circuit.reached, anchors)
+        bounds = _propagate(circuit, known, bounder, start, circuit.reached, anchors, refiner)
         if bounds.in_range.all() or all(circuit.reached[i].all() for i in circuit.activations):
             return bounds
-    return _propagate(circuit, known, bounder, start, None, anchors)
+    return _propagate(circuit, known, bounder, start, None, anchors, refiner)
 
 
 def _propagate(
@@ -194,6 +209,7 @@ def _propagate(
     start: int,
     reached: list[Tensor] | None,
     anchors: bool,
+    refiner: Refiner | None,
 ) -> Propagated:
     rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
@@ -217,6 +233,7 @@ def _propagate(
                 if zonotope:
                     wanted = zonotope.doubtful(source, wanted, activation)
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
+                span = refiner(relaxed, i, span) if refiner else span
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
             relaxed.relaxations[i] = relax(activation, *span)
             before, span = span, activation.interval(*span)

@@ -1,4 +1,4 @@
-"""Tighter intermediate bounds: alpha-CROWN for each hidden neuron, then a few beta-CROWN splits for each.
+"""Tighter hidden bounds, each by a small beta-CROWN tree of its own.
 
 In a deep network every gain here is multiplied by the layers that follow.
 """
@@ -12,94 +12,147 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined, optimise
 from vere_spec.bounds.batched.branching import choose_neuron
-from vere_spec.bounds.batched.circuit import Meter
+from vere_spec.bounds.batched.circuit import Circuit, Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
+from vere_spec.bounds.batched.linear import Span
 
-ROOT_STEPS, BRANCH_STEPS = 8, 3
+ROOT_STEPS, BRANCH_STEPS = 6, 1
 """Of Adam. A child starts from its parent's duals, and so needs fewer."""
-CLOSE_ENOUGH = 0.02
-"""A bound is left alone once a real value is this near to it, as a share of the neuron's range."""
-MOST_ENTRIES = 2**26
-"""How many duals the trees that grow together may hold."""
+BRANCH_PACE = 0.3
+"""The length of a child's steps, as a share of the root's."""
+SPREAD = 0.3
+"""The share of a tree's leaves, the worst ones, that are split at once."""
+MOST_ENTRIES = 2**25
+"""About how many duals the trees that grow together may hold."""
+BATCH = 256
+"""The most leaves that are bounded at once."""
+
+
+def leaf_effort(circuit: Circuit, step: int) -> int:
+    """For each leaf of a tree on a neuron of the activation `step`: two subproblems, and one pass in float64."""
+    return (6 * (1 + BRANCH_STEPS) + 5) * circuit.costs[circuit.steps[step].inputs[0] - 1]
 
 
 @dataclass(frozen=True)
 class Tightener:
-    """A `Bounder` for one box, which splits up to `splits` times for each bound."""
+    """A `Refiner` for one box."""
 
-    splits: int
+    leaves: dict[int, Tensor]
+    """For some activations, [2, neurons]: how many leaves the tree of each lower and each upper bound may have."""
     dtype: torch.dtype
     meter: Meter
 
-    def __call__(self, relaxed: Relaxed, objective: Objective) -> Tensor:
-        objective = objective.mapped(lambda tensor: tensor.transpose(0, 1))
-        pairs = torch.arange(len(next(iter(objective.terms.values()))), device=relaxed.lower.device).view(2, -1)
-        entries = 2 * (self.splits + 1) * sum(part.slope.shape[-1] for part in relaxed.relaxations.values())
-        groups = pairs.split(max(1, MOST_ENTRIES // entries), 1)
-        bounds = [_Trees(self, relaxed, _rows(objective, group.ravel()), group.numel()).grow() for group in groups]
-        return torch.cat([bound.view(2, -1) for bound in bounds], 1).view(1, -1)
+    def __call__(self, relaxed: Relaxed, step: int, span: Span) -> Span:
+        if step not in self.leaves or not relaxed.relaxations:
+            return span
+        most = max(1, MOST_ENTRIES // sum(2 * part.slope.shape[-1] for part in relaxed.relaxations.values()))
+        leaves = (self.leaves[step].clamp(max=most) * relaxed.activation(step).is_unstable(*span)[0]).ravel()
+        source, ends = relaxed.circuit.steps[step].inputs[0], torch.cat([span[0], -span[1]]).ravel()
+        wanted = leaves.nonzero()[:, 0]
+        groups = leaves[wanted].cumsum(0) // most
+        for group in groups.unique():
+            places = wanted[groups == group]
+            found = Trees(relaxed, relaxed.ends(source, places), leaves[places], self.dtype, self.meter).grow()
+            ends[places] = torch.maximum(ends[places], found)
+        lower, negated = ends.view(2, 1, 1, -1)
+        return lower, -negated
 
 
-def _rows(objective: Objective, rows: Tensor) -> Objective:
-    return objective.mapped(lambda tensor: tensor[rows])
+class Trees:
+    """One search tree for each row of an objective, with at most `most` leaves. A leaf above zero is not split.
 
+    The nodes of all trees lie in the first `size` rows of the tables, the roots first.
+    """
 
-class _Trees:
-    """One search tree for each row, as tables of its leaves: [rows, leaves, ...]. Each row counts as a box."""
-
-    def __init__(self, tightener: Tightener, root: Relaxed, objective: Objective, count: int) -> None:
-        self.tightener, self.root, self.objective = tightener, root, objective
-        self.lower, self.upper = joined(root, lambda part: part.lower), joined(root, lambda part: part.upper)
-        self.cuts = joined(root, lambda part: part.cut)
-        shape, neurons = (count, tightener.splits + 1), self.cuts.shape[-1]
-        self.bounds = self.cuts.new_full(shape, torch.inf)
-        self.sides = self.cuts.new_empty((*shape, neurons), dtype=torch.int8)
+    def __init__(self, root: Relaxed, objective: Objective, most: Tensor, dtype: torch.dtype, meter: Meter) -> None:
+        self.root, self.rough, self.most, self.meter = root, root.searching(dtype), most, meter
+        self.objective = objective.mapped(lambda tensor: tensor.transpose(0, 1))
+        self.size = count = len(most)
+        start, room = joined(self.rough, lambda part: part.start)[0], 2 * int(most.sum())
+        self.rows, self.parents = torch.arange(room, device=most.device).repeat(2, 1)
+        """Each node's tree and parent. A root is its own."""
+        self.choices = torch.empty_like(self.rows)
+        """The neuron at which a node is split, or would be; -1 if none is left."""
+        self.is_split = torch.zeros_like(self.rows, dtype=torch.bool)
+        self.estimates = start.new_full((room,), -torch.inf)
+        """The highest bound on a node or on one above it."""
+        self.duals = start.new_empty(room, start.shape[-1])
+        self.sides = torch.empty_like(self.duals, dtype=torch.int8)
         """1 where a neuron's input is held above its cut, and -1 where below."""
-        self.duals = self.cuts.new_empty((*shape, neurons), dtype=tightener.dtype)
-        self.choices = self.cuts.new_zeros(shape, dtype=torch.int64)
-        """The neuron to split next; -1 if none is left."""
-        self.seen = self.cuts.new_full((count,), torch.inf)
-        """The lowest value met at a real input."""
+        self.duals[:count], self.sides[:count] = start, 0
 
     def grow(self) -> Tensor:
-        every = torch.arange(len(self.seen), device=self.seen.device)
-        self.sides[:, 0], self.duals[:, 0] = 0, joined(self.root, lambda part: part.start)[0]
-        self.bounds[:, 0] = -torch.inf
-        self._bound(self.root, every, torch.zeros_like(every), ROOT_STEPS)
-        for fresh in range(1, self.tightener.splits + 1):
-            worst, leaves = self.bounds.min(1)
-            opposite, choices = worst.roll(len(worst) // 2), self.choices[every, leaves]
-            rough = self.seen - worst > CLOSE_ENOUGH * -(worst + opposite)
-            rows = every[(worst < 0) & (opposite < 0) & rough & (choices >= 0)]
-            if not len(rows):
-                break
-            self._split(rows, leaves[rows], choices[rows], fresh)
-        return self.bounds.amin(1)
+        """[rows]: sound lower bounds."""
+        self._optimise(self.rows[: self.size], ROOT_STEPS, 1.0)
+        while len(leaves := self._worst()):
+            self._optimise(self._split(leaves), BRANCH_STEPS, BRANCH_PACE)
+        return self._certified(self._frontier())
 
-    def _split(self, rows: Tensor, leaves: Tensor, choices: Tensor, fresh: int) -> None:
-        self.duals[rows, leaves, choices] = 0
-        for table in (self.bounds, self.sides, self.duals):
-            table[rows, fresh] = table[rows, leaves]
-        self.sides[rows, leaves, choices], self.sides[rows, fresh, choices] = -1, 1
-        rows, leaves = rows.repeat(2), torch.cat([leaves, torch.full_like(leaves, fresh)])
-        sides = self.sides[rows, leaves][:, None]
-        lower = by_step(self.root, torch.where(sides > 0, self.cuts, self.lower))
-        upper = by_step(self.root, torch.where(sides < 0, self.cuts, self.upper))
-        self._bound(self.root.within({i: (lower[i], upper[i]) for i in lower}), rows, leaves, BRANCH_STEPS)
+    def _leaves(self) -> Tensor:
+        return (~self.is_split[: self.size]).nonzero()[:, 0]
 
-    def _bound(self, exact: Relaxed, rows: Tensor, leaves: Tensor, steps: int) -> None:
-        dtype, meter, objective = self.tightener.dtype, self.tightener.meter, _rows(self.objective, rows)
-        rough, rounded = exact.searching(dtype), objective.mapped(lambda tensor: tensor.to(dtype))
-        found = optimise(rough, rounded, Duals(self.duals[rows, leaves][:, None]), steps, meter)
-        meter(exact.circuit.effort(max(objective.terms), 8 * len(rows)))
-        bound = certify(exact, objective, found.best).bound[:, 0]
-        self.bounds[rows, leaves] = torch.maximum(self.bounds[rows, leaves], bound)
-        if self.tightener.splits:
-            self.duals[rows, leaves] = found.last.neurons[:, 0]
-            unstable = (joined(rough, lambda part: part.gap) > 0) & (self.sides[rows, leaves][:, None] == 0)
-            self.choices[rows, leaves] = torch.where(
-                unstable.any(-1)[:, 0], choose_neuron(rough, found.trace, unstable), -1
-            )
-            values = rough.circuit.values(rough.minimiser(found.trace), max(rounded.terms))
-            value = sum(((values[i] * term).sum(-1) for i, term in rounded.terms.items()), bound.new_zeros(1))
-            self.seen.scatter_reduce_(0, rows, (value + objective.constant)[:, 0].double(), "amin")
+    def _worst(self) -> Tensor:
+        """The leaves to split next. A tree whose worst leaf cannot be split is finished."""
+        leaves = self._leaves()
+        leaves = leaves[self.estimates[leaves].argsort(stable=True)]
+        rows, places = self.rows[leaves].sort(stable=True)
+        leaves, sizes = leaves[places], rows.bincount()
+        first = sizes.cumsum(0) - sizes
+        wanted = torch.minimum(self.most - sizes, (SPREAD * sizes).ceil().long()) * (self.choices[leaves[first]] >= 0)
+        leaves = leaves[torch.arange(len(leaves), device=rows.device) < (first + wanted)[rows]]
+        return leaves[(self.estimates[leaves] < 0) & (self.choices[leaves] >= 0)]
+
+    def _split(self, leaves: Tensor) -> Tensor:
+        """Returns the children: each leaf's below its cut, and then that above."""
+        parents = leaves.repeat_interleave(2)
+        children, choices = self.size + torch.arange(len(parents), device=leaves.device), self.choices[parents]
+        self.size, self.is_split[leaves], self.parents[children] = self.size + len(parents), True, parents
+        for table in (self.rows, self.estimates, self.sides, self.duals):
+            table[children] = table[parents]
+        self.duals[children, choices] = 0
+        self.sides[children[::2], choices[::2]], self.sides[children[1::2], choices[1::2]] = -1, 1
+        return children
+
+    def _lowest(self, nodes: Tensor, values: Tensor) -> Tensor:
+        """[rows]: in each tree."""
+        return values.new_full(self.most.shape, torch.inf).scatter_reduce_(0, self.rows[nodes], values, "amin")
+
+    def _frontier(self) -> Tensor:
+        """The first node on each path that is as high as its tree's worst leaf. Together they cover the box."""
+        leaves, used = self._leaves(), slice(self.size)
+        worst = self._lowest(leaves, self.estimates[leaves])[self.rows[used]]
+        is_inner = self.is_split[used] & (self.estimates[used] < worst)
+        is_reached = is_inner[self.parents[used]]
+        is_reached[: len(self.most)] = True
+        return (is_reached & ~is_inner).nonzero()[:, 0]
+
+    def _batches(self, nodes: Tensor) -> tuple[Tensor, ...]:
+        return nodes.split(min(BATCH, self.root.circuit.capacity(max(self.objective.terms))))
+
+    def _subproblems(self, root: Relaxed, nodes: Tensor) -> tuple[Relaxed, Objective, Duals]:
+        """With a box for each node, in the type of `root`."""
+        sides, cuts = self.sides[nodes][:, None], joined(root, lambda part: part.cut)
+        if self.size > len(self.most):
+            lower = by_step(root, torch.where(sides > 0, cuts, joined(root, lambda part: part.lower)))
+            upper = by_step(root, torch.where(sides < 0, cuts, joined(root, lambda part: part.upper)))
+            root = root.within({i: (lower[i], upper[i]) for i in lower})
+        objective = self.objective.mapped(lambda tensor: tensor[self.rows[nodes]].to(cuts.dtype))
+        return root, objective, Duals(self.duals[nodes][:, None])
+
+    def _optimise(self, nodes: Tensor, steps: int, pace: float) -> None:
+        for batch in self._batches(nodes):
+            rough, objective, duals = self._subproblems(self.rough, batch)
+            self.meter(rough.circuit.effort(max(objective.terms), 3 * len(batch)))
+            found = optimise(rough, objective, duals, steps, self.meter, pace=pace)
+            self.estimates[batch] = torch.maximum(self.estimates[batch], found.bound[:, 0])
+            self.duals[batch] = found.best.neurons[:, 0]
+            unstable = (joined(rough, lambda part: part.gap) > 0) & (self.sides[batch][:, None] == 0)
+            self.choices[batch] = torch.where(unstable.any(-1)[:, 0], choose_neuron(rough, found.trace, unstable), -1)
+
+    def _certified(self, nodes: Tensor) -> Tensor:
+        """The one place where a bound is accepted: a pass in float64 for each node, and the least of each tree's."""
+        bounds = []
+        for batch in self._batches(nodes):
+            self.meter(self.root.circuit.effort(max(self.objective.terms), 5 * len(batch)))
+            bounds.append(certify(*self._subproblems(self.root, batch)).bound[:, 0])
+        return self._lowest(nodes, torch.cat(bounds))

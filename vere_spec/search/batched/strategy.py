@@ -12,19 +12,25 @@ import torch
 
 from vere_spec.bounds.batched.condense import condense, relus_alone
 from vere_spec.bounds.batched.crown import Relaxed, propagate
-from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
 from vere_spec.search.batched.meter import Meter
 from vere_spec.search.batched.splitting import InputSplitting, NeuronSplitting, RangeSplitting
+from vere_spec.search.batched.sweeps import Outlook, sweep
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import T, Task, take_turns
 
-SPLITS = (0, 8, 32, 128, 512)
-"""How often the bound of each hidden neuron may branch, in successive tightenings."""
-FIRST_SEARCH = 0.036
-"""The least work that the search before the first tightening is measured by. Each later one gets twice as much."""
+FIRST_SWEEP = 0.05
+"""The least work of the first sweep over the hidden bounds. It gets at least twice that of CROWN."""
+GROWTH = 2.5
+"""Each sweep gets this many times the work of the last."""
+LEAST_SEARCH, MOST_SEARCH = 1 / 16, 16.0
+"""The range of the search's work between two sweeps, for each unit of the later one's."""
+SPLIT_GAIN = 1.0
+"""What `GROWTH` times the search would gain, in units of `Outlook.split`."""
+ATTEMPTS = 5
+"""An obstacle that tighter bounds may overcome is reported after this many sweeps."""
 HEAD_START = 0.29
 """With few inputs, splitting them usually wins, so splitting neurons counts as having done this much work."""
 RELU_WEIGHT = 8.0
@@ -111,33 +117,37 @@ def _split_relus(goal: Goal, relus: Relaxed, clauses: Clauses, obligation: Oblig
 
 
 def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obligation, meter: Meter) -> Proof:
-    """Search, tighten the hidden bounds, and search on with those, each time for longer."""
-    work = max(FIRST_SEARCH, meter.work)
-    search = NeuronSplitting(goal, condense(root, goal.free, GAIN, meter), clauses, obligation)
-    for splits in SPLITS:
-        proof = _search_for_a_while(search, work)
-        if (proof.is_final and proof.status != "timeout") or len(search.root.relaxations) < 2:
+    """Search and sweep in turn. The two share the work in proportion to what more of each would gain."""
+    condensed = partial(condense, free=goal.free, gain=GAIN, meter=meter)
+    work, ratio, searched, sweeps = max(FIRST_SWEEP, 2 * meter.work), LEAST_SEARCH, 0.0, 0
+    search = NeuronSplitting(goal, condensed(root), clauses, obligation)
+    while len(search.root.relaxations) > 1 and not obligation.budget.spent:
+        proof = _search_for_a_while(search, ratio * work)
+        if proof.status != "timeout" and (proof.is_final or sweeps >= ATTEMPTS):
             break
         obligation.budget.report("Tightening the neurons' bounds", obligation.share)
-        before, small = meter.work, search.condensed
-        refined = propagate(small.relaxed.circuit, small.relaxed.spans, Tightener(splits, goal.dtype, meter)).relaxed
-        bounds = propagate(root.circuit, small.source_spans(refined.spans), None)
         # A search that has met an obstacle drops subproblems without refuting them.
-        clauses = (clauses if search.obstacle else search.open_clauses).screened(bounds, meter.crown)
+        clauses = clauses if search.obstacle else search.open_clauses
+        before = Outlook.of(goal, search.root, clauses, meter)
+        small = sweep(goal, search.condensed, before.outputs, work, condensed, meter)
+        after = Outlook.of(goal, small.relaxed, clauses, meter) if small.relaxed.relaxations else before
+        clauses = clauses.screened(propagate(root.circuit, small.source.spans, None), meter.crown)
         if not len(clauses.open):
             return Proof("proved")
-        work, small = max(2 * work, meter.work - before), condense(bounds.relaxed, goal.free, GAIN, meter)
-        search = search.with_bounds(small, clauses)
+        searched += search.work
+        if searched < work:  # splits that were chosen under looser bounds are only worth keeping if they took long
+            search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
+        else:
+            search = search.with_bounds(small, clauses)
+        gain, promise = after.bound - before.bound, SPLIT_GAIN * after.split
+        ratio = max(LEAST_SEARCH, promise / gain) if gain * MOST_SEARCH > promise else MOST_SEARCH
+        work, sweeps = GROWTH * work, sweeps + 1
     return search.run()
 
 
 def _search_for_a_while(search: NeuronSplitting, work: float) -> Proof:
-    """For a quarter of `work`, and for all of it again if that proves over half of what was open."""
-    share, end = search.share, search.work + work / 4
-
-    def is_over() -> bool:
-        return search.work >= end and not search.obstacle
-
-    search.run(is_over)
-    end += work if search.share - share > (1 - share) / 2 else 0
-    return search.run(is_over)
+    """For `work`, and for as much again each time that this proves over half of what was open."""
+    share, end = search.share, search.work + work
+    proof = search.run(lambda: search.work >= end and not search.obstacle)
+    is_close = proof.status == "timeout" and search.share - share > (1 - share) / 2
+    return _search_for_a_while(search, work) if is_close else proof
