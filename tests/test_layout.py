@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 ORDER = (
     *("audit", "errors", "watchdog", "budget", "span", "files", "spec", "operators", "network", "bounds", "search"),
-    *("metrics", "repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
+    *("certificates", "metrics", "repairer", "api", "suites", "reports", "testing", "cli", "__main__"),
 )
 
 

@@ -17,6 +17,7 @@ from vere_spec.api.inputs import (
     Paths,
     as_columns,
     as_paths,
+    certificate_writer,
     given_and_kept,
     load,
     make_settings,
@@ -59,6 +60,7 @@ def check(
     max_deviation: float | None = None,
     max_accuracy_loss: float | None = None,
     counterexamples: PathLike | None = None,
+    certificate: PathLike | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     arithmetic: str = "float",
     device: str = "cpu",
@@ -68,12 +70,13 @@ def check(
 ) -> RepairResult:
     """Prove the properties of `repaired`, and measure it against `original`.
 
-    `counterexamples` is a data file of the repair's own, for the RSR.
+    `counterexamples` is a data file of the repair's own, for the RSR. `certificate` gets the proofs.
     """
     started, paths = time.monotonic(), as_paths(*properties)
     every, decisions = as_paths(paths, keep), dict[Property, Decision]()
     parts: list[Property] = []
     is_guard, rows = False, tuple[RowsInRegion, ...]()
+    writer = certificate_writer(certificate)
 
     def judged(drift: Drift | None) -> RepairResult:
         files, seconds = (Path(original), Path(repaired)), time.monotonic() - started
@@ -96,6 +99,7 @@ def check(
             seconds,
             results,
             rows_in_regions=rows,
+            certificate=writer.write(new, decisions) if writer and verdict == "holds" else None,
         )
         return with_drift(result, drift) if drift else result
 
@@ -104,6 +108,8 @@ def check(
     old, read = load(original, paths and every)
     new = Model.load(repaired, old.runtime.input_shape)
     _check_alike(old, new, read[0])
+    if writer:
+        writer.admit(new, read)
     new, read = narrowed(new, read)
     old = old.part(old.runtime.names_like(new.runtime))
     original, repaired, parts = old.path, new.path, by_point(read)
@@ -119,7 +125,7 @@ def check(
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given if not prop.relation}
 
     budget = start_clock(new, read, timeout, threads, progress)
-    decide_all(new, parts, settings, budget.reserving(measuring_seconds(old)), decisions)
+    decide_all(new, parts, replace(settings, certify=bool(writer)), budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
     if is_guard := guard.is_guarded(old, new, given + kept):
         drift = guard.measure(old, new, given + kept, behaviour, seed)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from vere_spec.spec.rules.names import Names
 from vere_spec.spec.rules.properties import read_rules
 from vere_spec.spec.rules.syntax import is_rule_file, named_files
 from vere_spec.spec.vnnlib import read_property
+
+if TYPE_CHECKING:
+    from vere_spec.certificates.writer import Writer
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -149,7 +152,7 @@ def layer_number(model: Model, given: int, option: str = "--layer") -> int:
     return given if given > 0 else count + 1 + given
 
 
-def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True) -> Settings:
+def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True, certify: bool = False) -> Settings:
     require_choice("arithmetic", arithmetic, get_args(Arithmetic))
     require_choice("device", device, get_args(Device))
     require_range("seed", seed, 0)
@@ -158,7 +161,16 @@ def make_settings(arithmetic: Any, device: Any, seed: int, attack: bool = True) 
 
         if not torch.cuda.is_available():
             raise InputError("--device cuda: this installation of torch sees no GPU")
-    return Settings(arithmetic, device, seed, attack)
+    return Settings(arithmetic, device, seed, attack, certify=certify)
+
+
+def certificate_writer(path: PathLike | None) -> Writer | None:
+    """It removes an earlier certificate at `path`, so this comes before anything that can fail."""
+    if path is None:
+        return None
+    from vere_spec.certificates.writer import Writer
+
+    return Writer(Path(path))
 
 
 def start_clock(

@@ -19,6 +19,7 @@ from vere_spec.api.inputs import (
     Paths,
     as_columns,
     as_paths,
+    certificate_writer,
     given_and_kept,
     layer_number,
     load,
@@ -69,6 +70,7 @@ def repair(
     min_class_agreement: float | None = None,
     max_deviation: float | None = None,
     max_accuracy_loss: float | None = None,
+    certificate: PathLike | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
     arithmetic: str = "float",
     device: str = "cpu",
@@ -79,11 +81,12 @@ def repair(
     """Change the model's weights until the properties, and those to `keep`, are proved; then write it to `output`.
 
     A repair that fails, or that changes more behaviour than the limits allow, writes nothing. A torch module's
-    repaired copy is the result's `module`, and is written only if `output` is given.
+    repaired copy is the result's `module`, and is written only if `output` is given. `certificate` gets the proofs of
+    the written model.
     """
     started, paths = time.monotonic(), as_paths(*properties)
     nothing = RepairResult("unknown", "timeout", OUT_OF_TIME, 3, Path(model), None, arithmetic, 0.0, method=method)
-    standing, way_on = Standing(), ""
+    standing, way_on, writer = Standing(), "", certificate_writer(certificate)
 
     def without_model(result: RepairResult) -> RepairResult:
         """With what the best candidate was, unless the result has its figures, and with another way on."""
@@ -92,15 +95,23 @@ def repair(
         return replace(result, message=_sentences(*words), best=best, seconds=time.monotonic() - started)
 
     watchdog.on_timeout(lambda: without_model(nothing))
-    settings = make_settings(arithmetic, device, seed)
+    settings = make_settings(arithmetic, device, seed, certify=bool(writer))
     require_choice("method", method, regions.METHODS)
     require_choice("norm", norm, ("linf", "l1"))
     is_guard = method == "guard"
     if is_guard and layer is not None:
         raise InputError("--method guard changes no layer, so it takes no --layer")
-    old, read = narrowed(*load(model, paths and as_paths(paths, keep)), with_fractions=is_guard)
+    if writer and is_guard:
+        raise InputError("--certificate cannot cover the nodes that --method guard adds. Choose another method.")
+    if writer and not proof:
+        raise InputError("--certificate needs a proof, so it cannot be given with --no-proof")
+    loaded = load(model, paths and as_paths(paths, keep))
+    old, read = narrowed(*loaded, with_fractions=is_guard)
     require_range("samples", samples, 1, 2**27 // old.runtime.inputs)
     given, kept = given_and_kept(read, paths)
+    path = _output_path(old, output, with_named_files(paths, keep, domain, data), is_guard)
+    if writer:
+        writer.admit(*loaded, path)
     limits = min_agreement, min_class_agreement, max_deviation, max_accuracy_loss
     columns = as_columns(label_column, skip_column)
     behaviour = make_behaviour(
@@ -110,7 +121,6 @@ def repair(
         decision,
         *limits,
     )
-    path = _output_path(old, output, with_named_files(paths, keep, domain, data), is_guard)
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     nothing = replace(nothing, rows_in_regions=rows_in_regions(old, read, behaviour))
     way_on = "" if is_guard or old.stored.export or any(prop.relation for prop in read) else TRY_GUARD
@@ -169,6 +179,8 @@ def repair(
                 module = new.stored.export.module if new.stored.export else None
                 result = replace(result, output=path, properties=results, module=module)
                 result = _written(result, new is old, outcome.remark)
+                if writer and result.verdict == "holds":
+                    result = replace(result, certificate=writer.write(new, outcome.decisions))
             return replace(result, seconds=time.monotonic() - started)
 
         result = with_drift(result, drift)

@@ -193,6 +193,8 @@ class VerifyResult:
     arithmetic: str
     properties: tuple[PropertyResult, ...]
     seconds: float
+    certificate: Path | None = None
+    """The file that was written, if one was asked for and every property holds."""
 
     @property
     def exit_code(self) -> int:
@@ -275,3 +277,5 @@ class RepairResult:
     """The best candidate of a repair that ended without a proved one."""
     module: Module | None = field(default=None, repr=False, compare=False, metadata={"json": False})
     """For a torch module, the repaired copy, in evaluation mode. The verdict is that of its export."""
+    certificate: Path | None = None
+    """As for `verify`. It is of the model in `output`."""

@@ -16,6 +16,7 @@ from vere_spec.api.inputs import (
     PathLike,
     Paths,
     as_paths,
+    certificate_writer,
     load,
     make_settings,
     require_range,
@@ -55,27 +56,34 @@ def verify(
     threads: int | None = None,
     attack: bool = True,
     shares: float | None = None,
+    certificate: PathLike | None = None,
     progress: Progress | None = None,
 ) -> VerifyResult:
     """Prove each property or find a counterexample. `timeout` is for all of them together.
 
     `attack=False` switches the falsifier off, to test the prover alone. `shares` is the most seconds to spend on the
     shares of violated `ignores` rules: by default 3, or up to 60 of a `timeout` that is shorter than the default.
+    `certificate` gets the proofs, for `vere-spec-audit`, if every property holds.
     """
     started, paths, decisions = time.monotonic(), as_paths(*properties), dict[Property, Decision]()
     read: list[Property] = []
     counted: dict[Property, Shares] = {}
+    writer = certificate_writer(certificate)
 
     def result() -> VerifyResult:
         seconds = time.monotonic() - started
         results = PropertyResult.so_far(paths, read, decisions, seconds, counted)
-        return VerifyResult(joint_verdict(results), Path(model), arithmetic, results, seconds)
+        verdict = joint_verdict(results)
+        written = writer.write(loaded, decisions) if writer and verdict == "holds" else None
+        return VerifyResult(verdict, Path(model), arithmetic, results, time.monotonic() - started, written)
 
     watchdog.on_timeout(result)
-    settings = make_settings(arithmetic, device, seed, attack)
+    settings = make_settings(arithmetic, device, seed, attack, bool(writer))
     require_range("shares", shares, 0)
     loaded, read = load(model, paths, may_join=True)
     model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
+    if writer:
+        writer.admit(loaded, read)
     decide_all(loaded, read, settings, budget := start_clock(loaded, read, timeout, threads, progress), decisions)
     brief = SHARES_SECONDS if shares is None else shares
     if shares is None:

@@ -8,7 +8,7 @@ import click
 import vere_spec
 from vere_spec.cli import options
 from vere_spec.cli.console import run
-from vere_spec.cli.options import MODEL, PRINTING, PROPERTIES, REPORT, SEED, choice, flag, option, output
+from vere_spec.cli.options import CERTIFICATE, MODEL, PRINTING, PROPERTIES, REPORT, SEED, choice, flag, option, output
 from vere_spec.cli.program import Argument, Command, Group, Program, start
 
 
@@ -76,7 +76,7 @@ verify = ApiCommand(
     option(
         "--shares", "SECONDS", "Count who is treated fairly for so long. [default: 3, or a --timeout's rest]", float
     ),
-    *(options.NO_ATTACK, *options.PROVER, *options.CI_REPORTS, REPORT, *PRINTING),
+    *(options.NO_ATTACK, *options.PROVER, CERTIFICATE, *options.CI_REPORTS, REPORT, *PRINTING),
 )
 falsify = ApiCommand(
     "falsify",
@@ -95,7 +95,7 @@ repair = ApiCommand(
     MODEL,
     PROPERTIES,
     output("OUT.onnx", "[default: MODEL.repaired.onnx]", required=False),
-    *(*options.REPAIR, *options.BEHAVIOUR, *options.PROVER, REPORT, *PRINTING),
+    *(*options.REPAIR, *options.BEHAVIOUR, *options.PROVER, CERTIFICATE, REPORT, *PRINTING),
 )
 check = ApiCommand(
     "check",
@@ -105,7 +105,7 @@ check = ApiCommand(
     Argument("repaired", "REPAIRED", "The model after it, from any tool."),
     PROPERTIES,
     option("--counterexamples", "FILE", "The repair's own, for the RSR."),
-    *(*options.BEHAVIOUR, *options.PROVER, REPORT, *PRINTING),
+    *(*options.BEHAVIOUR, *options.PROVER, CERTIFICATE, REPORT, *PRINTING),
 )
 export = ApiCommand(
     "export",

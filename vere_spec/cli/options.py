@@ -39,6 +39,7 @@ NO_ATTACK = flag("--no-attack", "Switch the falsifier off, to test the prover.")
 NORM = choice("--norm", "linf|l1", "How a change in weights is measured.", "linf")
 LAYER = option("--layer", "L", "The layer to change: 1 is the first with weights, -1 the last.", int)
 REPORT = option("--report", "FILE.html", "Write a page with the verdict, figures and pictures.")
+CERTIFICATE = option("--certificate", "FILE", "If all holds, write the proofs for vere-spec-audit.")
 
 PROVER = TIMEOUT, ARITHMETIC, DEVICE, SEED, THREADS
 REPAIR = (
@@ -89,6 +90,7 @@ BATCH = (
     option("--timeout", "SECONDS", "For each row. [default: the table's, or 600]", float),
     *(ARITHMETIC, DEVICE, SEED),
     option("--threads", "N", "Cores for each row. [default: 1]", int),
+    flag("--certificates", "Write one for each row that holds, into DIR/certificates."),
     *(*CI_REPORTS, REPORT, *PRINTING),
 )
 ACAS_XU = (

@@ -31,7 +31,7 @@ def _standard_stream(path: Path) -> int | None:
     return None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     return path.is_char_device() or path.is_fifo() or _standard_stream(path) is not None
 
 
@@ -39,7 +39,7 @@ def write_atomically(path: Path, data: bytes | str) -> None:
     """Replace `path`, or the file it links to, in one step. A pipe, a device or stdout is only written to."""
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     with writing(path):
-        if _is_stream(path):
+        if is_stream(path):
             descriptor = _standard_stream(path)
             with open(descriptor or path, "wb", closefd=not descriptor) as stream:
                 stream.write(content)
@@ -77,7 +77,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], may_replace_p
             if path.exists() and not os.access(path, os.W_OK):
                 raise InputError(f"{path}: cannot be written: the file is read-only.")
             folder = next(folder for folder in target.parents if folder.exists())
-            if not _is_stream(path) and folder not in tried:
+            if not is_stream(path) and folder not in tried:
                 tried.add(folder)
                 with scratch_file(folder) as (_, file):
                     file.write(b"\0")

@@ -79,7 +79,7 @@ class Call:
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that are not files."""
-        files = {*_MODELS, *_OTHERS, "output", "networks", "folder"}
+        files = {*_MODELS, *_OTHERS, "output", "certificate", "networks", "folder"}
         return {name: value for name, value in self.arguments.items() if name not in files and value not in (None, ())}
 
     def paths(self, *names: str) -> list[Path]:
@@ -101,14 +101,17 @@ class Call:
 
     def planned_outputs(self) -> list[Path]:
         named = self.paths("output", "folder")
-        return [*named, *(folder / name for folder in named for name in (RESULTS, STATE) if self.is_suite)]
+        in_folder = (folder / name for folder in named for name in (RESULTS, STATE) if self.is_suite)
+        return [*named, *in_folder, *self.paths("certificate")]
 
     def outputs(self, result: Any) -> Files:
         if self.is_suite:
             written = {result.folder / row.repaired: "repaired model" for row in result.rows if row.repaired}
-            return {result.folder / RESULTS: "results"} | dict(self._with_side_files(written))
+            proofs = {result.folder / row.certificate: "certificate" for row in result.rows if row.certificate}
+            return {result.folder / RESULTS: "results"} | dict(self._with_side_files(written)) | proofs
         wrote = self.name != "check" and getattr(result, "output", None)
-        return dict(self._with_side_files({result.output: "repaired model"})) if wrote else {}
+        proofs = dict.fromkeys(as_paths(getattr(result, "certificate", None)), "certificate")
+        return (dict(self._with_side_files({result.output: "repaired model"})) if wrote else {}) | proofs
 
     def row_inputs(self, row: Row) -> tuple[Path, list[Path]]:
         """The model of a batch row, and the properties that the row verifies or repairs."""

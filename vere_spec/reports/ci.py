@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,11 @@ def write_reports(
 def _rows(outcome: Outcome) -> list[Row]:
     """Any outcome as the rows of a batch, each of which is a test case. An error of the whole run is one more row."""
     if isinstance(outcome, VerifyResult):
-        return [_property_row(str(outcome.model), str(prop.path), prop) for prop in outcome.properties]
+        rows = [_property_row(str(outcome.model), str(prop.path), prop) for prop in outcome.properties]
+        return [replace(row, certificate=str(outcome.certificate or "")) for row in rows]
     if isinstance(outcome, Exception):
         return [Row("vere-spec", "run", "error", EXIT_CODES["error"], message=str(outcome))]
-    rows = [part for row in outcome.rows for part in _by_rule(row)]
+    rows = [replace(part, certificate=row.certificate) for row in outcome.rows for part in _by_rule(row)]
     return [*rows, *_rows(InputError(outcome.stopped))] if outcome.stopped else rows
 
 

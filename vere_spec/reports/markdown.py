@@ -36,7 +36,8 @@ def to_markdown(rows: Sequence[Row], with_metrics: bool) -> str:
         metrics = map(percent, row.metrics if with_metrics else ())
         witness = in_one_line(found, MAX_CELL) if (found := row.counterexample) else ""
         name = f"{rule.name} in {row.vnnlib}" if (rule := row.rule) else row.vnnlib
-        note = _text("; ".join(filter(None, (row.message, witness))))
+        certificate = row.certificate and f"certificate: {row.certificate}"
+        note = _text("; ".join(filter(None, (row.message, witness, certificate))))
         lines.append(_table_line([verdict, _text(row.onnx), _text(name), f"{row.seconds:.2f}", *metrics, note]))
     if len(rows) > MAX_ROWS:
         lines += ["", f"{len(rows) - MAX_ROWS:,} more rows are not shown."]

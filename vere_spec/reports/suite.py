@@ -9,6 +9,7 @@ from vere_spec.reports.text import Lines, counted, headline, line, paragraph, pe
 from vere_spec.suites.acasxu import entries, read_table, spec
 from vere_spec.suites.checkpoint import RESULTS
 from vere_spec.suites.jobs import METRICS, NOT_RUN, BatchResult, Row
+from vere_spec.suites.running import CERTIFICATES
 
 SHOWN_ROWS = 50
 METRIC_TITLES = ("RSR", "generalization", "drawdown", "agreement", "minority")
@@ -60,6 +61,8 @@ def _ending(result: BatchResult) -> Lines:
     resumed = f" ({result.resumed:,} from an earlier run)" if result.resumed else ""
     yield line(f"{counted(len(result.rows), 'row')} in {result.seconds:.1f} s{resumed}: {tally(result.counts)}", "bold")
     yield line(f"Results are in {result.folder / RESULTS}", "dim")
+    if certified := sum(bool(row.certificate) for row in result.rows):
+        yield line(f"It names {counted(certified, 'certificate')} in {result.folder / CERTIFICATES}", "dim")
 
 
 def summaries(rows: Sequence[Row]) -> list[tuple[str, ...]]:

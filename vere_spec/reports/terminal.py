@@ -28,6 +28,15 @@ def verify_lines(result: VerifyResult) -> Lines:
         yield from _property_lines(prop, result.arithmetic, f", {prop.seconds:.2f} s")
     if any(prop.counterexample and prop.reason not in (ALWAYS_VIOLATED, ALWAYS_BROKEN) for prop in result.properties):
         yield line("To fix the model, run `vere-spec repair` on the same files.", "dim")
+    yield from _certificate_lines(result)
+
+
+def _certificate_lines(result: VerifyResult | RepairResult) -> Lines:
+    if result.certificate:
+        command = "vere-spec-audit" + " --arithmetic real" * (result.arithmetic == "real")
+        yield line(f"The certificate is in {result.certificate}, for `{command}` to check.", "dim")
+        if any(prop.rule for prop in result.properties):
+            yield line("That reads VNN-LIB, which `vere-spec export` writes from a rule file.", "dim")
 
 
 def evidence(verdict: str, arithmetic: str) -> str:
@@ -66,6 +75,7 @@ def repair_lines(result: RepairResult) -> Lines:
     )
     for prop in result.properties:
         yield from _property_lines(prop, result.arithmetic)
+    yield from _certificate_lines(result)
     yield from (line(f"  {rows.message}", "yellow") for rows in result.rows_in_regions if rows.message)
     if result.status == "missed" and ((result.drift and result.drift.shortfall) or result.verdict == "violated"):
         yield line("To mend the original within the limits, run `vere-spec repair` on it.", "dim")

@@ -204,8 +204,9 @@ class Verification:
         """After an obstacle the other regions are still searched, since they may hold a violation."""
         outcome, self._patience = Proof("proved"), 0.0
         for region in attacker.prop.regions:
-            if not (proof := self._earlier(attacker.model, region)):
-                tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(region)]
+            stated = region.as_written if self._settings.certify else region  # the auditor narrows no box
+            if not (proof := self._earlier(attacker.model, stated)):
+                tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(stated)]
                 proof = take_turns(tasks, lambda proof: proof.status in ("proved", "violated", "timeout"))
             if proof.status in ("violated", "timeout"):
                 return proof

@@ -91,6 +91,11 @@ class Region:
         """With real values for every input."""
         return replace(self, whole=self.whole[:0])
 
+    @property
+    def as_written(self) -> Region:
+        """With the box that its bounds state, which its linear constraints have not narrowed."""
+        return self
+
     @cached_property
     def one_hot_groups(self) -> list[np.ndarray]:
         """The indices of each set of flags whose sum is constrained to be 1."""

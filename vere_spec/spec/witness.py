@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
@@ -23,6 +23,12 @@ class WrittenRegion(Region):
 
     bounds: tuple[Bounds, ...]
     atoms: tuple[Atom, ...]
+
+    @property
+    def as_written(self) -> Region:
+        lower, upper = Bounds.joined(self.bounds).box(len(self.lower)) if self.atoms else (self.lower, self.upper)
+        is_same = np.array_equal(lower, self.lower) and np.array_equal(upper, self.upper)
+        return self if is_same else replace(self, lower=lower, upper=upper)
 
     @cached_property
     def inner_box(self) -> tuple[np.ndarray, np.ndarray]:

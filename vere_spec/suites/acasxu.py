@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.errors import InputError
 from vere_spec.files import shipped
 from vere_spec.suites.jobs import BatchResult, Job
-from vere_spec.suites.running import REPAIRED, run_jobs, split_options
+from vere_spec.suites.running import REPAIRED, certificate_in, run_jobs, split_options
 
 ADDRESS = (
     "https://raw.githubusercontent.com/stanleybak/vnncomp2021/"
@@ -66,6 +66,7 @@ def acasxu(
     *,
     networks: PathLike | None = None,
     only: str | Iterable[str] | None = None,
+    certificates: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     timeout: float | None = None,
@@ -87,7 +88,13 @@ def acasxu(
     source = _download(chosen, progress) if networks is None else _locate(chosen, Path(networks))
     repaired = Path(output, REPAIRED) if command == "repair" else None
     work = [job for entry in chosen for job in _jobs(entry, source, shared, options, repaired)]
+    if certificates:
+        work = [replace(job, certificate=certificate_in(Path(output), _stem(job))) for job in work]
     return run_jobs(work, Path(output), jobs, scheduler, progress)
+
+
+def _stem(job: Job) -> str:
+    return Path(job.onnx).stem + ("" if job.output else f".{Path(job.vnnlib).stem}")
 
 
 def with_repair_defaults(options: dict[str, Any]) -> dict[str, Any]:

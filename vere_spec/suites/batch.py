@@ -15,7 +15,7 @@ from vere_spec.files.tables import Instance, read_instances
 from vere_spec.network.storage import format_of, named_models
 from vere_spec.spec.rules.syntax import named_files
 from vere_spec.suites.jobs import BatchResult, Job
-from vere_spec.suites.running import REPAIRED, repeats, run_jobs, split_options
+from vere_spec.suites.running import REPAIRED, certificate_in, repeats, run_jobs, split_options
 
 
 def batch(
@@ -23,6 +23,7 @@ def batch(
     output: PathLike,
     *,
     repair: bool = False,
+    certificates: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
     timeout: float | None = None,
@@ -32,7 +33,8 @@ def batch(
     """Verify or repair each row of a VNN-COMP `instances.csv`, saving results in the folder `output` as they come.
 
     Called again, it runs only the rows that are unfinished or whose files or options changed. `timeout` is for each
-    row and overrides the table's. `options` are those of `verify` or `repair`.
+    row and overrides the table's. With `certificates`, each row that holds gets one. `options` are those of `verify`
+    or `repair`.
     """
     table, folder = Path(instances), Path(output)
     shared, options = split_options("repair" if repair else "verify", options)
@@ -45,14 +47,16 @@ def batch(
     for row, repeat in zip(rows, repeats((row.onnx, row.vnnlib) for row in rows), strict=True):
         files = {"model": [table.parent / row.onnx], "properties": [table.parent / row.vnnlib], **shared}
         limit = float(row.timeout or DEFAULT_TIMEOUT if timeout is None else timeout)
-        written = folder / REPAIRED / _repaired_name(row, repeat) if repair else None
-        work.append(Job(row.onnx, row.vnnlib, files, options | {"timeout": limit}, written))
+        stem, suffix = _stem(row, repeat), ".nnet" if format_of(Path(row.onnx)) == ".nnet" else ".onnx"
+        written = folder / REPAIRED / (stem + suffix) if repair else None
+        certificate = certificate_in(folder, stem) if certificates else None
+        work.append(Job(row.onnx, row.vnnlib, files, options | {"timeout": limit}, written, certificate))
     return run_jobs(work, folder, jobs, scheduler, progress, table)
 
 
-def _repaired_name(row: Instance, repeat: int) -> str:
+def _stem(row: Instance, repeat: int) -> str:
     """A file name that is unique to the row, and does not change when other rows are added or removed."""
     stems = (Path(name.removesuffix(".gz")).stem for name in (row.onnx, row.vnnlib))
     model, prop = (re.sub(r"[^A-Za-z0-9_]", "_", stem)[:80] for stem in stems)
     mark = hashlib.sha256(ascii((row.onnx, row.vnnlib, repeat)).encode()).hexdigest()[:10]
-    return f"{model}.{prop}.{mark}" + (".nnet" if format_of(Path(row.onnx)) == ".nnet" else ".onnx")
+    return f"{model}.{prop}.{mark}"

@@ -41,7 +41,7 @@ def _append(file: IO[bytes], content: bytes) -> None:
 
 
 @contextmanager
-def open_checkpoint(folder: Path, repairs: bool) -> Iterator[Checkpoint]:
+def open_checkpoint(folder: Path, repairs: bool, certifies: bool) -> Iterator[Checkpoint]:
     with writing(folder / STATE):
         folder.mkdir(parents=True, exist_ok=True)
         state = (folder / STATE).open("a+b", buffering=0)
@@ -50,12 +50,12 @@ def open_checkpoint(folder: Path, repairs: bool) -> Iterator[Checkpoint]:
             lock(state)
         except BlockingIOError:
             raise InputError(f"{folder}: another batch is writing here. Wait, or choose another -o.") from None
-        yield Checkpoint(folder, state, repairs)
+        yield Checkpoint(folder, state, repairs, certifies)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, state: IO[bytes], repairs: bool) -> None:
-        self._folder, self._state, self._repairs = folder, state, repairs
+    def __init__(self, folder: Path, state: IO[bytes], repairs: bool, certifies: bool) -> None:
+        self._folder, self._state, self._repairs, self._certifies = folder, state, repairs, certifies
         self._synced = time.monotonic()
         self._saved: dict[str, tuple[Row, dict[str, str]]] = {}
         state.seek(0)
@@ -87,6 +87,7 @@ class Checkpoint:
         if key:
             files = model_files(self._folder / row.repaired) if row.repaired else ()
             written = {Path(row.repaired).with_name(file.name).as_posix(): sha256(file) for file in files}
+            written |= {row.certificate: sha256(self._folder / row.certificate)} if row.certificate else {}
             _append(self._state, _line({"key": key, "written": written, "row": vars(row)}))
         with writing(self._folder / RESULTS), (self._folder / RESULTS).open("ab", buffering=0) as results:
             _append(results, _csv([self._cells(row)]))
@@ -96,12 +97,20 @@ class Checkpoint:
 
     def write_results(self, rows: Iterable[Row]) -> None:
         extra = ("repaired", "status", *METRICS) if self._repairs else ()
-        header = ["onnx", "vnnlib", "verdict", "seconds", *extra, "message"]
+        header = ["onnx", "vnnlib", "verdict", "seconds", *extra, *["certificate"] * self._certifies, "message"]
         write_atomically(self._folder / RESULTS, _csv([header, *map(self._cells, rows)]))
 
     def _cells(self, row: Row) -> list[Any]:
         extra = (row.repaired, row.status, *row.metrics) if self._repairs else ()
-        cells = row.onnx, row.vnnlib, row.verdict, f"{row.seconds:.3f}", *extra, row.message
+        cells = (
+            row.onnx,
+            row.vnnlib,
+            row.verdict,
+            f"{row.seconds:.3f}",
+            *extra,
+            *[row.certificate] * self._certifies,
+            row.message,
+        )
         return [text_cell(cell) if isinstance(cell, str) else cell for cell in cells]
 
 

@@ -72,7 +72,7 @@ def _pack(path: Path, side_files: Sequence[Path]) -> Parcel:
 
 def _receive(job: Job, future: Any, address: str) -> Row:
     try:
-        row, written = future.result()
+        row, written, certificate = future.result()
     except Exception as error:
         if future.status != "error":
             raise InputError(f"--scheduler {address}: the connection was lost.") from None
@@ -81,17 +81,19 @@ def _receive(job: Job, future: Any, address: str) -> Row:
         if job.output:
             for name, content in written.items():
                 write_atomically(job.output.with_name(name), content)
+        if job.certificate and certificate:
+            write_atomically(job.certificate, certificate)
     except InputError as error:
         return Row.without_result(job, "error", str(error), row.seconds)
     return row
 
 
-def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Parcel]:
+def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Parcel, bytes]:
     """Runs on a Dask worker. Each of its threads has its own `Worker`, so a crash or a hang affects only one row."""
     job = Job.from_json(request)
     if version != vere_spec.__version__:
         message = f"a worker has vere-spec {vere_spec.__version__}; install {version} on every machine"
-        return Row.without_result(job, "error", message), {}
+        return Row.without_result(job, "error", message), {}, b""
     load_search(Budget())
     worker = vars(_thread).setdefault(str(job.options["threads"]), Worker(job.options["threads"]))
     with tempfile.TemporaryDirectory(prefix="vere-spec-") as scratch:
@@ -100,13 +102,16 @@ def _run_remotely(version: str, request: str, *parcels: Parcel) -> tuple[Row, Pa
         homes = {copy: original.with_name(copy.name) for copy, original in zip(copies, originals, strict=True)}
         files = {name: [copies.pop(0) for _ in paths] for name, paths in job.files.items()}
         output = job.output and Path(scratch, "out", job.output.name)
-        row = worker.run(replace(job, files=files, output=output))
-        written = {}
+        certificate = job.certificate and Path(scratch, job.certificate.name)
+        row = worker.run(replace(job, files=files, output=output, certificate=certificate))
+        written, proofs = {}, b""
+        if certificate and job.certificate and row.result and row.result["certificate"]:
+            homes[certificate], proofs = job.certificate, certificate.read_bytes()
         if output and job.output:
             homes[output] = job.output
             if row.result and row.result["output"]:
                 written = _pack(output, list(output.resolve().parent.glob("*.data")))
-    return _renamed(row, homes), written
+    return _renamed(row, homes), written, proofs
 
 
 def _unpack(parcel: Parcel, folder: Path) -> Path:

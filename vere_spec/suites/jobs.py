@@ -26,6 +26,7 @@ class Job:
     options: dict[str, Any]
     """The other keyword arguments, with `timeout` and `threads` among them."""
     output: Path | None = None
+    certificate: Path | None = None
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=json_value)
@@ -34,7 +35,8 @@ class Job:
     def from_json(cls, text: str | bytes) -> Job:
         fields = json.loads(text)
         files = {name: list(map(Path, paths)) for name, paths in fields["files"].items()}
-        return cls(**fields | {"files": files, "output": fields["output"] and Path(fields["output"])})
+        written = {name: Path(fields[name]) for name in ("output", "certificate") if fields[name]}
+        return cls(**fields | {"files": files} | written)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Row:
     """The model that was written, relative to the batch's folder."""
     result: dict[str, Any] | None = field(default=None, repr=False)
     """What `--json` prints for this row's own command; None if it gave no result."""
+    certificate: str = ""
+    """The one that was written, relative to the batch's folder."""
 
     @classmethod
     def without_result(cls, job: Job, verdict: str, message: str, seconds: float = 0.0) -> Row:

@@ -19,21 +19,25 @@ from vere_spec.api.inputs import as_paths, make_settings, require_range
 from vere_spec.budget import Progress, available_cores
 from vere_spec.errors import InputError
 from vere_spec.files.reading import MEGABYTE, resolve
-from vere_spec.files.writing import check_outputs
+from vere_spec.files.writing import check_outputs, writing
 from vere_spec.spec.vnnlib import read_property
 from vere_spec.suites.checkpoint import RESULTS, STATE, Checkpoint, open_checkpoint
 from vere_spec.suites.jobs import NOT_RUN, BatchResult, Job, Row
 from vere_spec.suites.sources import OLD_KEY_VERSION, Sources
 from vere_spec.suites.workers import Finished, run_locally
 
-REPAIRED = "repaired"
-"""The folder, inside the batch's, for the models that it writes."""
+REPAIRED, CERTIFICATES = "repaired", "certificates"
+"""The folders, inside the batch's, for the files that its rows write."""
+
+
+def certificate_in(folder: Path, stem: str) -> Path:
+    return folder / CERTIFICATES / f"{stem}.cert"
 
 
 def row_defaults(command: str) -> dict[str, Any]:
     """The keyword arguments of `verify` or `repair` that a batch hands on to each row."""
     parameters = inspect.signature(inspect.unwrap(getattr(vere_spec, command))).parameters.values()
-    own = "output", "timeout", "shares", "progress"
+    own = "output", "timeout", "shares", "certificate", "progress"
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in own}
 
 
@@ -76,12 +80,17 @@ def run_jobs(
     require_range("timeout", jobs[0].options["timeout"], 0)
     if os.path.isfile(folder):
         raise InputError(f"{folder}: is a file, but a batch writes a folder. Choose another -o.")
-    outputs = folder / RESULTS, folder / STATE, *(job.output for job in jobs if job.output)
+    outputs = (
+        folder / RESULTS,
+        folder / STATE,
+        *as_paths(*(path for job in jobs for path in (job.output, job.certificate))),
+    )
     check_outputs(outputs, [*as_paths(table), *(path for job in jobs for path in sources.of(job))])
-    with open_checkpoint(folder, repairs) as checkpoint:
+    with open_checkpoint(folder, repairs, jobs[0].certificate is not None) as checkpoint:
         keys, rows = _resume(jobs, sources, checkpoint)
         resumed, stopped = sum(position in keys for position in rows), ""
         checkpoint.write_results(rows.values())
+        _remove_stale_certificates(jobs, rows)
         order = _longest_first(jobs, [position for position in keys if position not in rows])
         finished = _dispatch([jobs[position] for position in order], sources, workers, scheduler, progress)
         try:
@@ -90,6 +99,8 @@ def run_jobs(
                     position, job = order[number], jobs[order[number]]
                     if job.output and row.result and row.result["output"]:
                         row = replace(row, repaired=job.output.relative_to(folder).as_posix())
+                    if job.certificate and row.result and row.result["certificate"]:
+                        row = replace(row, certificate=job.certificate.relative_to(folder).as_posix())
                     rows[position] = row
                     reusable = row.verdict not in ("error", "fault") and sources.unchanged(job)
                     checkpoint.record(keys[position] if reusable else None, row)
@@ -120,6 +131,14 @@ def _resume(jobs: Sequence[Job], sources: Sources, checkpoint: Checkpoint) -> tu
         elif (old := checkpoint.saved_row(sources.key(job, repeat, OLD_KEY_VERSION))) and sources.still_valid(job, old):
             rows[position] = old
     return keys, rows
+
+
+def _remove_stale_certificates(jobs: Sequence[Job], rows: dict[int, Row]) -> None:
+    """Before any row runs, since some may never be reached."""
+    for position, job in enumerate(jobs):
+        if job.certificate and not (position in rows and rows[position].certificate):
+            with writing(job.certificate):
+                job.certificate.unlink(missing_ok=True)
 
 
 def _longest_first(jobs: Sequence[Job], positions: list[int]) -> list[int]:

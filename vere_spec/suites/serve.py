@@ -73,6 +73,7 @@ def _call(job: Job) -> Any:
     files: dict[str, Any] = dict(job.files)
     [model], properties = files.pop("model"), files.pop("properties")
     options = job.options | {name: paths if name == "keep" else paths[0] for name, paths in files.items()}
+    options |= {"certificate": job.certificate}
     if job.output:
         return vere_spec.repair(model, properties, output=job.output, **options)
     return vere_spec.verify(model, properties, shares=SHARES_SECONDS, **options)

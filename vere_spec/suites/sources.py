@@ -76,7 +76,7 @@ class Sources:
         for path in self.of(job):
             self._first_stamp(path)
         roles = {name: len(paths) for name, paths in job.files.items()}
-        names = job.onnx, job.vnnlib, repeat, job.output and job.output.name
+        names = job.onnx, job.vnnlib, repeat, job.output and job.output.name, *["certified"] * bool(job.certificate)
         facts = version, names, job.options, roles, [self._digest(path) for path in self.of(job)]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=json_value).encode()).hexdigest()
 

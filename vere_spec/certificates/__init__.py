@@ -1,0 +1,1 @@
+"""Writing certificates. Nothing here is imported unless one is asked for, and no verdict rests on it."""
