@@ -25,6 +25,7 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.search.attacks import Attacker
+from vere_spec.search.batched import splitting
 from vere_spec.search.compiled import applies, splits_neurons
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
@@ -194,7 +195,8 @@ class Trial(BaseTrial):
     def run_case(self, formula, arithmetic, bad, why_unsafe, exact):
         """`bad` are inputs that are known to violate, and `exact` is the MILP's least margin over the outputs' size."""
         price = 0 if self.chance(FOLDED_SHARE) else problem.FOLD_PRICE
-        with mock.patch.object(problem, "FOLD_PRICE", price):
+        large = splitting.LARGE_CIRCUIT * (self.tally.counts["cases"] % 2)  # else no circuit here gets the kernel
+        with mock.patch.object(problem, "FOLD_PRICE", price), mock.patch.object(splitting, "LARGE_CIRCUIT", large):
             self.judge(formula, arithmetic, bad, why_unsafe, exact)
 
     def judge(self, formula, arithmetic, bad, why_unsafe, exact):

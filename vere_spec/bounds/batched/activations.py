@@ -19,14 +19,13 @@ from torch import Tensor
 from vere_spec.bounds.batched.cones import Cone, ProductRule, Residual, Secant
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.remainders import Anchored
+from vere_spec.bounds.compiled.sparse_state import LOWER_LINE_LOSS
 from vere_spec.operators import Activation, Product, Relu
 from vere_spec.operators.softmax import Simplex
 from vere_spec.operators.stairs import Staircase
 
 MULTIPLIER_STEP = 2.4
 """The step in a split's multiplier, in units of the row's typical coefficient. A slope's step is one."""
-LOWER_LINE_LOSS = 100
-"""A ReLU's lower line, whose slope is optimised, is taken to cost this many times less than its upper line."""
 
 
 def dot(rows: Tensor, vectors: Tensor) -> Tensor:

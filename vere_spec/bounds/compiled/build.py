@@ -9,14 +9,20 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import cfunc, types
 
-from vere_spec.bounds.compiled import counting, neuron_search, patches, search
+from vere_spec.bounds.compiled import counting, neuron_search, patches, search, sparse
 from vere_spec.bounds.compiled.cells import Grid, Tally
 from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.native import SYMBOL, this_machine
+from vere_spec.bounds.compiled.sparse_state import CERTIFY, Graph, Rows
 from vere_spec.bounds.compiled.state import Program, State, field_types
 from vere_spec.bounds.compiled.stencils import Stencils
 
 _TYPES = {"int": types.int64, "Floats": types.CPointer(types.float64), "Integers": types.CPointer(types.int64)}
+_TYPES["Singles"] = types.CPointer(types.float32)
+
+
+def _record(part: type, reals: str = "Floats") -> Any:
+    return types.NamedTuple([_TYPES[reals if t == "Reals" else t] for t in field_types(part).values()], part)
 
 
 def _split_inputs(memory: Any, quota: int, work: int, weak: float) -> None:
@@ -35,18 +41,25 @@ def _bound_patches(memory: Any, step: int, rows: int, work: float) -> None:
     patches.bound(memory[0][0], step, rows, int(work))
 
 
-_ENTRIES: dict[str, tuple[Any, list[type]]] = {
-    "inputs": (_split_inputs, [State]),
-    "neurons": (_split_neurons, [State, Program]),
-    "cells": (_split_cells, [State, Grid, Tally]),
-    "patches": (_bound_patches, [Stencils]),
+def _bound_sparse(memory: Any, steps: int, _: int, pace: float) -> None:
+    if steps == CERTIFY:
+        sparse.certify(memory[0][1], memory[0][2])
+    else:
+        sparse.optimise(memory[0][0], memory[0][2], steps, pace)
+
+
+_ENTRIES: dict[str, tuple[Any, list[Any]]] = {
+    "inputs": (_split_inputs, [_record(State)]),
+    "neurons": (_split_neurons, [_record(State), _record(Program)]),
+    "cells": (_split_cells, [_record(State), _record(Grid), _record(Tally)]),
+    "sparse": (_bound_sparse, [_record(Graph, "Singles"), _record(Graph), _record(Rows)]),
+    "patches": (_bound_patches, [_record(Stencils)]),
 }
 
 
 def compile_search(kind: str, machine: llvm.TargetMachine) -> bytes:
     entry, parts = _ENTRIES[kind]
-    memory = types.Tuple([types.NamedTuple([_TYPES[t] for t in field_types(part).values()], part) for part in parts])
-    signature = types.void(types.CPointer(memory), types.int64, types.int64, types.float64)
+    signature = types.void(types.CPointer(types.Tuple(parts)), types.int64, types.int64, types.float64)
     compiled = cfunc(signature, **BARE)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     # With all but the entry private, LLVM sees that nothing raises, and drops numba's calls into Python.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeAlias
 
-LANES = 8
+LANES, SINGLE_LANES = 8, 32
 MAX_DEPTH = 48
 CHAIN = 0
 """The slot of the net that is the network itself. Later slots hold folds of it."""

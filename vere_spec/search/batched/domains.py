@@ -33,6 +33,10 @@ class Domains(NamedTuple):
     """[domains, 1, neurons]: duals to start from."""
     weights: Tensor
     """[domains, 1, members]: likewise, for the clause's constraints."""
+    split: Tensor
+    """[domains]: twice the index that was split last, plus one for the upper half. -1 before any split."""
+    forecast: Tensor
+    """[domains]: how much that split was expected to add to the bound, or zero."""
 
     @classmethod
     def joined(cls, parts: Sequence[Domains]) -> Domains:
@@ -56,7 +60,8 @@ class Domains(NamedTuple):
         both = self.take(rows.repeat_interleave(2))
         both.upper[2 * rows, 0, index] = cut
         both.lower[2 * rows + 1, 0, index] = cut
-        return both._replace(share=both.share / 2)
+        split = torch.column_stack([2 * index, 2 * index + 1]).ravel()
+        return both._replace(share=both.share / 2, split=split, forecast=torch.zeros_like(both.forecast))
 
 
 def end_to_end(spans: Mapping[int, Span], steps: Sequence[int]) -> Span:
@@ -68,6 +73,7 @@ class Stack:
     """Depth first, so that memory grows with the depth of the search and not with its width.
 
     It stores only the bounds that `changing` flags, and their duals. The rest stay as they are in all `roots`.
+    Domains that hold only those are *packed*.
     """
 
     def __init__(self, roots: Domains, changing: Tensor) -> None:
@@ -94,7 +100,10 @@ class Stack:
         return domains._replace(lower=lower, upper=upper, neurons=domains.neurons[..., self._neurons])
 
     def push(self, domains: Domains) -> None:
-        self._parts.append(self._packed(domains))
+        self.push_packed(self._packed(domains))
+
+    def push_packed(self, domains: Domains) -> None:
+        self._parts.append(domains)
 
     def drain(self, count: int) -> Iterator[Domains]:
         while self._parts:
@@ -111,6 +120,9 @@ class Stack:
             self._parts = [domains.take(domains.bound.argsort(descending=True, stable=True))]
 
     def pop(self, count: int) -> Domains:
+        return self.unpacked(self.pop_packed(count))
+
+    def pop_packed(self, count: int) -> Domains:
         """At most `count` domains: fewer once the stack is large, since it grows by as many as are taken."""
         count = max(1, count >> (2 * len(self) * self._each // STACK_BYTES))
         taken: list[Domains] = []
@@ -121,7 +133,10 @@ class Stack:
                 self._parts.append(Domains(*map(Tensor.clone, rest)) if rest.size <= 2 * count else rest)
             taken.append(top.take(slice(-count, None)))
             count -= taken[-1].size
-        domains, root = Domains.joined(taken), self._root
+        return Domains.joined(taken)
+
+    def unpacked(self, domains: Domains) -> Domains:
+        root = self._root
 
         def filled(base: Tensor, index: Tensor, part: Tensor) -> Tensor:
             return base.repeat(domains.size, 1, 1).index_copy_(2, index, part)

@@ -13,6 +13,9 @@ from vere_spec.bounds.batched.alpha_beta import Duals, certify, joined
 from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
 
+NEARLY_LINEAR = 0.01
+"""A domain gets a linear program once its relaxations explain less than this share of its bound's shortfall."""
+
 
 class _Conditions(NamedTuple):
     """`matrix @ v + offsets <= 0` over the box scaled to [-1, 1]. Each row is multiplied by `duals` at `places`."""

@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import dot
-from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, joined, optimise
+from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, evaluate, joined, optimise
 from vere_spec.bounds.batched.branching import choose_input, choose_neuron, losses
 from vere_spec.bounds.batched.condense import Condensed
 from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, Trace, propagate, tighten
 from vere_spec.bounds.batched.linear import Span
+from vere_spec.bounds.batched.sparse_crown import SparseCrown, suits_sparse
 from vere_spec.search.batched.domains import Domains, Stack, end_to_end
 from vere_spec.search.batched.goal import Clauses, Goal
-from vere_spec.search.batched.leaves import solve_leaf
+from vere_spec.search.batched.leaves import NEARLY_LINEAR, solve_leaf
 from vere_spec.search.batched.meter import Meter
+from vere_spec.search.batched.sparse_rounds import SparseRounds
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import Obligation
 
 STEPS = 12
 """Of Adam on the duals, in each round."""
-NEARLY_LINEAR = 0.01
-"""A domain gets a linear program once its relaxations explain less than this share of its bound's shortfall."""
+LARGE_CIRCUIT, LONG_SEARCH = 2**18, 0.25
+"""The cost of a pass, or the work on a region, that repays loading the compiled kernel, or compiling it."""
 FEW_NEURONS = 4
 """With no more unstable ReLUs than this, splitting them beats splitting inputs."""
-ATTACKED = 16
-"""How many of a round's minimisers are handed to the attack."""
+ATTACKED, REVIEWED = 16, 4
+"""How many minimisers are handed to the attack: of a round in torch, and of a compiled one."""
 NARROWEST = 1e-9
 """A box that may be out of range is given up at this share of the region's width."""
 
@@ -120,9 +123,8 @@ class NeuronSplitting(BranchAndBound):
         )
         weights = (self.clauses.members == self.clauses.best[:, None])[clause, None].to(start.dtype)
         share = lower.new_full((count,), 1 / len(self.clauses.members))
-        return Domains(
-            clause, share, start.new_full((count,), -math.inf), start.new_ones(count), lower, upper, start, weights
-        )
+        one, unsplit = start.new_ones(count), torch.full_like(clause, -1)
+        return Domains(clause, share, -math.inf * one, one, lower, upper, start, weights, unsplit, 0 * one)
 
     def _on_constraints(self, domains: Domains, values: Tensor) -> Tensor:
         """[domains, 1, constraints] from [domains, 1, members]."""
@@ -134,11 +136,45 @@ class NeuronSplitting(BranchAndBound):
 
     def _bound_and_branch(self) -> Round:
         self._rounds += 1
-        if math.isqrt(self._rounds) ** 2 == self._rounds:
+        if is_review := math.isqrt(self._rounds) ** 2 == self._rounds:
             self._stack.sort()
-        domains, exact = self._relax(self._stack.pop(self._batch()))
+        repays = self.circuit.costs[-1] >= LARGE_CIRCUIT or self.obligation.work >= LONG_SEARCH
+        if repays and self._sparse:
+            return self._sparse_round(self._sparse, is_review)
+        return self._torch_round(self._stack.pop(self._batch()))
+
+    @cached_property
+    def _sparse(self) -> SparseRounds | None:
+        if 0 in self._steps or self.goal.dtype != torch.float32 or not suits_sparse(self.root):
+            return None
+        return SparseRounds(SparseCrown(self.root, self.obligation.budget), self.clauses.members)
+
+    def _sparse_round(self, rounds: SparseRounds, is_review: bool) -> Round:
+        """The domains that are nearly linear go on to a round in torch. A review looks at the worst of the others."""
+        batch = self._stack.pop_packed(rounds.crown.capacity)
+        parents, children, linear = rounds.run(batch, -self._depth if self.obstacle else math.inf, self.meter)
+        if children.size:
+            self._stack.push_packed(children)
+        if linear.size:
+            self._stack.push_packed(linear)
+            found = self._torch_round(self._stack.pop(min(linear.size, self._batch())))
+            return found._replace(branches=batch.size)
+        if not (is_review and parents.size):
+            return self._without_points(batch.size)
+        worst, exact = self._relax(self._stack.unpacked(parents.take(slice(-REVIEWED, None))))
+        self.meter(self.circuit.effort(self.circuit.last, 8 * worst.size))
+        rough = exact.searching(self.goal.dtype)
+        trace = evaluate(rough, Objective({}), Duals(worst.neurons, self._on_constraints(worst, worst.weights)))
+        points, is_suspicious = self._worst_points(rough, trace, self._allowed(worst)[:, 0], worst.share > 0)
+        return Round(batch.size, self._inputs(points), is_suspicious)
+
+    def _without_points(self, branches: int) -> Round:
+        return Round(branches, np.zeros((0, len(self.goal.free))), False)
+
+    def _torch_round(self, batch: Domains) -> Round:
+        domains, exact = self._relax(batch)
         if not domains.size:
-            return Round(1, np.zeros((0, len(self.goal.free))), False)
+            return self._without_points(1)
         rough, allowed = exact.searching(self.goal.dtype), self._allowed(domains)
         start = Duals(domains.neurons, self._on_constraints(domains, domains.weights))
         found = optimise(rough, Objective({}), start, STEPS, self.meter, allowed, domains.pace[:, None, None])
@@ -150,7 +186,7 @@ class NeuronSplitting(BranchAndBound):
             duals = Duals(found.best.neurons[likely], (found.best.weights * allowed)[likely])
             closed[likely] |= certify(exact.boxes(likely), Objective({}), duals).bound[:, 0] > 0
         if closed.all():
-            return Round(domains.size, np.zeros((0, len(self.goal.free))), False)
+            return self._without_points(domains.size)
         points, is_suspicious = self._worst_points(rough, found.trace, allowed[:, 0], ~closed)
         if self.obstacle:
             closed |= bound > -self._depth

@@ -1,0 +1,148 @@
+"""alpha- and beta-CROWN for a circuit of ReLUs, by the compiled kernel. Its tables hold the unstable neurons only."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vere_spec.bounds.batched.alpha_beta import joined
+from vere_spec.bounds.batched.circuit import Meter
+from vere_spec.bounds.batched.crown import Relaxed, finite_or_lowest
+from vere_spec.bounds.compiled.native import load_search
+from vere_spec.bounds.compiled.problem import aligned
+from vere_spec.bounds.compiled.searcher import table_of
+from vere_spec.bounds.compiled.sparse_state import BLOCK, CERTIFY, FIELDS, NO_NODE, Graph, Rows
+from vere_spec.bounds.compiled.state import LANES, SINGLE_LANES
+from vere_spec.budget import Budget
+from vere_spec.operators import Relu
+
+MOST_PRODUCTS = 2**24
+"""A convolution's weights are repeated for each position, so a larger circuit is left to torch."""
+NEURON_COST, CALL_COST = 25, 2_000_000
+"""In the unit of `Circuit.effort`: one step on one neuron, and the work in Python around a call."""
+PREPARING, CERTIFYING = 1.5, 2.5
+"""In steps: what a row costs before its first step, and in the float64 pass."""
+
+
+def suits_sparse(root: Relaxed) -> bool:
+    circuit = root.circuit
+    return (
+        root.lower.is_cpu
+        and all(isinstance(layer, Relu) for layer in circuit.activations.values())
+        and sum(layer.products for layer in circuit.linears.values()) <= MOST_PRODUCTS
+    )
+
+
+class Problems(NamedTuple):
+    """Bounds to find: on a weighted mean of constraints, on a target, or on a target where those constraints hold."""
+
+    lower: Tensor
+    """[domains, unstable]: within the root's bounds."""
+    upper: Tensor
+    duals: Tensor
+    """[domains, unstable]: to start from, as `Triangle` has them."""
+    domain: Tensor
+    """[rows]"""
+    members: Tensor
+    """[rows, constraints]: outputs of the circuit that are at most zero. There may be none."""
+    weights: Tensor
+    """[rows, constraints]: they sum to one."""
+    target: Tensor | None = None
+    """[rows]: an unstable neuron."""
+    scale: Tensor | None = None
+    """[rows]: its weight, which is negative to bound its negative. Without constraints it stays as it is."""
+
+
+class Found(NamedTuple):
+    bound: Tensor
+    """[rows]: an estimate, until `certify` confirms it."""
+    duals: Tensor
+    """[rows, unstable]: the best ones, as `weights` and `scale` are."""
+    outer: Tensor
+    """[rows, unstable]: their coefficients on the neurons' outputs."""
+    choice: Tensor
+    """[rows]: the neuron to split, or -1 if none is left."""
+    gains: Tensor
+    """[rows, 2]: what its lower and its upper half may add to the bound, before pseudo-costs."""
+    slack: Tensor
+    """[rows]: at most what the relaxations cost the bound."""
+    weights: Tensor
+    scale: Tensor
+
+
+class SparseCrown:
+    """For the domains within one box. Layers behind all the terms of a call cost nothing."""
+
+    def __init__(self, root: Relaxed, budget: Budget) -> None:
+        from vere_spec.bounds.batched.wiring import Wiring
+
+        self._kernel, wiring = load_search(budget, "sparse"), Wiring(root)
+        self.unstable = joined(root, lambda part: part.gap).ravel() > 0
+        """[neurons]: flags those that the tables have a column for."""
+        self.leaks = torch.from_numpy(wiring.leaks)
+        self._neurons, self._outputs = torch.from_numpy(wiring.neurons), torch.from_numpy(wiring.outputs)
+        self._start, place = np.array(wiring.start), np.argsort(wiring.neurons)
+        node = wiring.neurons[place]
+        first = np.searchsorted(node, self._start)
+        self.depths = torch.from_numpy(np.searchsorted(self._start, wiring.neurons, "right"))
+        """[unstable]: the layer of each."""
+        blocks = [matrix.tobsr((BLOCK, 1)).sorted_indices() for matrix in (wiring.matrix, wiring.matrix.T.tocsr())]
+        read, reader = ((part.indptr.astype(np.int64), part.indices.astype(np.int64)) for part in blocks)
+
+        def graph(kind: type[np.floating], lanes: int) -> Graph:
+            leak, bias, error, forward, backward = (
+                np.ascontiguousarray(part, kind)
+                for part in (wiring.leaks[place], wiring.bias, wiring.error, blocks[0].data, blocks[1].data)
+            )
+            sizes = len(bias), FIELDS * len(node), len(first)
+            scratch = (aligned(size * lanes).view(kind) for size in sizes)
+            fields = self._start, first, node, place, leak, bias, error, *read, forward, *reader, backward, *scratch
+            return Graph(lanes, len(first) - 1, *fields)
+
+        self._graphs = graph(np.float32, SINGLE_LANES), graph(np.float64, LANES)
+        self._costs = 2 * read[0][self._start // BLOCK] + NEURON_COST * first + self._start
+        self.capacity = SINGLE_LANES * int(np.clip(2**22 // self._costs[-1], 1, 4))
+        """How many rows to bound at once."""
+
+    def optimise(
+        self, problems: Problems, steps: int, meter: Meter, pace: float = 1.0, trust: Tensor | None = None
+    ) -> Found:
+        """`pace` scales the steps. `trust` is [unstable, 2]: the factors on each neuron's `gains` in the choice."""
+        return self._run(problems, problems.domain, steps, meter, pace, trust)
+
+    def certify(self, problems: Problems, found: Found, rows: Tensor, meter: Meter) -> Tensor:
+        """Sound bounds for some `rows`, from any duals, weights and scales at all that `found` has."""
+        members, weights, scale = problems.members[rows], found.weights[rows].clamp(min=0), found.scale[rows].abs()
+        chosen = Problems(problems.lower, problems.upper, found.duals, problems.domain[rows], members, weights)
+        if problems.target is not None and problems.scale is not None:
+            chosen = chosen._replace(target=problems.target[rows], scale=scale.copysign(problems.scale[rows]))
+        bound = finite_or_lowest(self._run(chosen, rows, CERTIFY, meter).bound)
+        if chosen.target is None:
+            return bound
+        return finite_or_lowest(bound / scale).nextafter(bound.new_tensor(-torch.inf))
+
+    def _run(
+        self, problems: Problems, source: Tensor, steps: int, meter: Meter, pace: float = 1, trust: Tensor | None = None
+    ) -> Found:
+        count, neurons, taken = len(source), len(self._neurons), torch.zeros(1, dtype=torch.int64)
+        target, scale = torch.full((count,), NO_NODE), torch.zeros(count)
+        if problems.target is not None and problems.scale is not None:
+            target, scale = self._neurons[problems.target], problems.scale
+        nodes = torch.column_stack([target, self._outputs[problems.members]])
+        weights = torch.column_stack([scale, problems.weights]).float()
+        layers = int(np.searchsorted(self._start, nodes.numpy().max(initial=0), "right"))
+        trust = torch.ones(neurons, 2) if trust is None else trust
+        given = problems.domain, problems.lower.double(), problems.upper.double(), source, problems.duals.float()
+        duals, outer = weights.new_zeros(2, 0 if steps == CERTIFY else count, neurons)
+        bound, choice = torch.empty(count, dtype=torch.float64), torch.empty_like(target)
+        results = bound, duals, outer, choice, weights.new_empty(count, 2), weights.new_empty(count)
+        arrays = (part.contiguous().numpy() for part in (*given, nodes, weights, trust.float(), *results, taken))
+        rows = Rows(count, nodes.shape[1], layers, aligned(nodes.shape[1] * FIELDS * SINGLE_LANES), *arrays)
+        table = table_of((*self._graphs[0], *self._graphs[1], *rows))
+        self._kernel(table.ctypes.data, steps, 0, pace)
+        passes = int(taken) * SINGLE_LANES + count * (CERTIFYING if steps == CERTIFY else PREPARING)
+        meter(int(self._costs[layers] * passes) + CALL_COST)
+        return Found(*results, weights[:, 1:], weights[:, 0])

@@ -1,0 +1,77 @@
+"""The memory that Python shares with the compiled alpha- and beta-CROWN of `sparse.py`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+from vere_spec.bounds.compiled.state import Floats, Integers
+
+Singles: TypeAlias = Any
+"""An array of float32."""
+Reals: TypeAlias = Any
+"""An array in the precision of its `Graph`."""
+
+BLOCK = 4
+"""How many nodes share a list of the nodes that they read."""
+NO_NODE = -1
+CERTIFY = -1
+"""In place of a number of steps."""
+LOWER_LINE_LOSS = 100
+"""A ReLU's lower line, whose slope is optimised, is taken to cost this many times less than its upper line."""
+
+# The lanes that are kept for each neuron, and for each term of the objective.
+SLOPE, INTERCEPT, SIDE, DUAL, OUTER, MEAN, SQUARE, INNER, BEST, BEST_OUTER, FIELDS = range(11)
+
+
+class Graph(NamedTuple):
+    """A circuit of ReLUs over one box. A node is a sum of earlier nodes and a bias, known to within an error.
+
+    An input reads nothing: its bias is its centre, and its error its radius. A *neuron* is a node that passes an
+    unstable ReLU. Each layer has a multiple of BLOCK nodes, and reads only the layers before it.
+    """
+
+    lanes: int
+    layers: int
+    start: Integers  # [layers + 1] each layer's first node
+    first: Integers  # [layers + 1] its first neuron
+    node: Integers  # [neurons]
+    place: Integers  # [neurons] its column in the tables of `Rows`
+    leak: Reals  # [neurons]
+    bias: Reals  # [nodes]
+    error: Reals
+
+    read_start: Integers  # [blocks + 1] each block's place in `read`
+    read: Integers
+    read_weight: Reals  # [len(read), BLOCK]
+    reader_start: Integers  # the same for the transpose
+    reader: Integers
+    reader_weight: Reals
+
+    value: Reals  # [nodes, lanes] scratch: coefficients on the way back, and values on the way forward
+    neuron: Reals  # [neurons, FIELDS, lanes] scratch
+    typical: Reals  # [layers, lanes] scratch: the size of a coefficient on each layer's neurons
+
+
+class Rows(NamedTuple):
+    """Bounds to compute. Each objective is a sum of terms: a target or `NO_NODE`, and then constraints."""
+
+    size: int
+    terms: int
+    layers: int  # how many of them the terms reach
+    term: Floats  # [terms, FIELDS, lanes] scratch, in either precision
+    domain: Integers  # [size] its row in `lower` and `upper`
+    lower: Floats  # [domains, neurons]
+    upper: Floats
+    source: Integers  # [size] its row in `duals`
+    duals: Singles  # [sources, neurons]
+    node: Integers  # [size, terms]
+    weight: Singles  # [size, terms] to start from, and then the best
+    trust: Singles  # [neurons, 2] pseudo-costs
+
+    bound: Floats  # [size]
+    best: Singles  # [size, neurons] duals
+    outer: Singles  # [size, neurons] their coefficients on the values after activation
+    choice: Integers  # [size] as in `Found`
+    gains: Singles  # [size, 2]
+    slack: Singles  # [size]
+    steps: Integers  # [1] how many were taken, by all groups of lanes together
