@@ -30,6 +30,8 @@ def misbehave(job):
     print("noise on stdout", flush=True)
     if "crash" in job.vnnlib: os.kill(os.getpid(), 9)
     if "hang" in job.vnnlib: time.sleep(600)
+    if "compile" in job.vnnlib:
+        with serve.watchdog.paused(): time.sleep(2.5)
     if "raise" in job.vnnlib: raise KeyError("ours")
     return call(job)
 serve._call = misbehave
@@ -75,6 +77,12 @@ def started(*words, **options):
             yield process
         finally:
             process.kill()
+
+
+def test_a_worker_that_compiles_is_given_the_time(toys, monkeypatch):
+    monkeypatch.setattr(workers, "COMMAND", (sys.executable, "-c", MISBEHAVING))
+    write_threshold(toys / "compile.vnnlib", 2)
+    assert verdicts(vere_spec.batch(write_table(toys, "toy.onnx compile.vnnlib 0.6"), "out")) == ["holds"]
 
 
 def test_a_crash_a_hang_or_a_bad_file_costs_one_row(toys, monkeypatch):

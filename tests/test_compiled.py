@@ -1,6 +1,7 @@
 """The compiled prover's cache, and stopping it."""
 
 import hashlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from properties import at_most
 
+from vere_spec import watchdog
 from vere_spec.bounds.compiled import native
 from vere_spec.bounds.compiled.chain import build_chain
 from vere_spec.bounds.compiled.problem import Problem
@@ -36,18 +38,19 @@ def compiles(monkeypatch, tmp_path):
     found, read = [], native._read_cached
     native.load_search(Budget())
     monkeypatch.setattr(native, "_read_cached", lambda path: found.append(read(path)) or found[-1])
-    native._link(Budget())
+    native._link(Budget(), ["inputs"])
     code, calls = found[0], []
     if code is None:
         pytest.skip("the usual cache cannot be written")
-    monkeypatch.setattr(native, "_compile", lambda _: calls.append(1) or code)
+    monkeypatch.setattr(native, "_object_file", lambda _: calls.append(1) or code)
     monkeypatch.setenv("VERE_SPEC_CACHE", str(tmp_path / "cache"))
     return calls
 
 
 def first_run_proves(problem, steps=None):
-    searches, _engine = native._link(Budget(progress=lambda step, _: steps is None or steps.append(step)))
-    result = Searcher(searches["inputs"], problem, np.zeros(1, np.int64)).run(*BOX, None, 8, 0.0)
+    budget = Budget(progress=lambda step, _: steps is None or steps.append(step))
+    search, _engine = native._link(budget, ["inputs"])["inputs"]
+    result = Searcher(search, problem, np.zeros(1, np.int64)).run(*BOX, None, 8, 0.0)
     return result.visited > 0 and not len(result.returned)
 
 
@@ -72,12 +75,22 @@ def test_an_unwritable_cache_only_costs_time(problem, compiles):
 
 
 def test_two_first_runs_at_once_leave_one_whole_file(problem, compiles, monkeypatch):
-    both, compile_search = Barrier(2, timeout=60), native._compile
-    monkeypatch.setattr(native, "_compile", lambda kinds: (both.wait(), compile_search(kinds))[1])
+    both, compile_search = Barrier(2, timeout=60), native._object_file
+    monkeypatch.setattr(native, "_object_file", lambda kind: (both.wait(), compile_search(kind))[1])
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(first_run_proves, [problem] * 2))
     [content] = (path.read_bytes() for path in native.cache_folder().iterdir())
     assert len(compiles) == 2 and content[:32] == hashlib.sha256(content[32:]).digest()
+
+
+def test_a_compile_counts_towards_no_limit(problem, compiles, monkeypatch):
+    now, compile_search = [time.monotonic()], native._object_file
+    monkeypatch.setattr(watchdog, "_state", watchdog._State())
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr(native, "_object_file", lambda kind: now.insert(0, now[0] + 100) or compile_search(kind))
+    budget = Budget.of(5)
+    assert first_run_proves(problem) and len(compiles) == 1
+    assert budget.seconds_left == pytest.approx(5)
 
 
 def test_a_stopped_search_hands_its_box_back(problem):

@@ -120,7 +120,7 @@ def test_every_step_of_a_round_names_it():
 
 def test_the_progress_line(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(progress.watchdog, "now", lambda: now[0])
     limited, free = progress.ProgressLine(600, redraws=True), progress.ProgressLine(None, redraws=False)
     budget = Budget(progress=limited)
     budget.report("Changing weights", stage="Round 12")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +25,7 @@ def available_cores() -> int:
 @dataclass(frozen=True)
 class Budget:
     deadline: float = math.inf
-    """A reading of `time.monotonic`."""
+    """A reading of `watchdog.now`."""
     threads: int = field(default_factory=available_cores)
     progress: Progress | None = None
     subject: str = ""
@@ -37,19 +36,19 @@ class Budget:
     @classmethod
     def of(cls, timeout: float | None, threads: int | None = None, progress: Progress | None = None) -> Budget:
         """In a command, the budget ends no later than the command's limit, which counts from the process's start."""
-        deadline = math.inf if timeout is None else min(time.monotonic() + timeout, watchdog.latest_deadline())
+        deadline = math.inf if timeout is None else min(watchdog.now() + timeout, watchdog.latest_deadline())
         return cls(deadline, threads or available_cores(), progress)
 
     @property
     def seconds_left(self) -> float:
-        return max(0.0, self.deadline - time.monotonic())
+        return max(0.0, self.deadline - watchdog.now())
 
     @property
     def spent(self) -> bool:
-        return time.monotonic() >= self.deadline
+        return watchdog.now() >= self.deadline
 
     def capped(self, seconds: float) -> Budget:
-        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+        return replace(self, deadline=min(self.deadline, watchdog.now() + seconds))
 
     def reserving(self, seconds: float) -> Budget:
         """A budget that ends `seconds` earlier, to leave time for later steps, but gives up at most a quarter."""

@@ -34,6 +34,9 @@ class _State:
     steps: list[Callable[[Any], object]] = field(default_factory=list)
     reserved: float = 0.0
     ended_late: bool = False
+    clock: tuple[float, float] = math.inf, 0.0
+    """When it stopped, if it stands still, and how long it has stood still before."""
+    on_pause: Callable[[bool], object] = lambda _: None
 
 
 _state = _State()
@@ -41,9 +44,15 @@ _changed = threading.Condition()
 """Once the watchdog fires it holds this lock, so the work blocks at its next call of `on_timeout`."""
 
 
-def start(started: float) -> None:
-    """The next `limit` counts from this reading of `time.monotonic`."""
-    _state.started = started
+def now() -> float:
+    """The clock of all time limits, in seconds. It stands still while the prover is compiled."""
+    stopped, lost = _state.clock
+    return min(time.monotonic(), stopped) - lost
+
+
+def start(started: float, on_pause: Callable[[bool], object] = lambda _: None) -> None:
+    """The next `limit` counts from this reading of `now`. `on_pause` is told when the clock stops and goes on."""
+    _state.started, _state.on_pause = started, on_pause
 
 
 @contextmanager
@@ -59,7 +68,7 @@ def limit(timeout: float | None, conclude: Callable[[Any], int], reserved: float
         yield
     finally:
         with _changed:
-            _state.ended_late = time.monotonic() > _state.deadline
+            _state.ended_late = now() > _state.deadline
             _state.deadline, _state.result = math.inf, None
             _changed.notify()
         thread.join()
@@ -89,16 +98,14 @@ def before_concluding(step: Callable[[Any], object]) -> Iterator[None]:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """The time spent inside this block does not count towards the limit."""
-    if _state.deadline == math.inf:
+    """Stops the clock of `now`, so that the time spent inside this block counts towards no limit."""
+    _state.clock = since, lost = time.monotonic(), _state.clock[1]
+    _state.on_pause(True)
+    try:
         yield
-        return
-    with _changed:
-        since = time.monotonic()
-        try:
-            yield
-        finally:
-            _state.deadline += time.monotonic() - since
+    finally:
+        _state.clock = math.inf, lost + time.monotonic() - since
+        _state.on_pause(False)
 
 
 def latest_deadline() -> float:
@@ -106,7 +113,7 @@ def latest_deadline() -> float:
 
 
 def is_overdue() -> bool:
-    return time.monotonic() >= _state.deadline + STOP_SECONDS
+    return now() >= _state.deadline + STOP_SECONDS
 
 
 def ended_late() -> bool:
@@ -117,7 +124,7 @@ def ended_late() -> bool:
 def _watch(conclude: Callable[[Any], int]) -> None:
     with _changed:
         while not is_overdue() or _state.result is None:
-            if (left := _state.deadline + STOP_SECONDS - time.monotonic()) == math.inf:
+            if (left := _state.deadline + STOP_SECONDS - now()) == math.inf:
                 return
             _changed.wait(min(left, threading.TIMEOUT_MAX) if _state.result else None)
         code = 4

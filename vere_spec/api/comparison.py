@@ -124,7 +124,7 @@ def check(
         x = read_rows(counterexamples, old, columns).x.astype(old.runtime.input_type)
         own = {prop: x[prop.margin(x, old(x)) <= 0] for prop in given if not prop.relation}
 
-    budget = start_clock(new, read, timeout, threads, progress)
+    budget = start_clock(timeout, threads, progress)
     decide_all(new, parts, replace(settings, certify=bool(writer)), budget.reserving(measuring_seconds(old)), decisions)
     budget.report("Measuring")
     if is_guard := guard.is_guarded(old, new, given + kept):

@@ -20,7 +20,7 @@ from vere_spec.network.model import Model
 from vere_spec.network.ports import input_ports, own_names
 from vere_spec.network.rounding import Arithmetic
 from vere_spec.network.storage import named_models, read_model
-from vere_spec.search.decide import check_sizes, in_fixed_order, prepare
+from vere_spec.search.decide import check_sizes, in_fixed_order
 from vere_spec.search.proof import Device, Settings
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.declarations import Subject
@@ -173,11 +173,7 @@ def certificate_writer(path: PathLike | None) -> Writer | None:
     return Writer(Path(path))
 
 
-def start_clock(
-    model: Model, properties: list[Property], timeout: float | None, threads: int | None, progress: Progress | None
-) -> Budget:
-    """Compile the prover if this machine has not yet, and then start the time limit."""
+def start_clock(timeout: float | None, threads: int | None, progress: Progress | None) -> Budget:
     require_range("timeout", timeout, 0)
     require_range("threads", threads, 1)
-    prepare(model, properties, Budget(progress=progress))
     return Budget.of(timeout, threads, progress)

@@ -70,7 +70,7 @@ class _Solver:
             model, prop = self._binding.models[0], as_property(query)
             if self._binding.declared.beyond_one_run or _casts_fractions(model, prop):
                 model, prop = self._binding.joined(prop)
-            self._budget = self._budget or start_clock(model, [prop], self._timeout, None, None)
+            self._budget = self._budget or start_clock(self._timeout, None, None)
             settings = Settings("real" if prop.element_type == "real" else "float")
             return PropertyResult.of(prop, decide(model, prop, settings, self._budget))
         except EmptyRegion as error:

@@ -124,7 +124,7 @@ def repair(
     options = Options(method, norm, None if layer is None else layer_number(old, layer), samples, proof, rewrite_region)
     nothing = replace(nothing, rows_in_regions=rows_in_regions(old, read, behaviour))
     way_on = "" if is_guard or old.stored.export or any(prop.relation for prop in read) else TRY_GUARD
-    budget = start_clock(old, [] if is_guard else read, timeout, threads, progress)  # a guard may need no prover
+    budget = start_clock(timeout, threads, progress)
 
     # One BLAS thread is as fast on matrices this small, and makes the weights the same on any number of cores.
     if not is_guard:

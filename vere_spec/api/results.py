@@ -8,11 +8,8 @@ from itertools import groupby, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from vere_spec.metrics.conflicts import RowsInRegion
 from vere_spec.metrics.drift import Drift, Safety, Share
 from vere_spec.metrics.reading import decide
-from vere_spec.repairer.standing import Best
-from vere_spec.repairer.task import Neuron
 from vere_spec.search.proof import Witness
 from vere_spec.search.shares.census import Shares
 from vere_spec.search.verification import Decision, Verdict
@@ -20,6 +17,10 @@ from vere_spec.spec.property import Property
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
+    from vere_spec.metrics.conflicts import RowsInRegion
+    from vere_spec.repairer.standing import Best
+    from vere_spec.repairer.task import Neuron
 
 OUT_OF_TIME = "time ran out; try a longer --timeout"
 POINTS_LISTED = 12

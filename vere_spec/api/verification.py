@@ -84,7 +84,7 @@ def verify(
     model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
     if writer:
         writer.admit(loaded, read)
-    decide_all(loaded, read, settings, budget := start_clock(loaded, read, timeout, threads, progress), decisions)
+    decide_all(loaded, read, settings, budget := start_clock(timeout, threads, progress), decisions)
     brief = SHARES_SECONDS if shares is None else shares
     if shares is None:
         shares = SHARES_SECONDS if timeout is None or timeout >= DEFAULT_TIMEOUT else LONGEST_SHARES
@@ -131,7 +131,7 @@ def falsify(
     model = loaded.path
     require_range("count", count, 1, 2**27 // loaded.runtime.inputs)
     check_output(path, [*loaded.stored.files, *with_named_files(prop)])
-    budget = start_clock(loaded, read, timeout, threads, progress)
+    budget = start_clock(timeout, threads, progress)
     decisions = decide_all(loaded, read, settings, budget, until_violated=True)
     rest = [each for each in read if each not in decisions or decisions[each].timed_out]
     if rest and any(decision.witness for decision in decisions.values()):

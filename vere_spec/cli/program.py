@@ -12,9 +12,9 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from click.exceptions import Exit
@@ -107,10 +107,11 @@ def _interruption() -> str:
 
 def start(app: Program, name: str) -> None:
     """Run `app` as the main program of this process."""
-    watchdog.start(time.monotonic() - min(time.process_time(), 0.3))  # count Python's own start-up time
-    # Imports create most objects of a short run. Garbage-collecting them, now or at exit, takes a third of its time.
+    watchdog.start(watchdog.now() - min(time.process_time(), 0.3))  # count Python's own start-up time
+    # Imports create most objects of a short run. Garbage-collecting them takes a fifth of its time.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    codes: list[int] = []
+    atexit.register(lambda: codes and _exit_now(codes[0]))  # after the handlers that libraries will register
     as_json = "--json" in sys.argv
     if as_json:  # whatever a library prints goes to stderr
         sys.stdout = os.fdopen(os.dup(1), "w")
@@ -126,11 +127,21 @@ def start(app: Program, name: str) -> None:
     try:
         app(prog_name=name)
     except SystemExit as end:
-        if watchdog.ended_late() and isinstance(end.code, int):
-            os._exit(end.code)  # everything is flushed, and unloading torch can take a second
+        if isinstance(end.code, int):
+            codes.append(end.code)
+            if watchdog.ended_late():
+                _exit_now(end.code)
         raise
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _exit_now(code: int) -> NoReturn:
+    """Without unloading the libraries, which is a tenth of a short run, and can take a second with torch."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)
 
 
 def _interrupt(*_: object) -> None:

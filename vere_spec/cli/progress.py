@@ -6,10 +6,10 @@ import math
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from vere_spec import watchdog
 from vere_spec.budget import BEST, Progress
 from vere_spec.reports.text import printable
 
@@ -25,19 +25,19 @@ class ProgressLine:
 
     def __init__(self, limit: float | None, redraws: bool) -> None:
         self._limit, self._redraws = math.inf if limit is None else limit, redraws
-        self._started, self._deadline = time.monotonic(), math.inf
+        self._started, self._deadline = watchdog.now(), math.inf
         self._state: tuple[str, float | None] = "Reading the files", None
         self._first_share = self._started, 0.0
         self._drawn = False
         self.best = ""
 
     def __call__(self, step: str, share: float | None) -> None:
-        now, last = time.monotonic(), self._state[1]
+        now, last = watchdog.now(), self._state[1]
         if share is not None and (last is None or share < last):
             self._first_share = now, share
         step, _, self.best = step.partition(BEST)
         self._state = step, share
-        if step.startswith("Compiling"):  # shown at once, even in a pipe; the countdown starts afterwards
+        if step.startswith("Compiling"):  # shown at once, even in a pipe
             self.draw()
         elif self._deadline == math.inf:
             self._deadline = now + self._limit
@@ -53,7 +53,7 @@ class ProgressLine:
         return ((step if len(step) <= room else step[: room - 3] + "...") + ending)[:width]
 
     def _time(self, share: float | None) -> str:
-        now, (since, first) = time.monotonic(), self._first_share
+        now, (since, first) = watchdog.now(), self._first_share
         if now < self._deadline < math.inf:
             return f"(at most {_clock(self._deadline - now)} left)"
         if share is not None and share > first:

@@ -127,8 +127,8 @@ def _as_two_classes(builder: Builder, output: Variable) -> Variable:
 
 def truncated_inputs(network: Network) -> np.ndarray:
     """The indices of the floating-point inputs that the network casts to integers, and reads in no other way."""
-    casts = (node.operator.index for node in network.nodes if isinstance(node.operator, Truncation))
-    return np.setdiff1d(np.concatenate([np.zeros(0, int), *casts]), -1)
+    casts = [node.operator.index for node in network.nodes if isinstance(node.operator, Truncation)]
+    return np.setdiff1d(np.concatenate(casts), -1) if casts else np.zeros(0, int)
 
 
 def _check_truncations(network: Network) -> None:

@@ -88,8 +88,11 @@ class Model:
     @cached_property
     def whole_inputs(self) -> np.ndarray:
         """The indices of the inputs that take whole values. `graph` says nothing of any other values there."""
-        truncated = truncated_inputs(self.graph) if isinstance(self.graph, Network) else np.zeros(0, int)
-        return np.union1d(self.runtime.integer_inputs, truncated)
+        is_whole = np.zeros(self.runtime.inputs, bool)
+        is_whole[self.runtime.integer_inputs] = True
+        if isinstance(self.graph, Network):
+            is_whole[truncated_inputs(self.graph)] = True
+        return np.flatnonzero(is_whole)
 
     def all_outputs(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Every `Y_j` of the file at one point, given this model's own outputs `y` there."""

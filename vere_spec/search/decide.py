@@ -7,15 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 
-from vere_spec.bounds.compiled.native import load_search
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
-from vere_spec.network.graph import Network
 from vere_spec.network.model import Model
-from vere_spec.search import compiled
 from vere_spec.search.attacks import attack
-from vere_spec.search.heads import on_logits
-from vere_spec.search.narrowing import narrowed
 from vere_spec.search.pairs import Pair
 from vere_spec.search.proof import ProvedRegion, Settings
 from vere_spec.search.scheduler import TIME_SLICE, Task, charge, pause, take_turns
@@ -41,16 +36,6 @@ def check_sizes(model: Model, prop: Property) -> None:
             raise InputError(f"{prop.path}: declares {declared} {kind}, but {model.path} has {actual}{detail}")
     if prop.relation:
         Pair.of(model, prop)  # the other model has to fit too, and some pair has to exist
-
-
-def prepare(model: Model, properties: list[Property], budget: Budget) -> None:
-    """Compile the prover if it will be needed. Called before a time limit starts to run."""
-    for part, (prop,) in (narrowed(model, [prop]) for prop in properties):
-        regions = prop.regions if isinstance(part.graph, Network) else ()
-        goals = (on_logits(part.network, region, "real") for region in regions)
-        if any(compiled.applies(*goal) or compiled.splits_neurons(*goal) for goal in goals):
-            load_search(budget)
-            return
 
 
 def decide(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from vere_spec.bounds.compiled.native import load_search
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.search import compiled
@@ -53,6 +54,7 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
         tasks.append(Task(search.run, weight=(EVEN_INPUTS / max(free, SPLITTING_SUFFICES)) ** 3))
         delay = HEAD_START / tasks[0].weight
     if compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
+        load_search(obligation.budget, "neurons", *["inputs"] * splits_inputs)
         neurons = compiled.CompiledNeuronSplitting(network, obligation)
         tasks.append(Task(neurons.run, weight=NEURON_WEIGHT))
         delay = max(delay, NEURON_HEAD_START / NEURON_WEIGHT)

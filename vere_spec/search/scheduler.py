@@ -10,7 +10,6 @@ the same course in every run.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
@@ -18,6 +17,7 @@ from typing import Generic, TypeVar
 
 from greenlet import getcurrent, greenlet
 
+from vere_spec import watchdog
 from vere_spec.budget import Budget
 
 T = TypeVar("T")
@@ -42,20 +42,20 @@ def charge(work: float) -> None:
 @contextmanager
 def charged_by_clock() -> Iterator[None]:
     """For work that has no operation count."""
-    started = time.monotonic()
+    started = watchdog.now()
     yield
-    charge(time.monotonic() - started)
+    charge(watchdog.now() - started)
 
 
 def turn_deadline() -> float:
-    """The reading of `time.monotonic` by which the running task should reach a `pause`."""
+    """The reading of `watchdog.now` by which the running task should reach a `pause`."""
     return current.deadline if isinstance(current := getcurrent(), _Coroutine) else math.inf
 
 
 def pause() -> None:
     """Let other tasks run, if the running task has used up its time slice or its turn."""
     current = getcurrent()
-    if isinstance(current, _Coroutine) and (current.work >= TIME_SLICE or time.monotonic() >= current.deadline):
+    if isinstance(current, _Coroutine) and (current.work >= TIME_SLICE or watchdog.now() >= current.deadline):
         assert current.parent is not None
         current.parent.switch(None)
 

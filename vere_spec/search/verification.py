@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.network.importer import Guarded
@@ -95,9 +95,9 @@ class Verification:
 
     def advance(self, seconds: float) -> Decision:
         """The decision after about so many more seconds. While it is `timed_out`, another turn goes on from there."""
-        started = time.monotonic()
+        started = watchdog.now()
         self._task.run(self._budget.capped(seconds))
-        self._seconds += time.monotonic() - started
+        self._seconds += watchdog.now() - started
         branches = self._branches + sum(obligation.branches for obligation in self._current)
         decision = self._task.result or (self._failure if self._budget.spent else None) or self._unknown("timeout")
         return replace(decision, branches=branches, seconds=self._seconds)

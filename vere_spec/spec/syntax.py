@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from lark import Lark, Token, Transformer, UnexpectedCharacters
 
 from vere_spec.errors import InputError
+from vere_spec.files.cache import cache_folder
 from vere_spec.files.shipped import GRAMMARS
 from vere_spec.spec.limits import MAX_NESTING, MAX_OPEN_PARENTHESES, MAX_PARENTHESES, MAX_TOKENS
 
@@ -93,8 +95,15 @@ def _term(child: Any) -> Term:
 
 @cache
 def _parser() -> Lark:
-    grammar = (GRAMMARS / "vnnlib.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", transformer=_Forms())
+    return lalr_parser("vnnlib", lexer="basic", transformer=_Forms())
+
+
+def lalr_parser(name: str, **options: Any) -> Lark:
+    """Of one of our grammars. Lark keeps its tables in the cache, since building them takes longer than most proofs."""
+    with suppress(OSError):
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    grammar = (GRAMMARS / f"{name}.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", cache=str(cache_folder() / f"{name}.lalr"), **options)
 
 
 def parse(source: Source) -> list[Term]:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from vere_spec.api.inputs import PathLike
-from vere_spec.bounds.compiled.native import cache_folder
 from vere_spec.budget import DEFAULT_TIMEOUT, Progress
 from vere_spec.errors import InputError
 from vere_spec.files import shipped
+from vere_spec.files.cache import cache_folder
 from vere_spec.suites.jobs import BatchResult, Job
 from vere_spec.suites.running import REPAIRED, certificate_in, run_jobs, split_options
 

@@ -7,7 +7,6 @@ import os
 import queue
 import sys
 import threading
-import time
 import traceback
 from dataclasses import replace
 from importlib import import_module
@@ -21,7 +20,7 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.files.json_values import json_value
 from vere_spec.suites.jobs import Job, Row
-from vere_spec.suites.workers import EXITING, PRELOAD
+from vere_spec.suites.workers import EXITING, PAUSED, PRELOAD
 
 
 def serve() -> None:
@@ -39,14 +38,14 @@ def serve() -> None:
 
 
 def _answer(job: Job, replies: TextIO) -> None:
-    started = time.monotonic()
+    started = watchdog.now()
 
     def reply(row: Row, prefix: str = "") -> int:
-        row = replace(row, seconds=time.monotonic() - started)
+        row = replace(row, seconds=watchdog.now() - started)
         print(prefix + json.dumps(vars(row)), file=replies, flush=True)
         return 0
 
-    watchdog.start(started)
+    watchdog.start(started, lambda _: print(PAUSED, file=replies, flush=True))
     with watchdog.limit(job.options["timeout"], lambda result: reply(_row(job, result), EXITING)):
         row = _run(job)
     reply(row)

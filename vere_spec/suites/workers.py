@@ -29,6 +29,8 @@ GRACE_SECONDS = 1.8
 """How long past the row's time limit a worker is killed, if its own watchdog has not ended it."""
 EXITING = "exiting "
 """The prefix of a worker's last reply, when its watchdog is ending it."""
+PAUSED = "paused"
+"""A worker's line before and after it compiles a part of the prover. The time between them counts towards no limit."""
 PRELOAD, PRELOAD_SECONDS = "--preload", 5.0
 """Once a row with a limit under this has timed out, its worker restarts with torch imported. Otherwise every later
 row might spend its whole limit on that import."""
@@ -53,7 +55,11 @@ class Worker:
         with suppress(OSError):  # a dead worker shows as an empty reply
             self._process.stdin.write(job.to_json().encode() + b"\n")
             self._process.stdin.flush()
-        reply = self._reply(limit)
+        while (reply := self._reply(max(0.0, started + limit - time.monotonic()))) == f"{PAUSED}\n".encode():
+            since = time.monotonic()
+            if not (reply := self._reply(START_SECONDS)):
+                break
+            started += time.monotonic() - since
         timed_out = reply is None or reply.startswith(EXITING.encode())
         self._preloads |= timed_out and job.options["timeout"] < PRELOAD_SECONDS
         seconds = time.monotonic() - started

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -76,4 +77,5 @@ def compile_search(kind: str, machine: llvm.TargetMachine) -> bytes:
 
 
 if __name__ == "__main__":
+    gc.disable()  # numba makes millions of objects, and the process is short-lived
     Path(sys.argv[2]).write_bytes(compile_search(sys.argv[1], this_machine()))

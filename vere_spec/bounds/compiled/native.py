@@ -5,46 +5,38 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import hashlib
-import io
 import os
 import subprocess
 import sys
 import tempfile
 import threading
-import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
 from vere_spec import watchdog
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
+from vere_spec.files.cache import cache_folder
 from vere_spec.files.writing import write_atomically
 
 Search = Callable[[int, int, int, float], None]
 """An entry of `build.py`, taking the address of the state. It releases the GIL."""
 
-KINDS = ("inputs", "neurons")
-"""What each search splits. They are compiled together; any other kind is compiled once it is needed."""
 SYMBOL = "vere_spec_split_{}"
-_loaded: dict[tuple[str, ...], tuple[dict[str, Search], llvm.ExecutionEngine]] = {}
+_loaded: dict[str, tuple[Search, llvm.ExecutionEngine]] = {}
 _lock = threading.Lock()
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("VERE_SPEC_CACHE") or platformdirs.user_cache_dir("vere-spec"))
-
-
-def load_search(budget: Budget, kind: str = "inputs") -> Search:
-    kinds = KINDS if kind in KINDS else (kind,)
+def load_search(budget: Budget, kind: str = "inputs", *others: str) -> Search:
+    """The entry `kind`. If it has to be compiled, the `others` that will be needed are compiled beside it."""
     with _lock:
-        if kinds not in _loaded:
-            _loaded[kinds] = _link(budget, kinds)
-    return _loaded[kinds][0][kind]
+        if kinds := [name for name in (kind, *others) if name not in _loaded]:
+            _loaded.update(_link(budget, kinds))
+    return _loaded[kind][0]
 
 
 def _processor() -> tuple[str, str]:
@@ -57,36 +49,28 @@ def this_machine() -> llvm.TargetMachine:
     return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=3, jit=True)
 
 
-def _link(budget: Budget, kinds: tuple[str, ...] = KINDS) -> tuple[dict[str, Search], llvm.ExecutionEngine]:
+def _link(budget: Budget, kinds: list[str]) -> dict[str, tuple[Search, llvm.ExecutionEngine]]:
     machine = this_machine()
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = hashlib.sha256(repr((kinds, sources, machine.triple, _processor(), llvmlite.__version__)).encode())
-    path = cache_folder() / f"search-{key.hexdigest()[:16]}.bin"
+    key = hashlib.sha256(repr((machine.triple, _processor(), llvmlite.__version__, [*map(len, sources)])).encode())
+    key.update(b"".join(sources))
+    paths = {kind: cache_folder() / f"{kind}-{key.hexdigest()[:16]}.bin" for kind in kinds}
 
-    code = _read_cached(path)
-    if code is None:
+    cached = {kind: code for kind, path in paths.items() if (code := _read_cached(path))}
+    if missing := [kind for kind in kinds if kind not in cached]:
         budget.report("Compiling the prover for this processor (first run only)")
-        with watchdog.paused():
-            code = _compile(kinds)
-            with contextlib.suppress(InputError):  # without a writable cache, every run compiles
-                write_atomically(path, hashlib.sha256(code).digest() + code)
+        with watchdog.paused(), ThreadPoolExecutor(len(missing)) as executor:
+            for kind, code in zip(missing, executor.map(_object_file, missing), strict=True):
+                cached[kind] = code
+                with contextlib.suppress(InputError):  # without a writable cache, every run compiles
+                    write_atomically(paths[kind], hashlib.sha256(code).digest() + code)
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    with zipfile.ZipFile(io.BytesIO(code)) as archive:
-        for kind in kinds:
-            engine.add_object_file(llvm.ObjectFileRef.from_data(archive.read(kind)))
+    for code in cached.values():
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_double)
-    return {kind: prototype(engine.get_function_address(SYMBOL.format(kind))) for kind in kinds}, engine
-
-
-def _compile(kinds: tuple[str, ...]) -> bytes:
-    """An archive of the searches' object files. They are compiled side by side."""
-    content = io.BytesIO()
-    with ThreadPoolExecutor(len(kinds)) as executor, zipfile.ZipFile(content, "w") as archive:
-        for kind, code in zip(kinds, executor.map(_object_file, kinds), strict=True):
-            archive.writestr(zipfile.ZipInfo(kind), code)
-    return content.getvalue()
+    return {kind: (prototype(engine.get_function_address(SYMBOL.format(kind))), engine) for kind in kinds}
 
 
 def _object_file(kind: str) -> bytes:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor, wait
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import build_chain, free_and_fixed
-from vere_spec.bounds.compiled.native import KINDS, load_search
+from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.problem import Problem
 from vere_spec.bounds.compiled.searcher import NeuronSearcher, Result, Searcher
 from vere_spec.budget import Budget
@@ -45,7 +45,7 @@ class Pool:
         def work(searcher: Searcher) -> None:
             while not stop[0] and (i := next(waiting, None)) is not None:
                 results[i] = searcher.run(lower[i], upper[i], batch.bounds[i], quota, weak)
-                if time.monotonic() >= until:
+                if watchdog.now() >= until:
                     break
 
         stop[0] = 0
@@ -73,5 +73,5 @@ def pool_for(network: Network, region: Region, rounding: Rounding, kind: str = "
     key = threading.get_ident(), rounding, region.condition if is_plain else region, inputs
     if (latest := _latest.get(network)) is None or latest[0] != key:
         problem = Problem(build_chain(network, region, rounding))
-        _latest[network] = latest = key, {name: Pool(problem, name) for name in KINDS}
+        _latest[network] = latest = key, {name: Pool(problem, name) for name in ("inputs", "neurons")}
     return latest[1][kind]

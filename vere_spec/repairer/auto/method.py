@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.errors import InputError
 from vere_spec.repairer.auto.bounded import Bounded, clamp, is_beyond_search, is_final, meet_bounds
 from vere_spec.repairer.auto.dominance import MAX_COST, cheap_dominances
@@ -48,7 +48,7 @@ class Auto:
         """The last that was made for bounds alone to prove."""
 
     def propose(self, goal: Goal) -> Proposal | None:
-        started, best = time.monotonic(), self._solver.solve(replace(self._problem, goal=goal))
+        started, best = watchdog.now(), self._solver.solve(replace(self._problem, goal=goal))
         for owner, target in enumerate(goal.targets):
             if len(target.stubborn_boxes):
                 best = self._easier_to_prove(best, owner)
@@ -65,7 +65,7 @@ class Auto:
         self._problem, self._solver = best.problem, best.solver
         margins = {target.region: target.margin for target in best.problem.goal.targets}
         doubtful = best.cost > best.problem.task.behaviour.slack
-        seconds = time.monotonic() - started if isinstance(best.solver, Bounded) else 0.0
+        seconds = watchdog.now() - started if isinstance(best.solver, Bounded) else 0.0
         return Proposal(best.problem.whole(best.body), doubtful=doubtful, margins=margins, bounding_seconds=seconds)
 
     def _with_more_bound(self, best: Candidate, regions: list[Region]) -> Candidate:

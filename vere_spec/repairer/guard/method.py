@@ -30,7 +30,7 @@ from vere_spec.repairer.loop import Outcome
 from vere_spec.repairer.regions import Repair, require_safe_points
 from vere_spec.repairer.task import Options
 from vere_spec.search.attacks import attack
-from vere_spec.search.decide import decide_all, prepare
+from vere_spec.search.decide import decide_all
 from vere_spec.search.proof import Settings
 from vere_spec.search.verification import Decision
 from vere_spec.spec.property import Property
@@ -86,11 +86,10 @@ def repair(
 def _known(
     model: Model, properties: Sequence[Property], settings: Settings, budget: Budget
 ) -> dict[Property, Decision]:
-    """What attacks find. Only if that is nothing is the prover compiled and asked."""
+    """What attacks find. Only if that is nothing is the prover asked."""
     attacks = ((prop, attack(model, prop, settings, budget.capped(DECIDING_SECONDS[0]))) for prop in properties)
     if violated := {prop: Decision("violated", witness) for prop, witness in attacks if witness}:
         return violated
-    prepare(model, list(properties), Budget(progress=budget.progress))
     seconds = DECIDING_SECONDS[isinstance(model.graph, Network) and not is_chain(model.graph)]
     return decide_all(model, properties, settings, budget.capped(min(seconds, budget.seconds_left / 2)), None, True)
 

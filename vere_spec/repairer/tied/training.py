@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.network.graph import Network
 from vere_spec.repairer.adam import Adam
 from vere_spec.repairer.auto.coordinates import Coordinates
@@ -41,9 +41,9 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
     else:
         share = problem.reference.cost(coordinates.moved(start, np.zeros(coordinates.size)))
     top_rate = RATE * np.clip(share, LEAST_SHARE, 1)
-    started, seconds = time.monotonic(), TIME_SHARE * task.budget.seconds_left + 1e-9
+    started, seconds = watchdog.now(), TIME_SHARE * task.budget.seconds_left + 1e-9
     for step in range(steps):
-        if (done := max(step / steps, (time.monotonic() - started) / seconds)) >= 1:
+        if (done := max(step / steps, (watchdog.now() - started) / seconds)) >= 1:
             break
         task.budget.report("Distilling", done)
         if step % BOUNDS_PERIOD == 0:

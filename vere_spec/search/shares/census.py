@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 import itertools
 import random
-import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vere_spec import watchdog
 from vere_spec.bounds.compiled.chain import build_chain, is_chain
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.problem import Problem
@@ -86,7 +86,7 @@ def _can_count(model: Model, prop: Property) -> bool:
 
 def count_shares(model: Model, prop: Property, arithmetic: Arithmetic, budget: Budget) -> Generator[Shares, None, None]:
     """The shares so far, from time to time. They hold for each graph that onnxruntime may run."""
-    started, domain = time.monotonic(), Domain.of(prop)
+    started, domain = watchdog.now(), Domain.of(prop)
     if not domain.roots:  # it has no volume
         return
     proved, cells = np.zeros((len(model.versions), 2)), 0
@@ -96,7 +96,7 @@ def count_shares(model: Model, prop: Property, arithmetic: Arithmetic, budget: B
         for found in census.run():
             proved[number] = np.maximum(proved[number], found)
             fair, unfair = (100 * proved.min(axis=0)).tolist()
-            yield Shares(fair, unfair, 100 - fair - unfair, cells + census.visited, time.monotonic() - started)
+            yield Shares(fair, unfair, 100 - fair - unfair, cells + census.visited, watchdog.now() - started)
         cells += census.visited
 
 
@@ -184,9 +184,9 @@ class Census:
 
         def work(counter: Counter) -> None:
             while not self._stop[0] and (tile := next(waiting, None)):
-                started, undecided, grain = time.monotonic(), tile.undecided, self._pace.grain(tile.undecided)
+                started, undecided, grain = watchdog.now(), tile.undecided, self._pace.grain(tile.undecided)
                 tile.proved = np.maximum(tile.proved, counter.count(tile.cell, grain).proved)
-                self._pace.note(time.monotonic() - started, undecided / grain)
+                self._pace.note(watchdog.now() - started, undecided / grain)
 
         with ThreadPoolExecutor(len(self._counters)) as executor:
             try:
@@ -211,10 +211,10 @@ class _Pace:
         self._end = self._undecided = self._length = 0.0
 
     def begin(self, seconds: float, undecided: float) -> None:
-        self._end, self._length, self._undecided = time.monotonic() + seconds, seconds, undecided
+        self._end, self._length, self._undecided = watchdog.now() + seconds, seconds, undecided
 
     def grain(self, undecided: float) -> float:
-        left = max(self._end - time.monotonic(), self._length / TILES) * self._threads
+        left = max(self._end - watchdog.now(), self._length / TILES) * self._threads
         grain = self._seconds / self._grains * max(self._undecided, undecided, 1e-300) / left
         self._undecided -= undecided
         return grain

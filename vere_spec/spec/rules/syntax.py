@@ -17,10 +17,9 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from vere_spec.errors import InputError
 from vere_spec.files.columns import folded
 from vere_spec.files.reading import read_text
-from vere_spec.files.shipped import GRAMMARS
 from vere_spec.spec.formula import LARGEST
 from vere_spec.spec.limits import MAX_DIGITS, MAX_NESTING
-from vere_spec.spec.syntax import Source
+from vere_spec.spec.syntax import Source, lalr_parser
 
 Node = Any
 """A lark `Tree`, a `Token`, or None for an optional part that is absent."""
@@ -152,8 +151,7 @@ class _KeepBreaks:
 
 @cache
 def _parser() -> Lark:
-    grammar = (GRAMMARS / "rules.lark").read_text("utf-8")
-    return Lark(grammar, parser="lalr", propagate_positions=True, postlex=_KeepBreaks())
+    return lalr_parser("rules", propagate_positions=True, postlex=_KeepBreaks())
 
 
 def _parse(source: Source) -> Tree:
