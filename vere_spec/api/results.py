@@ -8,7 +8,7 @@ from itertools import groupby, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from vere_spec.metrics.drift import Drift, Safety, Share
+from vere_spec.metrics.confidence import Share
 from vere_spec.metrics.reading import decide
 from vere_spec.search.proof import Witness
 from vere_spec.search.shares.census import Shares
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
     from vere_spec.metrics.conflicts import RowsInRegion
+    from vere_spec.metrics.drift import Drift, Safety
     from vere_spec.repairer.standing import Best
     from vere_spec.repairer.task import Neuron
 

@@ -111,7 +111,8 @@ def start(app: Program, name: str) -> None:
     # Imports create most objects of a short run. Garbage-collecting them takes a fifth of its time.
     gc.set_threshold(100_000)
     codes: list[int] = []
-    atexit.register(lambda: codes and _exit_now(codes[0]))  # after the handlers that libraries will register
+    if not atexit._ncallbacks():  # the first handler runs last, so it cuts off no other
+        atexit.register(lambda: codes and _exit_now(codes[0]))
     as_json = "--json" in sys.argv
     if as_json:  # whatever a library prints goes to stderr
         sys.stdout = os.fdopen(os.dup(1), "w")

@@ -1,13 +1,25 @@
-"""One-sided confidence bounds on a mean over points that may come in clusters."""
+"""Measured shares, and one-sided confidence bounds on a mean over points that may come in clusters."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 Z, WEAK_Z = 1.645, 0.842
 """The standard normal quantiles for one-sided confidence of 95% and of 80%."""
+
+
+@dataclass(frozen=True)
+class Share:
+    percent: float | None
+    """None where there is no sample."""
+    samples: int
+
+    @classmethod
+    def of(cls, hits: np.ndarray) -> Share:
+        return cls(100 * float(hits.mean()) if len(hits) else None, len(hits))
 
 
 def wilson_upper(share: float, count: float, z: float = Z) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from vere_spec.budget import Budget
 from vere_spec.metrics.behaviour import Behaviour
+from vere_spec.metrics.confidence import Share
 from vere_spec.metrics.domain import Part
 from vere_spec.metrics.gate import NEAR_POINTS, Comparison, Figure, joint_margins, shortfall, worst_figures
 from vere_spec.metrics.reading import Rule, class_numbers
@@ -29,17 +30,6 @@ NUMBERED_LABELS = 1000
 """A label below this is its own class's number. Any other gets one from here on."""
 MEASURING_PASSES = 8
 """All metrics together take about as long as this many passes of one model over the domain's sample."""
-
-
-@dataclass(frozen=True)
-class Share:
-    percent: float | None
-    """None where there is no sample."""
-    samples: int
-
-    @classmethod
-    def of(cls, hits: np.ndarray) -> Share:
-        return cls(100 * float(hits.mean()) if len(hits) else None, len(hits))
 
 
 @dataclass(frozen=True)

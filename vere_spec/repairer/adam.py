@@ -4,6 +4,8 @@ import numpy as np
 
 SHORT_MEMORY = 0.8, 0.95
 """The decays of the mean and of the square for a short run with exact gradients."""
+LONG_MEMORY = 0.9, 0.99
+"""For a longer run on random batches."""
 
 
 class Adam:

@@ -17,7 +17,7 @@ from vere_spec.search import compiled
 from vere_spec.search.compiled import MarginSearch, NeuronMarginSearch
 from vere_spec.search.decide import decide
 from vere_spec.search.engines import SPLITTING_SUFFICES
-from vere_spec.search.falsifier import FEW_INPUTS, Falsifier, operations
+from vere_spec.search.falsifier import FEW_INPUTS, LARGE, Falsifier, operations
 from vere_spec.search.proof import Obligation, ProvedRegion, Settings
 from vere_spec.search.verification import Decision
 from vere_spec.spec.narrowing import few_valued
@@ -40,8 +40,6 @@ SETBACKS = 40, 6
 """After so many rounds with weak points, with few free inputs and with many, points cannot pin a region down."""
 FIRST_SECONDS = 1.5, 5.0
 """The general prover's time, where training is cheap and where it is not. It grows whenever failed proofs use it up."""
-CHEAP = 1e5
-"""The most multiply-adds of a network that is cheap to train."""
 
 
 class Examiner:
@@ -57,7 +55,7 @@ class Examiner:
         self._work: dict[Region, float] = {}
         """Spent on each since it last stalled or was proved."""
         self._setbacks: Counter[Region] = Counter()
-        self._seconds, self._wasted = FIRST_SECONDS[operations(task.network) > CHEAP], 0.0
+        self._seconds, self._wasted = FIRST_SECONDS[operations(task.network) > LARGE], 0.0
         self.boxes = 0
         self.state = "no proposal was made"
         """How far the last proposal got."""

@@ -7,10 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vere_spec.api.results import FalsifyResult, PropertyResult, RepairResult, VerifyResult
-from vere_spec.metrics.drift import Drift, Share
+from vere_spec.metrics.confidence import Share
 from vere_spec.reports.text import Lines, counted, headline, line, paragraph, percent, table
 from vere_spec.reports.witnesses import counterexample_lines
 from vere_spec.search.verification import ALWAYS_BROKEN, ALWAYS_VIOLATED
+
+if TYPE_CHECKING:
+    from vere_spec.metrics.drift import Drift
 
 if TYPE_CHECKING:
     from vere_spec.api.backdoors import BackdoorResult

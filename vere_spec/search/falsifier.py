@@ -18,6 +18,8 @@ from vere_spec.spec.sampling import pull_inside, round_inside, sample
 
 FEW_INPUTS = 32
 """Up to this many free inputs, sampling and random steps are worth as much as gradients."""
+LARGE = 1e5
+"""With so many `operations`, training a network takes seconds."""
 RUNTIME_POINTS = 64
 """How many points onnxruntime gets between looks at the clock, since we cannot tell what its graph costs."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from vere_spec.api.results import EXIT_CODES, Counterexample, PropertyResult, joint_verdict, worst_exit_code
 from vere_spec.files.json_values import json_value
-from vere_spec.metrics.drift import Share
+from vere_spec.metrics.confidence import Share
 
 METRICS = ("rsr", "generalization", "drawdown", "agreement", "minority_agreement")
 NOT_RUN = "the batch stopped before this row"

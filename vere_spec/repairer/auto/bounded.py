@@ -16,12 +16,12 @@ from vere_spec.repairer.auto.clamp import clamped
 from vere_spec.repairer.auto.cuts import Cuts
 from vere_spec.repairer.auto.detector import with_detectors
 from vere_spec.repairer.auto.output_layer import OutputLayer
-from vere_spec.repairer.auto.problem import ACCEPTABLE, LARGE, Candidate, Problem
+from vere_spec.repairer.auto.problem import ACCEPTABLE, Candidate, Problem
 from vere_spec.repairer.auto.pruning import relu_tail
 from vere_spec.repairer.auto.rescaling import can_rescale, rescaled
 from vere_spec.repairer.goal import Target
 from vere_spec.search import compiled
-from vere_spec.search.falsifier import FEW_INPUTS, operations
+from vere_spec.search.falsifier import FEW_INPUTS, LARGE, operations
 
 if TYPE_CHECKING:  # it loads torch
     from vere_spec.repairer.auto.enclosure import Enclosure

@@ -13,13 +13,13 @@ from vere_spec.repairer.auto.bounded import Bounded, clamp, is_beyond_search, is
 from vere_spec.repairer.auto.dominance import MAX_COST, cheap_dominances
 from vere_spec.repairer.auto.local import correct_locally
 from vere_spec.repairer.auto.output_layer import OutputLayer
-from vere_spec.repairer.auto.problem import ACCEPTABLE, LARGE, Candidate, Problem, Solver, Stage
+from vere_spec.repairer.auto.problem import ACCEPTABLE, Candidate, Problem, Solver, Stage
 from vere_spec.repairer.auto.reference import draw_reference
 from vere_spec.repairer.auto.rescaling import rescale
 from vere_spec.repairer.auto.training import fine_tune
 from vere_spec.repairer.goal import Goal, Target
 from vere_spec.repairer.task import Proposal, Task
-from vere_spec.search.falsifier import FEW_INPUTS, operations
+from vere_spec.search.falsifier import FEW_INPUTS, LARGE, operations
 from vere_spec.spec.region import Region
 
 STAGES: tuple[Stage, ...] = meet_bounds, correct_locally, clamp, fine_tune

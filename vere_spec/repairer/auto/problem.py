@@ -16,8 +16,6 @@ from vere_spec.spec.region import Region
 
 ACCEPTABLE = 0.6
 """The cost at which a search ends. The gate needs the rest of each limit for its confidence bounds."""
-LARGE = 1e5
-"""With so many multiply-adds, a stage takes seconds."""
 
 
 @dataclass(frozen=True, eq=False)

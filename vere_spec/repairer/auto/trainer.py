@@ -17,7 +17,7 @@ import numpy as np
 from vere_spec.budget import Budget
 from vere_spec.metrics.baseline import GroupKey
 from vere_spec.network.graph import Network
-from vere_spec.repairer.adam import Adam
+from vere_spec.repairer.adam import LONG_MEMORY, Adam
 from vere_spec.repairer.auto.adversary import renewed
 from vere_spec.repairer.auto.constraints import Points, lowest
 from vere_spec.repairer.auto.coordinates import Coordinates
@@ -104,7 +104,7 @@ class _Run:
         weak = first.at_cut(problem.task.rng.permutation(self._known.x)[: limit // 32])
         fixed = {node - first.cut: neurons for node, neurons in trainer.fixed.items() if node > first.cut}
         self._coordinates = Coordinates(self._top, self._layers, self._loss.x[:limit], weak, fixed)
-        self._adam = Adam(np.zeros(self._coordinates.size), (0.9, 0.99))
+        self._adam = Adam(np.zeros(self._coordinates.size), LONG_MEMORY)
 
         self._partitions, self._bounds = {}, dict[int, tuple[float, np.ndarray]]()
         for owner, target in enumerate(targets):

@@ -8,7 +8,7 @@ import numpy as np
 
 from vere_spec import watchdog
 from vere_spec.network.graph import Network
-from vere_spec.repairer.adam import Adam
+from vere_spec.repairer.adam import LONG_MEMORY, Adam
 from vere_spec.repairer.auto.coordinates import Coordinates
 from vere_spec.repairer.auto.kfac import batch_limit, layer_gradients
 from vere_spec.repairer.auto.problem import Problem
@@ -35,7 +35,7 @@ def train(problem: Problem, start: Network, adversaries: Collection[Adversary] =
     limit = batch_limit(start, layers)
     size = min(limit, affordable(start, 8 * BATCH, BATCH) // 8)
     coordinates = Coordinates(start, layers, loss.x[:limit], loss.x[:0], {})
-    adam = Adam(np.zeros(coordinates.size), (0.9, 0.99))
+    adam = Adam(np.zeros(coordinates.size), LONG_MEMORY)
     if adversaries:
         share = max(adversary.shortfall(start) for adversary in adversaries) / FULL_SHORTFALL
     else:
