@@ -110,6 +110,8 @@ def start(app: Program, name: str) -> None:
     watchdog.start(watchdog.now() - min(time.process_time(), 0.3))  # count Python's own start-up time
     # Imports create most objects of a short run. Garbage-collecting them takes a fifth of its time.
     gc.set_threshold(100_000)
+    # torch's idle threads spin for milliseconds by default. On busy cores that slows the others many times over.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     codes: list[int] = []
     if not atexit._ncallbacks():  # the first handler runs last, so it cuts off no other
         atexit.register(lambda: codes and _exit_now(codes[0]))

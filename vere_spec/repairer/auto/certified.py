@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Overrides
 from vere_spec.bounds.batched.outputs import lower_bounds
+from vere_spec.bounds.batched.threads import torch_threads
 from vere_spec.network.graph import Network
 from vere_spec.repairer.goal import Target
 from vere_spec.repairer.layer import Changes
@@ -37,7 +38,8 @@ class Partition:
         leaves = {node: (leaf(network.weighted(node).weight), leaf(network.weighted(node).bias)) for node in layers}
         bounds = _margins(self._task, network, self._region, self._boxes, leaves).ravel()
         smooth = torch.softmax(-bounds.detach() / softness, 0) @ bounds
-        parts = iter(torch.autograd.grad(smooth, sum(leaves.values(), ()), materialize_grads=True))
+        with torch_threads(self._task.budget.threads):
+            parts = iter(torch.autograd.grad(smooth, sum(leaves.values(), ()), materialize_grads=True))
         gradient = {
             node: torch.column_stack([next(parts).flatten(1), next(parts)]).numpy(force=True) for node in layers
         }
@@ -71,5 +73,6 @@ def _margins(
         rest = rest + (boxes[:, :, None] * condition.on_inputs).min(axis=1).sum(axis=2)
     arrays = boxes[:, 0], boxes[:, 1], condition.on_outputs, rest
     lower, upper, rows, offsets = (torch.tensor(array, dtype=torch.float64, device=task.device) for array in arrays)
-    atoms = lower_bounds(network, lower, upper, rows, overrides, task.arithmetic) + offsets
+    with torch_threads(task.budget.threads):
+        atoms = lower_bounds(network, lower, upper, rows, overrides, task.arithmetic) + offsets
     return torch.stack([atoms[:, clause].amax(1) for clause in condition.clauses], 1)

@@ -9,6 +9,7 @@ import torch
 
 from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.crown import Crown, Objective, Relaxed, crown, propagate
+from vere_spec.bounds.batched.threads import torch_threads
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.repairer.task import Task
@@ -37,7 +38,8 @@ class Enclosure:
         assembly = Assembly(network, Rounding.of(network, task.arithmetic), task.device)
         lower, upper = (assembly.tensor(end)[None, None] for end in assembly.rounding.box(region.lower, region.upper))
         known, start = (front.relaxed.spans, front.relaxed.circuit.last) if front else ({0: (lower, upper)}, 0)
-        relaxed, (low, high), _ = propagate(assembly.circuit(), known, Crown(meter), start)
+        with torch_threads(task.budget.threads):
+            relaxed, (low, high), _ = propagate(assembly.circuit(), known, Crown(meter), start)
         return cls(task, network, region, relaxed, torch.maximum(-low, high).numpy(force=True).ravel())
 
     def extended(self, network: Network) -> Enclosure:
@@ -60,5 +62,6 @@ class Enclosure:
         A bound is homogeneous in its row, so those outputs are its gradient.
         """
         terms = self.relaxed.lower.new_tensor(rows[None]).requires_grad_()
-        bounds = crown(self.relaxed, Objective({self.relaxed.circuit.last: terms}))[0]
-        return bounds.numpy(force=True), torch.autograd.grad(bounds.sum(), terms)[0][0].numpy(force=True)
+        with torch_threads(self.task.budget.threads):
+            bounds = crown(self.relaxed, Objective({self.relaxed.circuit.last: terms}))[0]
+            return bounds.numpy(force=True), torch.autograd.grad(bounds.sum(), terms)[0][0].numpy(force=True)

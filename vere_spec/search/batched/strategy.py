@@ -12,6 +12,7 @@ import torch
 
 from vere_spec.bounds.batched.condense import condense, relus_alone
 from vere_spec.bounds.batched.crown import Relaxed, propagate
+from vere_spec.bounds.batched.threads import torch_threads
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
@@ -54,15 +55,12 @@ def torch_task(function: Callable[[], T], budget: Budget) -> Task[T]:
 @contextmanager
 def torch_settings(threads: int) -> Iterator[None]:
     """cuDNN is left out: its TF32, FFT and Winograd convolutions do not round as plain sums do."""
-    before = torch.get_num_threads(), torch.backends.cudnn.enabled
-    torch.set_num_threads(threads)
-    torch.backends.cudnn.enabled = False
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with torch.inference_mode():
+        with torch_threads(threads), torch.inference_mode():
             yield
     finally:
-        torch.set_num_threads(before[0])
-        torch.backends.cudnn.enabled = before[1]
+        torch.backends.cudnn.enabled = before
 
 
 def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Proof:
