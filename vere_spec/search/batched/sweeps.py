@@ -58,7 +58,7 @@ def sweep(
         shares = _shares(worths(root, outputs, ahead[0], goal.dtype, meter))
         left, least = max(end - meter.work, work / len(root.relaxations)), BETWEEN_PLANS * (meter.work - before)
         for i, share in shares.items():
-            leaves[i] = (share * left * MULTIPLICATIONS_PER_SECOND / leaf_effort(root.circuit, i)).long()
+            leaves[i] = _whole(share * left * MULTIPLICATIONS_PER_SECOND / leaf_effort(root.circuit, i))
             if (least := least - left * float(share.sum())) < 0:
                 break
         if not leaves:
@@ -74,3 +74,10 @@ def _shares(worth: dict[int, Tensor]) -> dict[int, Tensor]:
     total = sum(part.sum() for part in worth.values())
     evened = {i: part**EVENNESS for i, part in worth.items()}
     return {i: part / part.sum() * worth[i].sum() / total for i, part in evened.items()}
+
+
+def _whole(leaves: Tensor) -> Tensor:
+    """Rounded up, for the largest trees as far as the sum goes. In a wide layer, most have less than one leaf."""
+    sizes, order = leaves.ravel().sort(descending=True, stable=True)
+    sizes = sizes.ceil()
+    return (sizes * (sizes.cumsum(0) - sizes < leaves.sum()))[order.argsort()].view_as(leaves).long()
