@@ -9,11 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
-from vere_spec.bounds.compiled.chain import is_chain
+from vere_spec.bounds.compiled.chain import is_chain, is_plain_chain
 from vere_spec.bounds.compiled.lemmas import deep_layers, lemmas_for
+from vere_spec.bounds.compiled.log import SPLIT
+from vere_spec.bounds.compiled.native import RECORDED
 from vere_spec.bounds.compiled.pool import pool_for
 from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, Lemma, Result
 from vere_spec.bounds.compiled.state import OVERFLOW, TOO_LARGE, UNVISITED
+from vere_spec.bounds.evidence import Evidence
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Dense, Relu
@@ -86,7 +89,9 @@ class CompiledSplitting(BranchAndBound):
     def __init__(self, network: Network, obligation: Obligation) -> None:
         super().__init__(obligation)
         region, rounding = obligation.region, Rounding.of(network, obligation.settings.arithmetic)
-        self._pool = pool_for(network, region, rounding, self._kind)
+        records = obligation.settings.certify and self._kind == "inputs" and is_plain_chain(network)
+        self._evidence = Evidence() if records else None
+        self._pool = pool_for(network, region, rounding, RECORDED * records + self._kind)
         self._corner, upper = rounding.box(region.lower, region.upper)
         self._free = self._pool.problem.chain.free
         self.open = Boxes.one(self._corner[self._free], upper[self._free])
@@ -99,6 +104,9 @@ class CompiledSplitting(BranchAndBound):
     @property
     def share(self) -> float:
         return 1 - self._volume(self.open)
+
+    def evidence(self) -> Evidence | None:
+        return self._evidence
 
     @np.errstate(invalid="ignore")  # a box may be too wide for the model's type
     def _volume(self, boxes: Boxes) -> float:
@@ -125,7 +133,17 @@ class CompiledSplitting(BranchAndBound):
             pause()
             results |= self._pool.run(batch, results.keys(), quota, self.margin, budget, turn_deadline())
         self._charge(sum(result.work for result in results.values()) / INSTRUCTIONS_PER_SECOND)
+        if self._evidence:
+            for i in sorted(results):
+                self._record(self._evidence, results[i], batch.nodes[i])
         return results
+
+    def _record(self, evidence: Evidence, result: Result, node: int) -> None:
+        """Hang what a search recorded below `node`, and give the boxes that it returned their nodes there."""
+        nodes = np.arange(-1, result.nodes - 1) + evidence.new_nodes(result.nodes - 1)
+        nodes[0] = node
+        evidence.add(result.tables, nodes)
+        result.returned.nodes[:] = nodes[result.returned.nodes]
 
     def _bound_and_branch(self) -> Round:
         return self._search_below(self._take_batch(BATCH), min(MAX_QUOTA, max(MIN_QUOTA, self._visited // 2)))
@@ -155,6 +173,13 @@ class CompiledSplitting(BranchAndBound):
         wide = widths.max(axis=1) > 1e-9
         left, right, at = boxes[wide], boxes[wide], (np.arange(wide.sum()), widths.argmax(axis=1)[wide])
         left.upper[at] = right.lower[at] = 0.5 * (left.lower[at] + left.upper[at])
+        if evidence := self._evidence:
+            halves = evidence.new_nodes(2 * len(left)) + np.arange(2 * len(left)).reshape(2, -1)
+            for node, row, cut in zip(
+                left.nodes, np.column_stack([self._free[at[1]], *halves]), left.upper[at], strict=True
+            ):
+                evidence.step(node, SPLIT, 1, splits=row[None], cuts=cut[None])
+            left.nodes[:], right.nodes[:] = halves
         self.open += left + right
         self._stuck += len(boxes)
         if not wide.all() or self._stuck > MAX_STUCK:

@@ -15,20 +15,22 @@ class Boxes:
     """As `State.returned`."""
     bounds: np.ndarray
     """[boxes] objects: the neurons' bounds [2, neurons] on a box that holds this one, or None."""
+    nodes: np.ndarray
+    """[boxes]: their nodes in the proof's record, if there is one."""
 
     @classmethod
     def one(cls, lower: np.ndarray, upper: np.ndarray) -> Boxes:
-        return cls(np.concatenate([[UNVISITED, 0], lower, lower, upper])[None], np.full(1, None))
+        return cls(np.concatenate([[UNVISITED, 0], lower, lower, upper])[None], np.full(1, None), np.zeros(1, int))
 
     @classmethod
     def joined(cls, parts: list[Boxes]) -> Boxes:
-        return cls(np.concatenate([part.rows for part in parts]), np.concatenate([part.bounds for part in parts]))
+        return cls(*map(np.concatenate, zip(*((part.rows, part.bounds, part.nodes) for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, chosen: np.ndarray | slice) -> Boxes:
-        return Boxes(self.rows[chosen], self.bounds[chosen])
+        return Boxes(self.rows[chosen], self.bounds[chosen], self.nodes[chosen])
 
     def __add__(self, other: Boxes) -> Boxes:
         return Boxes.joined([self, other])

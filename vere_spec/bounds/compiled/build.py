@@ -13,7 +13,7 @@ from numba import cfunc, types
 from vere_spec.bounds.compiled import counting, neuron_search, patches, search, sparse
 from vere_spec.bounds.compiled.cells import Grid, Tally
 from vere_spec.bounds.compiled.lanes import BARE
-from vere_spec.bounds.compiled.native import SYMBOL, this_machine
+from vere_spec.bounds.compiled.native import RECORDED, SYMBOL, this_machine
 from vere_spec.bounds.compiled.sparse_state import CERTIFY, Graph, Rows
 from vere_spec.bounds.compiled.state import Program, State, field_types
 from vere_spec.bounds.compiled.stencils import Stencils
@@ -59,7 +59,7 @@ _ENTRIES: dict[str, tuple[Any, list[Any]]] = {
 
 
 def compile_search(kind: str, machine: llvm.TargetMachine) -> bytes:
-    entry, parts = _ENTRIES[kind]
+    entry, parts = _ENTRIES[kind.removeprefix(RECORDED)]
     signature = types.void(types.CPointer(types.Tuple(parts)), types.int64, types.int64, types.float64)
     compiled = cfunc(signature, **BARE)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())

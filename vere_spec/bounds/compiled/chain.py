@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vere_spec.bounds.evidence import first_atom
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Affine, Dense, Relu, Weighted
@@ -36,10 +37,17 @@ class Chain:
     first_constraint: int
     clauses: tuple[np.ndarray, ...]
     own_error: float
+    variables: np.ndarray
+    """For a plain chain: the numbers that its free inputs, neurons and atoms have in a proof's record."""
 
 
 def is_chain(network: Network) -> bool:
     return _levels(network) is not None
+
+
+def is_plain_chain(network: Network) -> bool:
+    """With no branches side by side, so that its layers are those of a certificate."""
+    return all(len(level) == 1 for level in _levels(network) or [[]])
 
 
 def _levels(network: Network) -> list[list[int]] | None:
@@ -81,7 +89,9 @@ def build_chain(network: Network, region: Region, rounding: Rounding) -> Chain:
     slack = rounding.own * np.abs(offset) + rounding.input_slack(on_inputs, lower, upper) + 1e-160
     last = Layer(on_outputs, offset + on_inputs @ fixed, rounding.own * np.abs(on_outputs), slack, 1e150)
     whole, first_constraint = np.isin(free, region.whole), len(region.condition.offset)
-    return Chain((*layers, last), free, whole, on_inputs[:, free], first_constraint, clauses, rounding.own)
+    neurons, atoms = np.arange(sum(len(layer.bias) for layer in layers)), np.arange(len(offset))
+    variables = np.concatenate([free, network.inputs + neurons, first_atom(network) + atoms])
+    return Chain((*layers, last), free, whole, on_inputs[:, free], first_constraint, clauses, rounding.own, variables)
 
 
 def _layers(network: Network, rounding: Rounding, basis: np.ndarray, origin: np.ndarray) -> list[Layer]:

@@ -21,6 +21,7 @@ from vere_spec.bounds.compiled.lanes import (
     splat,
     store,
 )
+from vere_spec.bounds.compiled.record import RECORDING, note_stop
 from vere_spec.bounds.compiled.state import CHAIN, LANES, Floats, Integers, Net, State
 
 NEURON_WORK = 12
@@ -129,6 +130,8 @@ def substitute(s: State, net: Net, top: int, slopes: Floats, only_sign: bool = F
             store(s.coefficient, n, outer * if_less(outer, zero, splat(s.chord[n]), load(slopes, n)))
         if layer == 1 or not net.folded:  # in a fold, the rows still have terms on the layers below
             interval = most(least(if_finite(total), cap), interval)
+            if RECORDING:
+                note_stop(s.log, layer - 1, interval)
         if only_sign:
             constant, cap = switch_on(s, layer - 1, if_finite(total), constant, cap)
     return constant - error, error, interval

@@ -124,6 +124,7 @@ def _retyped(context: Any, array: Any, other: Any) -> Any:
 
 skip: Any = intrinsic(_skip)
 retyped: Any = intrinsic(_retyped)
+as_floats = _primitive(_FLOATS(types.CPointer(_INT)), lambda b, array: b.bitcast(array, ir.DoubleType().as_pointer()))
 
 
 def _define(python_operator: Any, instruction: str) -> None:

@@ -26,6 +26,8 @@ from vere_spec.files.writing import write_atomically
 Search = Callable[[int, int, int, float], None]
 """An entry of `build.py`, taking the address of the state. It releases the GIL."""
 
+RECORDED, RECORDING_FLAG = "recorded_", "VERE_SPEC_RECORDING"
+"""In front of a kind, it names the variant that writes a certificate. That is compiled with the flag set."""
 SYMBOL = "vere_spec_split_{}"
 _loaded: dict[str, tuple[Search, llvm.ExecutionEngine]] = {}
 _lock = threading.Lock()
@@ -77,6 +79,7 @@ def _object_file(kind: str) -> bytes:
     """In another process, because numba's settings are global. Its own optimiser would only repeat ours."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment[RECORDING_FLAG] = "1" * kind.startswith(RECORDED)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", f"{__package__}.build", kind, "search.o"]
         done = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)

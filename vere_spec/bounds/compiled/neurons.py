@@ -16,6 +16,14 @@ from vere_spec.bounds.compiled.lanes import (
     splat,
     store,
 )
+from vere_spec.bounds.compiled.record import (
+    RECORDING,
+    forget_stops,
+    note_bounds,
+    note_chords,
+    note_intervals,
+    note_tightening,
+)
 from vere_spec.bounds.compiled.state import LANES, Floats, Integers, Net, State
 
 MANY_UNSTABLE = 64
@@ -48,6 +56,8 @@ def bound_by_intervals(s: State, chain: Net, layer: int, bounds: Floats) -> bool
         upper = skip(bounds, s.neurons)
         store(bounds, block, most(centre - reach, load(bounds, block)))
         store(upper, block, least(centre + reach, load(upper, block)))
+    if RECORDING:
+        note_intervals(s, layer)
     return True
 
 
@@ -89,12 +99,17 @@ def note_influence(s: State, n: int, first: int) -> None:
 def tighten(s: State, net: Net, layer: int, neurons: Integers, count: int, bounds: Floats) -> None:
     """Bound up to LANES / 2 neurons from both sides, and note which inputs widen them."""
     pick_rows(s, layer, neurons, count, True)
-    best, still_unstable = substitute(s, net, layer, s.plain_slope)[2], False
+    if RECORDING:
+        forget_stops(s.log)
+    best = plain = substitute(s, net, layer, s.plain_slope)[2]
+    still_unstable = False
     for k in range(count):
         still_unstable |= lane(best, 2 * k) < 0 and lane(best, 2 * k + 1) < 0
     if still_unstable and layer > 1 and s.unstable_start[layer] < MANY_UNSTABLE:
         follow_minimisers(s, net, layer)
         best = most(substitute(s, net, layer, s.tuned_slope)[2], best)
+    if RECORDING:
+        note_bounds(s, layer, neurons, count, bounds, plain, best)
     score_inputs(s, layer, 0.5)
     for k in range(count):
         n = neurons[k]
@@ -133,13 +148,19 @@ def bound_network(s: State, net: Net, bounds: Floats) -> bool:
     A fold needs no intervals: its errors were found, and overflow ruled out, on a box that holds this one.
     """
     relax(s, net, 0, bounds)
+    if RECORDING:
+        note_chords(s, 0)
     for layer in range(1, s.layers):
         if not (net.folded or bound_by_intervals(s, net, layer, bounds)):
             return False
         list_unstable(s, net, layer, bounds)
+        if RECORDING:
+            note_tightening(s, layer)
         end = s.unstable_start[layer + 1]
         for k in range(s.unstable_start[layer], end, LANES // 2):
             if not s.stop[0]:
                 tighten(s, net, layer, skip(s.unstable, k), min(LANES // 2, end - k), bounds)
         relax(s, net, layer, bounds)
+        if RECORDING:
+            note_chords(s, layer)
     return net.folded or bound_by_intervals(s, net, s.layers, bounds)

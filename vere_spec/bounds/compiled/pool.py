@@ -12,7 +12,7 @@ import numpy as np
 from vere_spec import watchdog
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import build_chain, free_and_fixed
-from vere_spec.bounds.compiled.native import load_search
+from vere_spec.bounds.compiled.native import RECORDED, load_search
 from vere_spec.bounds.compiled.problem import Problem
 from vere_spec.bounds.compiled.searcher import NeuronSearcher, Result, Searcher
 from vere_spec.budget import Budget
@@ -39,12 +39,13 @@ class Pool:
         results: dict[int, Result] = {}
         waiting = iter([i for i in range(len(batch)) if i not in done])
         lower, upper, stop, threads = batch.lower, batch.upper, self._stop, min(budget.threads, len(batch))
-        make, search = Searcher if self._kind == "inputs" else NeuronSearcher, load_search(budget, self._kind)
+        make, search = Searcher if self._kind.endswith("inputs") else NeuronSearcher, load_search(budget, self._kind)
         self._searchers += [make(search, self.problem, stop) for _ in range(len(self._searchers), threads)]
 
         def work(searcher: Searcher) -> None:
+            run = searcher.record if self._kind.startswith(RECORDED) else searcher.run
             while not stop[0] and (i := next(waiting, None)) is not None:
-                results[i] = searcher.run(lower[i], upper[i], batch.bounds[i], quota, weak)
+                results[i] = run(lower[i], upper[i], batch.bounds[i], quota, weak)
                 if watchdog.now() >= until:
                     break
 
@@ -73,5 +74,6 @@ def pool_for(network: Network, region: Region, rounding: Rounding, kind: str = "
     key = threading.get_ident(), rounding, region.condition if is_plain else region, inputs
     if (latest := _latest.get(network)) is None or latest[0] != key:
         problem = Problem(build_chain(network, region, rounding))
-        _latest[network] = latest = key, {name: Pool(problem, name) for name in ("inputs", "neurons")}
+        kinds = (way + name for name in ("inputs", "neurons") for way in ("", RECORDED))
+        _latest[network] = latest = key, {name: Pool(problem, name) for name in kinds}
     return latest[1][kind]

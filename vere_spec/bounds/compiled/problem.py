@@ -39,6 +39,13 @@ class Problem:
         return np.cumsum([0, *(-(-size // LANES) * LANES for size in self.sizes)])
 
     @cached_property
+    def variables(self) -> np.ndarray:
+        """[neurons]: their numbers in a proof's record."""
+        table = np.zeros(self.start[-1], np.int32)
+        table[self.net["members"]] = self.chain.variables
+        return table
+
+    @cached_property
     def products(self) -> int:
         return sum(layer.weight.size for layer in self.chain.layers)
 

@@ -23,6 +23,7 @@ from vere_spec.bounds.compiled.lanes import (
     splat,
     store,
 )
+from vere_spec.bounds.compiled.record import RECORDING, best_stop, forget_stops, note_cases, note_refutation
 from vere_spec.bounds.compiled.state import LANES, Floats, Integers, Net, State
 
 STEPS = 4
@@ -60,6 +61,8 @@ def input_factor(s: State, n: int, i: int) -> Lanes:
 @kernel
 def bound_rows(s: State, net: Net) -> tuple[Lanes, Lanes, Lanes]:
     """The rows' constants, rounding errors and interval bounds. Layer 0 of `s.coefficient` gets their slopes."""
+    if RECORDING:
+        forget_stops(s.log)
     constant, error, interval = substitute(s, net, s.layers, s.tuned_slope)
     for i in range(s.inputs):
         direct = splat(0.0)
@@ -80,14 +83,17 @@ def cut(s: State, k: int, constant: float, box: Floats) -> float:
         bound += slope * s.activated[LANES * i + k]
     if not abs(bound) < 1e300:
         return -math.inf
+    is_useful = bound > 0
     if bound <= 0:
         for i in range(s.inputs):
             slope, corner = s.coefficient[LANES * i + k], s.activated[LANES * i + k]
             reach = -bound / abs(slope) * (1 + 1e-12) + 1e-15 * abs(corner) + 1e-300
             if slope > 0 and corner + reach < box[s.inputs + i]:
-                box[s.inputs + i] = corner + reach
+                box[s.inputs + i], is_useful = corner + reach, True
             if slope < 0 and corner - reach > box[i]:
-                box[i] = corner - reach
+                box[i], is_useful = corner - reach, True
+    if RECORDING and is_useful:
+        note_refutation(s, k, 0)
     return bound
 
 
@@ -166,6 +172,8 @@ def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
             if is_open[clause]:
                 s.scratch[k] = cut(s, k, lane(constant, k), skip(s.clause_box, 2 * s.inputs * clause))
                 is_open[clause] = not (s.scratch[k] > 0 or lane(interval, k) > 0)
+                if RECORDING and s.scratch[k] <= 0 < lane(interval, k):
+                    note_refutation(s, k, best_stop(s.log, k))
                 if s.scratch[k] > s.clause_bound[clause]:
                     s.clause_bound[clause] = s.scratch[k]
                     for i in range(s.inputs):
@@ -185,6 +193,8 @@ def refute_lanes(s: State, net: Net, count: int, is_open: Integers) -> None:
 def refute(s: State, net: Net, is_open: Integers) -> None:
     """Close the clauses that the relaxation refutes, and find each other one's box, bound and branching scores."""
     s.point[0], count = math.inf, 0
+    if RECORDING:
+        note_cases(s, is_open)
     for clause in range(s.clauses):
         s.clause_bound[clause] = -math.inf
         for i in range(s.inputs):

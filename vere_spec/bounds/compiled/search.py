@@ -8,6 +8,7 @@ from vere_spec.bounds.compiled.crown import net_in
 from vere_spec.bounds.compiled.fold import fold_if_it_pays
 from vere_spec.bounds.compiled.lanes import kernel, skip
 from vere_spec.bounds.compiled.neurons import bound_network
+from vere_spec.bounds.compiled.record import RECORDING, enter, note_returned, note_split
 from vere_spec.bounds.compiled.refute import refute
 from vere_spec.bounds.compiled.state import (
     CHAIN,
@@ -31,6 +32,8 @@ def hand_back(s: State, bounds: Floats, reason: int, margin: float) -> None:
     for n in range(2 * s.neurons):
         s.returned_bounds[2 * s.neurons * s.counts[1] + n] = bounds[n]
     s.counts[1] += 1
+    if RECORDING:
+        note_returned(s.log)
 
 
 @kernel
@@ -73,6 +76,8 @@ def split(s: State, depth: int, chosen: int, margin: float) -> None:
     for clause in range(s.clauses):
         s.stack_open[s.clauses * (depth + 1) + clause] = s.stack_open[s.clauses * depth + clause]
     middle = 0.5 * (below[chosen] + below[s.neurons + chosen])
+    if RECORDING:
+        note_split(s.log, depth, chosen, middle, s.point[2 + chosen] < middle)
     if s.point[2 + chosen] < middle:
         below[chosen] = above[s.neurons + chosen] = middle
     else:
@@ -93,6 +98,8 @@ def visit(s: State, depth: int, weak: float) -> int:
     """Bound the box at `depth`. Returns how the stack grows: by 1 if split, -1 if settled, 0 to try again."""
     bounds, is_open = skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.stack_open, s.clauses * depth)
     net = net_in(s, s.stack_slot[depth])
+    if RECORDING:
+        enter(s.log, depth)
     if not bound_network(s, net, bounds):
         for i in range(s.inputs):
             s.point[2 + i] = bounds[i]
@@ -144,4 +151,6 @@ def search(s: State, quota: int, work: int, weak: float) -> None:
         if growth and (s.counts[0] >= quota or s.counts[2] >= work):
             break
     for left in range(depth + 1):
+        if RECORDING:
+            enter(s.log, left)
         hand_back(s, skip(s.stack_bounds, 2 * s.neurons * left), UNVISITED, s.stack_margin[left])

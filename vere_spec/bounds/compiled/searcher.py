@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
+from vere_spec.bounds.compiled.log import Log
 from vere_spec.bounds.compiled.native import Search
 from vere_spec.bounds.compiled.problem import Problem, aligned
 from vere_spec.bounds.compiled.state import LANES, MAX_DEPTH, Program, State, field_types
@@ -26,6 +27,9 @@ class Result:
     returned: Boxes
     worst: np.ndarray
     """As `State.worst`."""
+    tables: dict[str, np.ndarray] = field(default_factory=dict)
+    """What the search recorded. Its node 0 is the box that it was given."""
+    nodes: int = 1
 
 
 class Searcher:
@@ -33,13 +37,32 @@ class Searcher:
 
     def __init__(self, search: Search, problem: Problem, stop: np.ndarray) -> None:
         """`stop` is as `State.stop`."""
-        self._search, self._state = search, new_state(problem, stop)
+        self._search, self._problem, self._state = search, problem, new_state(problem, stop)
+        self._log: Log | None = None
         self._lay_out(self._state)
         self._bounds = self._state.stack_bounds[: 2 * self._state.neurons].reshape(2, -1)
 
     def _lay_out(self, fields: tuple) -> None:
         self._table = table_of(fields)
         self._address = self._table.ctypes.data
+
+    def record(self, *task: Any) -> Result:
+        """`run`, for a search that was compiled to record. If the log runs over, it runs again with a larger one."""
+        log = self._log or self._use(Log(self._problem))
+        log.clear()
+        result = self.run(*task)
+        if log.is_full:
+            self._use(Log(self._problem, 4 * log.room))
+            return self.record(*task)
+        tables = log.tables()
+        result.returned.nodes[:] = tables.pop("returned", 0)
+        return replace(result, tables=tables, nodes=log.nodes)
+
+    def _use(self, log: Log) -> Log:
+        """Every field of the compiled code that is the log gets this one's address."""
+        before, self._log = self._log.memory if self._log else self._state.log, log
+        self._table[self._table == before.ctypes.data] = log.memory.ctypes.data
+        return log
 
     def run(self, lower: np.ndarray, upper: np.ndarray, known: np.ndarray | None, quota: int, weak: float) -> Result:
         """Visit at most `quota` boxes below one. `known` is as in `Boxes.bounds`, and may lack the later neurons."""
@@ -51,7 +74,7 @@ class Searcher:
         visited, count, work = state.counts.tolist()
         rows = state.returned.reshape(-1, 2 + 3 * state.inputs)[:count].copy()
         bounds = np.fromiter(map(np.copy, state.returned_bounds.reshape(-1, 2, state.neurons)[:count]), object, count)
-        return Result(visited, work, Boxes(rows, bounds), state.worst.copy())
+        return Result(visited, work, Boxes(rows, bounds, np.zeros(count, int)), state.worst.copy())
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +163,7 @@ def new_state(problem: Problem, stop: np.ndarray) -> State:
 
 def table_of(fields: tuple) -> np.ndarray:
     """What compiled code reads: whole numbers, and the addresses of arrays."""
-    return np.array([field if isinstance(field, int) else field.ctypes.data for field in fields])
+    return np.array([each if isinstance(each, int) else each.ctypes.data for each in fields])
 
 
 def workspace(fields: type, sizes: dict[str, int]) -> dict[str, Any]:
@@ -173,4 +196,5 @@ def _sizes(problem: Problem) -> dict[str, int]:
         "returned": (MAX_QUOTA + MAX_DEPTH) * (2 + 3 * inputs),
         "returned_bounds": (MAX_QUOTA + MAX_DEPTH) * 2 * neurons,
         "counts": 3,
+        "log": 1,
     }

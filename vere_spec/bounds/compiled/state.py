@@ -107,6 +107,7 @@ class State(NamedTuple):
     returned: Floats  # [boxes, 2 + 3 * inputs] the reason, a margin, a point, and the box's lower and upper corner
     returned_bounds: Floats  # [boxes, 2, neurons] as in `stack_bounds`
     counts: Integers  # [3] boxes visited, boxes returned, and work: about how many vector instructions
+    log: Integers  # as in `log.py`, if the search records
 
 
 class Tableau(NamedTuple):
