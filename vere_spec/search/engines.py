@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from vere_spec.bounds.compiled.native import load_search
+from vere_spec.bounds.compiled.native import RECORDED, load_search
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.search import compiled
@@ -47,14 +47,16 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
     network, obligation.region = on_logits(network, obligation.region, obligation.settings.arithmetic)
     region = obligation.region
     tasks, free, delay, neurons = [], len(region.free), 0.0, None
-    if splits_inputs := compiled.applies(network, region):
+    may_compile = not obligation.settings.certify or compiled.is_plain_chain(network)
+    if splits_inputs := may_compile and compiled.applies(network, region):
         search = compiled.CompiledSplitting(network, obligation)
         if free <= SPLITTING_SUFFICES and not network.has_twins:
             return search.run()
         tasks.append(Task(search.run, weight=(EVEN_INPUTS / max(free, SPLITTING_SUFFICES)) ** 3))
         delay = HEAD_START / tasks[0].weight
-    if compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
-        load_search(obligation.budget, "neurons", *["inputs"] * splits_inputs)
+    if may_compile and compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
+        way = RECORDED * obligation.settings.certify
+        load_search(obligation.budget, way + "neurons", *[way + "inputs"] * splits_inputs)
         neurons = compiled.CompiledNeuronSplitting(network, obligation)
         tasks.append(Task(neurons.run, weight=NEURON_WEIGHT))
         delay = max(delay, NEURON_HEAD_START / NEURON_WEIGHT)

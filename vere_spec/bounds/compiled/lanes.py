@@ -122,9 +122,15 @@ def _retyped(context: Any, array: Any, other: Any) -> Any:
     return other(array, other), lambda context, builder, _, arguments: builder.bitcast(arguments[0], arguments[1].type)
 
 
+def _as_floats(context: Any, array: Any) -> Any:
+    """The same for float64, where no such array is at hand."""
+    floats, pointer = types.CPointer(types.float64), ir.DoubleType().as_pointer()
+    return floats(array), lambda context, builder, _, arguments: builder.bitcast(arguments[0], pointer)
+
+
 skip: Any = intrinsic(_skip)
 retyped: Any = intrinsic(_retyped)
-as_floats = _primitive(_FLOATS(types.CPointer(_INT)), lambda b, array: b.bitcast(array, ir.DoubleType().as_pointer()))
+as_floats: Any = intrinsic(_as_floats)
 
 
 def _define(python_operator: Any, instruction: str) -> None:
