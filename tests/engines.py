@@ -6,6 +6,7 @@ import numpy as np
 
 from vere_spec.bounds.compiled.lemmas import deep_layers
 from vere_spec.budget import Budget
+from vere_spec.search.batched.boxes import boxes_task
 from vere_spec.search.batched.strategy import batched_task
 from vere_spec.search.compiled import CompiledNeuronSplitting, CompiledSplitting, MarginSearch
 from vere_spec.search.proof import Obligation, Proof, Settings, Witness
@@ -42,9 +43,13 @@ def neurons_after_lemmas(network, obligation):
     return with_lemmas(CompiledNeuronSplitting(network, obligation), 1e-3).run()
 
 
-def batched(network, obligation):
-    with closing(batched_task(network, obligation)) as task:
+def batched(network, obligation, make=batched_task):
+    with closing(make(network, obligation)) as task:
         return task.run(obligation.budget) or Proof("timeout")
+
+
+def boxes(network, obligation):
+    return batched(network, obligation, boxes_task)
 
 
 def run_rounds(search, count):

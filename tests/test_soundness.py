@@ -12,7 +12,7 @@ from campaign.cases import Tally, Trial
 from campaign.formulas import Atom, Formula
 from campaign.graphs import dense
 from campaign.rules import RuleTrial
-from engines import batched, compiled, margin_search, neurons, obligation
+from engines import batched, boxes, compiled, margin_search, neurons, obligation
 from hypothesis import given
 from hypothesis import strategies as st
 from properties import at_most
@@ -33,7 +33,7 @@ from vere_spec.spec.typed import RoundedAtom
 from vere_spec.spec.variables import Variables
 
 folded = mock.patch.object(problem, "FOLD_PRICE", 0)(compiled)
-ENGINES = {"compiled": compiled, "folded": folded, "neurons": neurons, "batched": batched}
+ENGINES = {"compiled": compiled, "folded": folded, "neurons": neurons, "batched": batched, "boxes": boxes}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,7 +46,7 @@ def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
     for number in range(16):
         total += Trial(1, number, tmp_path, patience=2).run()
     assert total.faults == []
-    for engine in ("compiled", "neuron", "batched"):
+    for engine in ("compiled", "neuron", "batched", "boxes"):
         assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
     assert total.counts["oracle: MILP"] and total.counts["oracle: both engines"]
     assert total.counts["setting: folds at every split"]

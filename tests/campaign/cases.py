@@ -13,7 +13,7 @@ from itertools import product
 from unittest import mock
 
 import numpy as np
-from engines import batched, margin_search, neurons, neurons_after_lemmas
+from engines import batched, boxes, margin_search, neurons, neurons_after_lemmas
 
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
@@ -29,7 +29,7 @@ from vere_spec.search.batched import splitting
 from vere_spec.search.compiled import applies, splits_neurons
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
-from vere_spec.search.proof import Obligation, Settings
+from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Settings
 from vere_spec.spec.covering import covering
 from vere_spec.spec.vnnlib import read_property
 
@@ -217,6 +217,11 @@ class Trial(BaseTrial):
         verdicts = {engine: (decision.verdict, decision.witness)}
         if compiled and self.chance(SECOND_ENGINE_SHARE):
             verdicts["batched"] = self.verdict_alone(batched, "batched", prop, arithmetic)
+        has_few_inputs = all(0 < len(region.free) <= MAX_SPLIT_INPUTS for region in prop.regions)
+        if has_few_inputs and "batched" in verdicts:  # beside the boxes, the other batched searches seldom finish first
+            verdicts["boxes"] = self.verdict_alone(boxes, "batched", prop, arithmetic)
+            if not compiled:
+                verdicts["batched alone"] = self.verdict_alone(batched, "batched", prop, arithmetic)
         if all(splits_neurons(self.network, region) for region in prop.regions):
             search = neurons_after_lemmas if self.tally.counts["cases"] % 2 else neurons
             verdicts["neuron"] = self.verdict_alone(search, "compiled", prop, arithmetic)
@@ -284,7 +289,7 @@ class Trial(BaseTrial):
         covered = np.zeros(len(bad), bool)
         for version, region in itertools.product(self.model.versions, prop.regions):
             search = margin_search(version.network, region, 2, arithmetic)
-            for boxes in (search.failed, search.open):
-                lower, upper = (search.inputs(end)[:, None] for end in (boxes.lower, boxes.upper))
+            for left in (search.failed, search.open):
+                lower, upper = (search.inputs(end)[:, None] for end in (left.lower, left.upper))
                 covered |= ((lower <= seen) & (seen <= upper)).all(axis=2).any(axis=0)
         return covered.all()

@@ -23,6 +23,18 @@ def dense(g, x, size=None):
     return g.node("Add", g.node("MatMul", x, g.weights(x.size, size)), g.weights(size))
 
 
+def lattice(g, x, exact=False):
+    """The minima or maxima of pairs of entries, by four ReLUs each. Unless `exact`, some are only nearly that."""
+    x = g.reshape(x, 1, x.size) if x.size % 2 == 0 else dense(g, x, 4)
+    pairs, sign = np.eye(x.size // 2), g.pick(0.5, -0.5)
+    first, second = np.kron(pairs, [[1.0, -1, 1, -1], [1, -1, -1, 1]]), np.kron(pairs, [[0.5], [-0.5], [sign], [sign]])
+    bias = np.kron(g.values(x.size) * (not exact), [1, -1])
+    for part in () if exact else (first, second, bias):
+        part.flat[g.rng.integers(part.size)] += g.pick(0, 0, 1e-3, 1)
+    hidden = g.node("Relu", g.node("Gemm", x, g.constant(first), g.constant(bias)))
+    return g.node("MatMul", hidden, g.constant(second))
+
+
 def gemm(g, x):
     rows = g.pick(*(n for n in (1, 1, 2, 3) if x.size % n == 0))
     inner, size, left, flip, flip_weight = x.size // rows, g.pick(1, 2, 4), *g.integers(0, 1, 3)
@@ -316,6 +328,7 @@ STEPS = CHAIN_STEPS | {
     "Gemm": gemm,
     "GlobalAveragePool": lambda g, x: g.node("GlobalAveragePool", image(g, x)),
     "GlobalMaxPool": lambda g, x: g.node("GlobalMaxPool", image(g, x)),
+    "lattice": lattice,
     "LeakyRelu, any slope": lambda g, x: g.node("LeakyRelu", x, alpha=g.pick(-0.5, 2.0)),
     "MatMul": matmul,
     "Pad": pad,

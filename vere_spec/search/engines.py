@@ -8,6 +8,7 @@ from functools import partial
 from vere_spec.bounds.compiled.native import RECORDED, load_search
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
+from vere_spec.operators import Affine, Dense
 from vere_spec.search import compiled
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.heads import on_logits
@@ -25,6 +26,10 @@ NEURON_WEIGHT = 8.0
 """The time of the compiled engine's neuron splitting, for each unit of the batched engine's."""
 HEAD_START, NEURON_HEAD_START = 1.0, 4.0
 """The work that each compiled search does before the batched engine starts. Importing torch takes about one."""
+BOXES_HEAD_START = 0.1
+"""The work that the search over boxes does before the rest of the batched engine starts."""
+MOST_FORWARD_WORK = 2**29
+"""The most multiplications of taking one factor for each neuron through the network, in each box of that search."""
 TWIN_WEIGHT, TWIN_DELAY = 8.0, 0.03
 """For joined runs: the time for bounding their differences, and what is done first for each unit of weight."""
 
@@ -45,6 +50,31 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
     With `halves_flags`, a region with flags gets only the searches that stop for it to be halved.
     """
     network, obligation.region = on_logits(network, obligation.region, obligation.settings.arithmetic)
+    others = partial(_prove_without_boxes, network, obligation, halves_flags)
+    if obligation.settings.certify or not _suits_boxes(network, obligation.region):
+        return others()
+    weight = _input_weight(len(obligation.region.free))
+    delay = (HEAD_START if compiled.applies(network, obligation.region) else BOXES_HEAD_START) / weight
+    tasks = Task(partial(_boxes, network, obligation), weight), Task(others, work=delay)
+    return take_turns(tasks, lambda proof: proof.is_final)
+
+
+def _suits_boxes(network: Network, region: Region) -> bool:
+    """Of chains, only one with a sparse layer does, since the compiled engine writes that out in full."""
+    if network.has_twins or not 0 < len(region.free) <= MAX_SPLIT_INPUTS:
+        return False
+    if any(isinstance(node.operator, Dense) and node.operator.sparse is not None for node in network.nodes):
+        return True
+    neurons = sum(node.size for node in network.nodes[1:] if not isinstance(node.operator, Affine))
+    work = neurons * sum(node.operator.cost(node.size) for node in network.nodes)
+    return work <= MOST_FORWARD_WORK and not compiled.applies(network, region)
+
+
+def _input_weight(free: int) -> float:
+    return (EVEN_INPUTS / max(free, SPLITTING_SUFFICES)) ** 3
+
+
+def _prove_without_boxes(network: Network, obligation: Obligation, halves_flags: bool) -> Proof:
     region = obligation.region
     tasks, free, delay, neurons = [], len(region.free), 0.0, None
     may_compile = not obligation.settings.certify or compiled.is_plain_chain(network)
@@ -52,7 +82,7 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
         search = compiled.CompiledSplitting(network, obligation)
         if free <= SPLITTING_SUFFICES and not network.has_twins:
             return search.run()
-        tasks.append(Task(search.run, weight=(EVEN_INPUTS / max(free, SPLITTING_SUFFICES)) ** 3))
+        tasks.append(Task(search.run, _input_weight(free)))
         delay = HEAD_START / tasks[0].weight
     if may_compile and compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
         way = RECORDED * obligation.settings.certify
@@ -70,6 +100,12 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
         return proof.is_final and (proof.point is None or neurons is None or neurons.obstacle is not None)
 
     return take_turns(tasks, is_final)
+
+
+def _boxes(network: Network, obligation: Obligation) -> Proof:
+    from vere_spec.search.batched.boxes import boxes_task
+
+    return take_turns([boxes_task(network, obligation)])
 
 
 def _differences(network: Network, obligation: Obligation) -> Proof:

@@ -178,6 +178,10 @@ class Propagated(NamedTuple):
     """[boxes]: nothing can overflow or be undefined. The bounds of the other boxes mean nothing."""
 
 
+Narrower = Callable[[Relaxed, int, list[Span], Span], Span]
+"""Gives an affine step's span again, or a narrower one. It is also shown the spans of the steps before."""
+
+
 def propagate(
     circuit: Circuit,
     known: Mapping[int, Span],
@@ -202,6 +206,11 @@ def propagate(
     return _propagate(circuit, known, bounder, start, None, anchors, refiner)
 
 
+def propagate_forward(circuit: Circuit, known: Mapping[int, Span], narrow: Narrower) -> Propagated:
+    """As `propagate`, with `narrow` in place of any backward pass."""
+    return _propagate(circuit, known, None, 0, None, False, None, narrow)
+
+
 def _propagate(
     circuit: Circuit,
     known: Mapping[int, Span],
@@ -210,6 +219,7 @@ def _propagate(
     reached: list[Tensor] | None,
     anchors: bool,
     refiner: Refiner | None,
+    narrow: Narrower | None = None,
 ) -> Propagated:
     rounding, relaxed, copies = circuit.rounding, Relaxed(circuit, *known[0]), Copies(circuit)
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
@@ -254,7 +264,8 @@ def _propagate(
                 error = rounding.relative(step.roundings) * magnitude
                 relaxed.errors[i] = error = error if step.error is None else error + step.error
                 span = span[0] - error, span[1] + error
-                magnitude = _magnitude(span, rounding.floor)
+            span = narrow(relaxed, i, spans, span) if narrow else span
+            magnitude = _magnitude(span, rounding.floor) if step.settles else magnitude
         spans.append(span)
         magnitudes.append(magnitude)
     if products:
