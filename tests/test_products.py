@@ -9,11 +9,15 @@ from engines import batched, obligation
 from properties import region
 
 from vere_spec.bounds.batched.activations import relax
+from vere_spec.bounds.batched.condense import condense
+from vere_spec.bounds.batched.crown import crown, propagate
 from vere_spec.bounds.batched.outputs import forward, lower_bounds, output_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Product, Softmax, Unsupported
 from vere_spec.operators.power import Exp, Log, Power
 from vere_spec.operators.recurrent import KERNEL_ALLOWANCE
+from vere_spec.search.batched.goal import Goal
+from vere_spec.search.proof import Settings
 
 CURVES = [Exp(), Log(), *map(Power, (2, 3, 4, -1, -2, 0.5, 1.5, -0.5))]
 
@@ -281,3 +285,32 @@ def recurrent(g, x, *more, **attributes):
 def test_a_form_that_is_not_bounded_is_named(build, named):
     graph = model_of(build, (2, 1, 4), opset=23).graph
     assert isinstance(graph, Unsupported) and named in str(graph)
+
+
+def test_terms_that_are_exactly_zero_cost_no_roundings():
+    """Two of 200 terms count: most ReLUs are off, and some weights are zero. The other output has a longer sum."""
+
+    def build(g, x):
+        hidden = g.node("Relu", g.node("MatMul", x, g.constant(np.where(np.arange(200) < 100, 1.0, -1.0)[None])))
+        weights = np.ones((200, 2))
+        weights[2:100, 0] = 0
+        return g.node("MatMul", hidden, g.constant(weights))
+
+    network = model_of(build, (1, 1)).network
+    assert network.entry_roundings({2: np.arange(200) >= 100})[-1].tolist() == [4, 102]
+    lower, upper = output_bounds(network, np.ones(1), np.ones(1))
+    assert (upper - lower) / 2 / [2, 100] / 2**-24 == pytest.approx([7, 105], abs=0.1)
+
+
+def test_only_the_products_that_an_open_clause_reads_stay():
+    def build(g, x):
+        return g.node("Mul", g.node("Sin", x), g.node("Cos", x))
+
+    bad = region(np.zeros(30), np.ones(30), -np.eye(30), [0.501, *[9] * 29], clauses=[[i] for i in range(30)])
+    network = model_of(build, (1, 30)).network
+    goal = Goal.of(network, bad, Settings(), crown)
+    clauses = goal.clauses.screened(propagate(goal.circuit, {0: goal.box}, crown), crown)
+    root = propagate(clauses.read_from(goal.circuit), {0: goal.box}, crown).relaxed
+    small = condense(root, goal.free, 1, crown.meter).relaxed.circuit
+    assert [small.steps[i].size for i in small.activations] == [1, 1, 1]
+    assert batched(network, obligation(bad)).status == "proved"

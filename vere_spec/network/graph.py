@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from vere_spec.network.ports import Port
-from vere_spec.operators import Add, Affine, Dense, Node, Operator, Relu, Weighted
+from vere_spec.operators import Add, Affine, Dense, Node, Operator, Relu, Select, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
@@ -81,6 +81,20 @@ class Network:
         because a runtime may start one side's sum from the other's result.
         """
         return tuple(map(int, self._along_runs(2, lambda count, operator: count + operator.roundings, sum)))
+
+    def entry_roundings(self, off: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+        """As `roundings`, for each entry of each node, where the entries `off` of some nodes are exactly zero."""
+        counts: list[np.ndarray] = []
+        zeros: list[np.ndarray] = []
+        for i, (node, most) in enumerate(zip(self.nodes, self.roundings, strict=True)):
+            operator, count, is_zero = node.operator, np.array(most), off.get(i, np.zeros(node.size, bool))
+            if isinstance(operator, Affine):
+                count = operator.entry_roundings(most, [counts[j] for j in node.inputs], zeros[node.inputs[0]])
+            if isinstance(operator, Select):
+                is_zero = ~Select.forward(operator, *(~zeros[j][None] for j in node.inputs))[0]
+            counts.append(np.broadcast_to(np.clip(count, 2, most), node.size))
+            zeros.append(is_zero)
+        return counts
 
     @cached_property
     def products(self) -> int:

@@ -32,6 +32,9 @@ class Scale(Weighted):
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
         return (gradient * self.weight,)
 
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        return before[0] + self.roundings
+
     def assemble(self, into: Assembler, *sources: int) -> int:
         return into.diagonal(self.weight, self.bias, *sources)
 
@@ -43,6 +46,9 @@ class Add(Affine):
 
     def backward(self, gradient: np.ndarray, y: np.ndarray, *x: np.ndarray) -> tuple[np.ndarray, ...]:
         return gradient, gradient
+
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        return before[0] + before[1] + self.roundings
 
     def assemble(self, into: Assembler, *sources: int) -> int:
         return into.total(*sources)

@@ -138,6 +138,13 @@ class Affine(Operator):
         """Whether little is lost by writing the map as a matrix, as the compiled engine does."""
         return True
 
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        """The roundings that each entry's terms have met, given the `most` of any, and those of each input's.
+
+        The first input's entries that `is_zero` flags are exactly zero.
+        """
+        return np.array(most)
+
     def absolute(self, floor: float) -> Self:
         """The same map with `|p| + floor` for each parameter `p`: it bounds every partial result."""
         return self

@@ -65,6 +65,10 @@ class Dense(Weighted):
     def patches(self, x: np.ndarray) -> np.ndarray:
         return x[:, None]
 
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        """Adding a term of zero is exact."""
+        return most - np.count_nonzero((self.weight == 0) | is_zero, axis=1)
+
     def assemble(self, into: Assembler, *sources: int) -> int:
         if self.sparse is None:
             return into.matrix(self.weight, self.bias, *sources)
@@ -167,6 +171,11 @@ class Conv(Weighted):
                 seen[:, : spread.shape[3], : spread.shape[4]] += spread[:, i, j]
             results.append(padded[:, top : top + height, left : left + width].reshape(-1, chunk.shape[1]).T)
         return (np.concatenate(results),)
+
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        """As for `Dense`."""
+        pattern = replace(self, weight=(self.weight != 0).astype(float), bias=np.zeros_like(self.bias))
+        return most - self.weight[0].size + pattern.forward(1.0 - is_zero[None])[0]
 
     def assemble(self, into: Assembler, *sources: int) -> int:
         return into.convolution(self, *sources)

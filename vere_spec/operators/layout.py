@@ -33,6 +33,9 @@ class Select(Affine):
         ends = np.cumsum([part.shape[1] for part in x])
         return tuple(np.split(scatter(gradient, self.index, ends[-1]), ends[:-1], axis=1))
 
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        return np.concatenate([*before, [0]])[self.index] + self.roundings
+
     def assemble(self, into: Assembler, *sources: int) -> int:
         return into.gather(self.index, *sources)
 

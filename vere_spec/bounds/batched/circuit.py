@@ -30,6 +30,7 @@ from vere_spec.bounds.batched.linear import (
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Activation, Affine, Conv, Product, Relu
+from vere_spec.operators.softmax import Simplex
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -60,6 +61,8 @@ class Step:
     """A further error of a step that settles."""
     least: float = -math.inf
     """No entry of a step that settles is below this, whatever the rounding."""
+    shares: Tensor | None = None
+    """[size]: the share of `roundings` that the terms of each entry meet, for a step that settles."""
     beside: tuple[int, ...] = ()
     """For a `Secant`, the activations of the two runs. For a `Residual`, those and their `Secant`."""
 
@@ -96,7 +99,7 @@ class Circuit:
 
     @cached_property
     def reached(self) -> list[Tensor]:
-        """For each step, flags the entries that the last step, or the domain of a function, may depend on."""
+        """For each step, flags the entries that the last step may depend on."""
         device = next((weight.device for layer in self.linears.values() for weight in layer.weights), None)
         flags = [torch.zeros(step.size, dtype=torch.bool, device=device) for step in self.steps]
         flags[-1].fill_(True)
@@ -104,9 +107,10 @@ class Circuit:
             if isinstance(step.layer, Linear):
                 pattern = step.layer.mapped(lambda part: (part != 0).float())
                 parts = [part[0] > 0 for part in pattern.transpose(flags[i][None].float(), self.input_sizes(i))]
+            elif isinstance(step.layer, Product):
+                parts = [step.layer.gradient(flags[i].float(), torch.ones_like(flags[step.inputs[0]]).float()) > 0]
             else:
-                is_plain = isinstance(step.layer, Activation) and not step.layer.may_fail
-                parts = [flags[i] if is_plain else torch.ones_like(flags[step.inputs[0]])]
+                parts = [flags[i] | flags[i].any() if isinstance(step.layer, Simplex) else flags[i]]
             for source, part in zip(step.inputs, parts, strict=False):
                 flags[source] |= part
         return flags
@@ -187,6 +191,8 @@ class Assembly:
     ) -> None:
         """With `links_twins`, the differences between the activations of joined runs are bounded too."""
         self.rounding, self.device = rounding, device
+        self._network, self._settled = network, dict[int, int]()
+        """For each step at which a node settles, that node."""
         self._twins: Iterator[int] = iter(())
         firsts: dict[int | None, list[int]] = {}
         self.steps = [Step(Linear(), (), network.inputs, network.roundings[0])]
@@ -196,6 +202,7 @@ class Assembly:
 
         def settled(node: int) -> int:
             step = self.settle(places[node], network.roundings[node], shared=uses[node] > 1)
+            self._settled[step] = node
             if (least := float(np.min(network.nodes[node].limits[0]))) >= 0:  # a runtime may round the limit
                 least -= rounding.relative(2) * (least + rounding.floor)
                 self.steps[step] = replace(self.steps[step], least=max(0.0, least))
@@ -228,6 +235,21 @@ class Assembly:
 
     def circuit(self) -> Circuit:
         return Circuit(tuple(self.steps), self.rounding)
+
+    def counted(self, spans: Mapping[int, Span]) -> Circuit:
+        """The circuit with each entry charged its own roundings, and not the most of any in its node.
+
+        It holds where the activations' inputs are within `spans`, since a ReLU that is off adds nothing to a sum.
+        """
+        network, steps, off = self._network, list(self.steps), {}
+        for i, node in enumerate(network.nodes):
+            if isinstance(node.operator, Relu) and not node.operator.leak and self.places[i] in spans:
+                off[i] = (spans[self.places[i]][1] <= 0).all(0)[0].numpy(force=True)
+        counts = network.entry_roundings(off)
+        for step, i in self._settled.items():
+            if counts[i].min() < network.roundings[i]:
+                steps[step] = replace(steps[step], shares=self.tensor(counts[i] / network.roundings[i]))
+        return Circuit(tuple(steps), self.rounding)
 
     def add(self, step: Step) -> int:
         self.steps.append(step)

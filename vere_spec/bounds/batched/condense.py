@@ -9,17 +9,19 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Levelled, Planes, Relaxation, dot
+from vere_spec.bounds.batched.activations import Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
-from vere_spec.operators import Product, Relu
+from vere_spec.bounds.batched.remainders import Anchored
+from vere_spec.operators import Operator, Product, Relu
+from vere_spec.operators.softmax import Simplex
 
 MOST_ENTRIES = 2**24
 """A condensed circuit is dense, so a larger one is not built."""
 
 Kept = dict[int, Tensor]
-"""For the input and each activation, which entries stay: [neurons] flags. A product stays whole."""
+"""For the input and each activation, which entries stay: [neurons] flags."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,20 +33,13 @@ class _Folded(Relaxation):
 
 
 @dataclass(frozen=True, eq=False)
-class _FoldedWhole(Relaxation):
-    """`part.tangent(x) + intercept`, give or take `gap`, for a step that mixes its entries."""
+class _FoldedMixing(Relaxation):
+    """For a step that mixes its entries: `part.tangent(x)` where `slope` is one, and the rest as in `_Folded`."""
 
     part: Relaxation
 
     def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.part.backward(rows, None)[0], dot(rows, self.intercept)
-
-
-class _Kept(Relaxation):
-    """A step that stays whole, so that nothing passes it."""
-
-    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
-        return rows.new_zeros(*rows.shape[:2], self.lower.shape[-1]), rows.new_zeros(())
+        return self.part.backward(rows * self.slope, None)[0], dot(rows, self.intercept)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +72,7 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     matrix for each earlier one. Linked runs stay as they are.
     """
     unstable = {i: _unstable(relaxed, i) for i in relaxed.relaxations}
-    live = {i: unstable[i] | (part.slope.ravel() != 0) for i, part in relaxed.relaxations.items()}
+    live = {i: unstable[i] | _read(relaxed.circuit, i, part.slope != 0) for i, part in relaxed.relaxations.items()}
     plan = min({0: free} | unstable, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
     cost = _cost(relaxed, plan)
     if (
@@ -101,8 +96,26 @@ def relus_alone(relaxed: Relaxed, meter: Meter) -> Relaxed | None:
 
 
 def _unstable(relaxed: Relaxed, step: int) -> Tensor:
-    error = relaxed.errors[relaxed.circuit.steps[step].inputs[0]]
-    return (relaxed.relaxations[step].gap > error).ravel() | isinstance(relaxed.circuit.activations[step], Product)
+    circuit = relaxed.circuit
+    flags = relaxed.relaxations[step].gap > relaxed.errors[circuit.steps[step].inputs[0]]
+    return _read(circuit, step, flags | isinstance(circuit.activations[step], Product))
+
+
+def _read(circuit: Circuit, step: int, flags: Tensor) -> Tensor:
+    """Those of the neurons `flags` that the last step depends on, and any that cannot be parted from them."""
+    layer, flags = circuit.activations[step], flags.ravel() & circuit.reached[circuit.steps[step].inputs[0]]
+    if isinstance(layer, Simplex | Anchored):
+        return flags | flags.any()
+    if not isinstance(layer, Product):
+        return flags
+    sides = layer.operands(flags)
+    batches = (sides[0].any((1, 2)) | sides[1].any((1, 2)))[:, None, None]
+    return torch.cat([batches.expand_as(side).ravel() for side in sides])
+
+
+def _outputs(layer: Linear | Operator, neurons: Tensor) -> Tensor:
+    """Flags a step's outputs that stay, given its neurons that do."""
+    return layer(neurons.double()) > 0 if isinstance(layer, Product) else neurons
 
 
 def _cost(relaxed: Relaxed, kept: Kept) -> int:
@@ -126,8 +139,10 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     for i, activation in circuit.activations.items():
         if len(index := kept[i].nonzero()[:, 0]):
             steps.append(_run(folded, circuit.steps[i].inputs[0], index, kept, places, meter))
-            size = activation.outputs if isinstance(activation, Product) else len(index)
-            steps.append(Step(activation, (len(steps) - 1,), size))
+            size, layer = int(_outputs(activation, kept[i]).sum()), activation
+            if isinstance(layer, Product):
+                layer = replace(layer, batch=size // (layer.rows * layer.columns))
+            steps.append(Step(layer, (len(steps) - 1,), size))
             places[i] = len(steps) - 1
     everything = torch.arange(circuit.steps[-1].size, device=relaxed.lower.device)
     steps.append(_run(folded, circuit.last, everything, kept, places, meter))
@@ -139,14 +154,13 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
 def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
     relaxations: dict[int, Relaxation] = {}
     for i, part in relaxed.relaxations.items():
-        low, high = part.offsets(relaxed.circuit.activations[i])
-        middle, gap = (low + high) / 2, (high - low) / 2
-        if not isinstance(part, Planes | Levelled):
-            relaxations[i] = _Folded(part.lower, part.upper, *(line * ~kept[i] for line in (part.slope, middle, gap)))
-        elif kept[i].any():
-            relaxations[i] = _Kept(part.lower, part.upper, *[torch.zeros_like(gap)] * 3)
+        activation = relaxed.circuit.activations[i]
+        (low, high), goes = part.offsets(activation), ~_outputs(activation, kept[i])
+        band = (low + high) / 2 * goes, (high - low) / 2 * goes
+        if isinstance(activation, Product | Simplex):
+            relaxations[i] = _FoldedMixing(part.lower, part.upper, goes.to(low.dtype), *band, part)
         else:
-            relaxations[i] = _FoldedWhole(part.lower, part.upper, part.slope, middle, gap, part)
+            relaxations[i] = _Folded(part.lower, part.upper, part.slope * goes, *band)
     return replace(relaxed, lower=relaxed.lower * ~kept[0], upper=relaxed.upper * ~kept[0], relaxations=relaxations)
 
 
@@ -154,6 +168,7 @@ def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int
     """The entries `index` of `step` as an affine function of what stays, with the error of all that does not."""
     blocks: dict[int, list[Tensor]] = {}
     biases, errors = [], []
+    columns = {i: _outputs(folded.circuit.steps[i].layer, kept[i]) for i in places}
     for chunk in index.split(folded.circuit.capacity(step)):
         meter(folded.circuit.effort(step, len(chunk)))
         trace = folded.backward(folded.neurons(step, chunk, (1,)))
@@ -162,7 +177,7 @@ def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int
         for i, rows in trace.coefficients.items():
             error = error + dot(rows.abs(), folded.relaxations[i].gap) if i else error
             if i in places:
-                blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, kept[i]])
+                blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, columns[i]])
         biases.append(bias[0])
         errors.append(error[0] * (1 + folded.circuit.rounding.own))
     matrices = {i: torch.cat(parts) for i, parts in blocks.items()}

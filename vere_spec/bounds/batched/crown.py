@@ -262,6 +262,8 @@ def _propagate(
             in_range &= (magnitude < (rounding.ceiling if step.roundings else math.inf)).all(-1)[:, 0]
             if step.settles:
                 error = rounding.relative(step.roundings) * magnitude
+                if step.shares is not None:  # the relative error is convex in the roundings
+                    error = error * step.shares + rounding.own * magnitude
                 relaxed.errors[i] = error = error if step.error is None else error + step.error
                 span = span[0] - error, span[1] + error
             span = narrow(relaxed, i, spans, span) if narrow else span

@@ -45,8 +45,10 @@ def output_bounds(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Bounds on each output over one box: the better of CROWN's and the interval's. Infinite if it may overflow."""
     assembly = Assembly(network, Rounding.of(network, arithmetic), "cpu")
-    circuit = assembly.circuit()
-    relaxed, span, in_range = propagate(circuit, {0: _box(assembly, lower[None], upper[None])}, bounder)
+    circuit, box = assembly.circuit(), {0: _box(assembly, lower[None], upper[None])}
+    if (intervals := propagate(circuit, box, None)).in_range.all():
+        circuit = assembly.counted(intervals.relaxed.spans)
+    relaxed, span, in_range = propagate(circuit, box, bounder, anchors=True)
     if not in_range.all():
         return np.full(network.outputs, -np.inf), np.full(network.outputs, np.inf)
     low, high = tighten(relaxed, circuit.last, span, torch.ones_like(span[0], dtype=torch.bool), bounder)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Assembly, Circuit, Step
-from vere_spec.bounds.batched.crown import Bounder, Propagated, finite_or_lowest, tighten
+from vere_spec.bounds.batched.crown import Bounder, Propagated, Relaxed, finite_or_lowest, tighten
 from vere_spec.bounds.batched.linear import Matrix, Span
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.network.graph import Network
@@ -40,6 +40,16 @@ class Clauses:
         order = self.open[highest[self.open, 0].argsort(descending=True, stable=True)]
         return Clauses(self.members, self.members.gather(1, place)[:, 0], order[highest[order, 0] <= 0])
 
+    def read_from(self, circuit: Circuit) -> Circuit:
+        """With a constant zero for each constraint that no open clause has, so that what only those read is dropped."""
+        layer = circuit.linears[circuit.last]
+        assert layer.bias is not None
+        is_read = torch.zeros_like(layer.bias).index_fill_(0, self.members[self.open].ravel(), 1)
+        if is_read.all() or not circuit.has_products:
+            return circuit
+        weights = tuple(weight * is_read[:, None] for weight in layer.weights)
+        return circuit.with_layers({circuit.last: replace(layer, weights=weights, bias=layer.bias * is_read)})
+
 
 @dataclass(frozen=True, eq=False)
 class Goal:
@@ -52,6 +62,11 @@ class Goal:
     """The type that the duals are optimised in."""
     faces: Tensor
     """[constraints, inputs + 1]: `faces @ (x, 1) <= 0` in the region, even after the input's cast."""
+    assembly: Assembly
+
+    def counted(self, bounds: Relaxed) -> Goal:
+        """With only the roundings that each entry can meet, given bounds over the whole box."""
+        return replace(self, circuit=self.assembly.counted(bounds.spans))
 
     def excludes(self, lower: Tensor, upper: Tensor) -> Tensor:
         """[boxes]: whether one of the region's constraints fails in all of a box."""
@@ -92,7 +107,7 @@ class Goal:
         dtype = torch.float64 if network.working_type == np.float64 else torch.float32
         free = assembly.tensor(region.lower < region.upper) > 0
         faces = assembly.tensor(np.column_stack([region.normals, -region.limits - error[atoms:]]))
-        return cls(assembly.circuit(), (lower, upper), clauses, free, dtype, faces)
+        return cls(assembly.circuit(), (lower, upper), clauses, free, dtype, faces, assembly)
 
 
 def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:

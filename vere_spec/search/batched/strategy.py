@@ -69,11 +69,14 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
     clauses = goal.clauses
     obligation.branches += 1
     for bounder in (None, meter.crown):
-        bounds = propagate(goal.circuit, {0: goal.box}, bounder, anchors=True)
+        bounds = propagate(clauses.read_from(goal.circuit), {0: goal.box}, bounder, anchors=True)
         if bounds.in_range.all():
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
                 return Proof("proved")
+            if not bounder and goal.circuit.rounding.unit and not obligation.settings.certify:
+                goal = goal.counted(bounds.relaxed)
+    bounds = bounds._replace(relaxed=replace(bounds.relaxed, circuit=clauses.read_from(bounds.relaxed.circuit)))
     if network.has_twins and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
         return Proof("undecided", is_final=False)
     if not bounds.in_range.all():
