@@ -60,6 +60,10 @@ def certify(relaxed: Relaxed, objective: Objective, duals: Duals) -> Trace:
     return evaluate(relaxed, objective, Duals(neurons, None if duals.weights is None else duals.weights.clamp(min=0)))
 
 
+SoundPass = Callable[[Relaxed, Objective, Duals], Trace]
+"""`certify`, or one that also records its pass."""
+
+
 def _limits(relaxed: Relaxed) -> Span:
     return joined(relaxed, lambda part: part.limits[0]), joined(relaxed, lambda part: part.limits[1])
 

@@ -35,6 +35,8 @@ from vere_spec.operators.softmax import Simplex
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+    from vere_spec.bounds.batched.record import Recorder
+
 Overrides = Mapping[int, tuple[Tensor, Tensor]]
 """A weight and a bias, shaped like the operator's own, for some of a network's nodes."""
 
@@ -73,6 +75,8 @@ class Circuit:
 
     steps: tuple[Step, ...]
     rounding: Rounding
+    recorder: Recorder | None = None
+    """For a certificate. Bounds that it cannot record are then not taken."""
 
     @cached_property
     def activations(self) -> dict[int, Activation | Product]:

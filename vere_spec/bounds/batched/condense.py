@@ -97,7 +97,7 @@ def relus_alone(relaxed: Relaxed, meter: Meter) -> Relaxed | None:
 
 def _unstable(relaxed: Relaxed, step: int) -> Tensor:
     circuit = relaxed.circuit
-    flags = relaxed.relaxations[step].gap > relaxed.errors[circuit.steps[step].inputs[0]]
+    flags = relaxed.relaxations[step].gap > (0 if circuit.recorder else relaxed.errors[circuit.steps[step].inputs[0]])
     return _read(circuit, step, flags | isinstance(circuit.activations[step], Product))
 
 
@@ -147,8 +147,9 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     everything = torch.arange(circuit.steps[-1].size, device=relaxed.lower.device)
     steps.append(_run(folded, circuit.last, everything, kept, places, meter))
     spans = {places[i]: (a[..., kept[i]], b[..., kept[i]]) for i, (a, b) in relaxed.spans.items() if i in places}
-    small = propagate(Circuit(tuple(steps), circuit.rounding), spans, None).relaxed
-    return Condensed(small, relaxed, {new: (old, kept[old].nonzero()[:, 0]) for old, new in places.items()})
+    origins = {new: (old, kept[old].nonzero()[:, 0]) for old, new in places.items()}
+    small = Circuit(tuple(steps), circuit.rounding, circuit.recorder and circuit.recorder.condensed(origins))
+    return Condensed(propagate(small, spans, None).relaxed, relaxed, origins)
 
 
 def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:

@@ -32,7 +32,7 @@ class Copies:
         (source,), flags = self._circuit.steps[step].inputs, bounded.any(0)[0]
         if isinstance(self._circuit.activations[step], Activation):
             self._tight[step] = flags
-        if self._is_repeat(source):
+        if self._is_repeat(source) and not self._circuit.recorder:
             (shared,) = self._circuit.steps[source].inputs
             lower, upper = spans[shared]
             spans[shared] = torch.maximum(lower, span[0] - error), torch.minimum(upper, span[1] + error)

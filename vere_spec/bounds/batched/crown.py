@@ -55,6 +55,8 @@ class Relaxed:
     upper: Tensor
     relaxations: dict[int, Relaxation] = field(default_factory=dict)
     errors: dict[int, Tensor] = field(default_factory=dict)
+    intervals: dict[int, Span] = field(default_factory=dict)
+    """With a recorder: each activation's bounds before `propagate` asked its bounder."""
 
     def searching(self, dtype: torch.dtype) -> Relaxed:
         """A copy to search in. It leaves out errors that are too small to steer a search."""
@@ -225,7 +227,7 @@ def _propagate(
     spans, magnitudes = [known[0]], [_magnitude(known[0], rounding.floor)]
     in_range = (magnitudes[0] < rounding.ceiling).all(-1)[:, 0]
     plain = bounder if isinstance(bounder, Crown) else crown
-    is_forward = bounder and (suits_zonotope(relaxed) or (anchors and suits_products(relaxed)))
+    is_forward = bounder and not circuit.recorder and (suits_zonotope(relaxed) or (anchors and suits_products(relaxed)))
     zonotope, products = Zonotope(relaxed, plain.meter) if is_forward else None, dict[int, Product]()
     for i, step in enumerate(circuit.steps[1:], 1):
         if i in circuit.activations:
@@ -233,6 +235,8 @@ def _propagate(
             span = least_value(circuit, source, spans) if activation.may_fail else spans[source][0], spans[source][1]
             if i in known:
                 span = torch.maximum(span[0], known[i][0]), torch.minimum(span[1], known[i][1])
+            if circuit.recorder:
+                relaxed.intervals[i] = span
             if zonotope and i >= start:
                 span = zonotope.narrowed(source, span)
                 if isinstance(activation, Product):
@@ -272,6 +276,8 @@ def _propagate(
         magnitudes.append(magnitude)
     if products:
         relaxed = replace(relaxed, circuit=circuit.with_layers(products))
+    if circuit.recorder and in_range.all():
+        circuit.recorder.follow_region(relaxed, known)
     return Propagated(relaxed, spans[-1], in_range)
 
 

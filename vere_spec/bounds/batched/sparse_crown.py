@@ -14,7 +14,7 @@ from vere_spec.bounds.batched.crown import Relaxed, finite_or_lowest
 from vere_spec.bounds.compiled.native import load_search
 from vere_spec.bounds.compiled.problem import aligned
 from vere_spec.bounds.compiled.searcher import table_of
-from vere_spec.bounds.compiled.sparse_state import BLOCK, CERTIFY, FIELDS, NO_NODE, Graph, Rows
+from vere_spec.bounds.compiled.sparse_state import BLOCK, CERTIFY, FIELDS, NO_NODE, RECORD, Graph, Rows
 from vere_spec.bounds.compiled.state import LANES, SINGLE_LANES
 from vere_spec.budget import Budget
 from vere_spec.operators import Relu
@@ -54,6 +54,8 @@ class Problems(NamedTuple):
     """[rows]: an unstable neuron."""
     scale: Tensor | None = None
     """[rows]: its weight, which is negative to bound its negative. Without constraints it stays as it is."""
+    nodes: Tensor | None = None
+    """[domains]: their names in the record for a certificate."""
 
 
 class Found(NamedTuple):
@@ -82,6 +84,7 @@ class SparseCrown:
         self._kernel, wiring = load_search(budget, "sparse"), Wiring(root)
         self.unstable = joined(root, lambda part: part.gap).ravel() > 0
         """[neurons]: flags those that the tables have a column for."""
+        self.record = root.circuit.recorder.under(root, self.unstable) if root.circuit.recorder else None
         self.leaks = torch.from_numpy(wiring.leaks)
         self._neurons, self._outputs = torch.from_numpy(wiring.neurons), torch.from_numpy(wiring.outputs)
         self._start, place = np.array(wiring.start), np.argsort(wiring.neurons)
@@ -119,7 +122,10 @@ class SparseCrown:
         chosen = Problems(problems.lower, problems.upper, found.duals, problems.domain[rows], members, weights)
         if problems.target is not None and problems.scale is not None:
             chosen = chosen._replace(target=problems.target[rows], scale=scale.copysign(problems.scale[rows]))
-        bound = finite_or_lowest(self._run(chosen, rows, CERTIFY, meter).bound)
+        sound = self._run(chosen, rows, RECORD if self.record else CERTIFY, meter)
+        bound = finite_or_lowest(sound.bound)
+        if self.record:
+            self.record.compiled(chosen._replace(nodes=problems.nodes), sound)
         if chosen.target is None:
             return bound
         return finite_or_lowest(bound / scale).nextafter(bound.new_tensor(-torch.inf))
@@ -143,6 +149,6 @@ class SparseCrown:
         rows = Rows(count, nodes.shape[1], layers, aligned(nodes.shape[1] * FIELDS * SINGLE_LANES), *arrays)
         table = table_of((*self._graphs[0], *self._graphs[1], *rows))
         self._kernel(table.ctypes.data, steps, 0, pace)
-        passes = int(taken) * SINGLE_LANES + count * (CERTIFYING if steps == CERTIFY else PREPARING)
+        passes = int(taken) * SINGLE_LANES + count * (CERTIFYING if steps < 0 else PREPARING)
         meter(int(self._costs[layers] * passes) + CALL_COST)
         return Found(*results, weights[:, 1:], weights[:, 0])

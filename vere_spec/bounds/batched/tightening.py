@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,10 +50,11 @@ class Tightener:
         leaves = (self.leaves[step].clamp(max=most) * relaxed.activation(step).is_unstable(*span)[0]).ravel()
         source, ends = relaxed.circuit.steps[step].inputs[0], torch.cat([span[0], -span[1]]).ravel()
         wanted = leaves.nonzero()[:, 0]
-        groups = leaves[wanted].cumsum(0) // most
+        groups, recorder = leaves[wanted].cumsum(0) // most, relaxed.circuit.recorder
         for group in groups.unique():
             places = wanted[groups == group]
-            found = Trees(relaxed, relaxed.ends(source, places), leaves[places], self.dtype, self.meter).grow()
+            trees = Trees(relaxed, relaxed.ends(source, places), leaves[places], self.dtype, self.meter)
+            found = trees.grow(recorder.targets(step)[places.tolist()] if recorder else None)
             ends[places] = torch.maximum(ends[places], found)
         lower, negated = ends.view(2, 1, 1, -1)
         return lower, -negated
@@ -81,12 +83,12 @@ class Trees:
         """1 where a neuron's input is held above its cut, and -1 where below."""
         self.duals[:count], self.sides[:count] = start, 0
 
-    def grow(self) -> Tensor:
-        """[rows]: sound lower bounds."""
+    def grow(self, targets: np.ndarray | None = None) -> Tensor:
+        """[rows]: sound lower bounds. With `targets`, the circuit's recorder gets the trees as lemmas for those."""
         self._optimise(self.rows[: self.size], ROOT_STEPS, 1.0)
         while len(leaves := self._worst()):
             self._optimise(self._split(leaves), BRANCH_STEPS, BRANCH_PACE)
-        return self._certified(self._frontier())
+        return self._certified(self._frontier(), targets)
 
     def _leaves(self) -> Tensor:
         return (~self.is_split[: self.size]).nonzero()[:, 0]
@@ -149,10 +151,19 @@ class Trees:
             unstable = (joined(rough, lambda part: part.gap) > 0) & (self.sides[batch][:, None] == 0)
             self.choices[batch] = torch.where(unstable.any(-1)[:, 0], choose_neuron(rough, found.trace, unstable), -1)
 
-    def _certified(self, nodes: Tensor) -> Tensor:
+    def _certified(self, nodes: Tensor, targets: np.ndarray | None) -> Tensor:
         """The one place where a bound is accepted: a pass in float64 for each node, and the least of each tree's."""
-        bounds = []
+        bounds, recorder = [], self.root.circuit.recorder
+        record = recorder.under(self.root) if recorder and targets is not None else None
+        names = record.trees(self.parents[: self.size], self.choices, nodes) if record else self.rows
         for batch in self._batches(nodes):
             self.meter(self.root.circuit.effort(max(self.objective.terms), 5 * len(batch)))
-            bounds.append(certify(*self._subproblems(self.root, batch)).bound[:, 0])
-        return self._lowest(nodes, torch.cat(bounds))
+            problems = self._subproblems(self.root, batch)
+            if record and targets is not None:
+                bounds.append(record.certify(*problems, names[batch], targets[self.rows[batch].tolist()]).bound[:, 0])
+            else:
+                bounds.append(certify(*problems).bound[:, 0])
+        lowest = self._lowest(nodes, torch.cat(bounds))
+        if record and targets is not None:
+            record.offer(names[: len(lowest)], targets, lowest)
+        return lowest

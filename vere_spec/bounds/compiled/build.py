@@ -14,7 +14,7 @@ from vere_spec.bounds.compiled import counting, neuron_search, patches, search, 
 from vere_spec.bounds.compiled.cells import Grid, Tally
 from vere_spec.bounds.compiled.lanes import BARE
 from vere_spec.bounds.compiled.native import RECORDED, SYMBOL, this_machine
-from vere_spec.bounds.compiled.sparse_state import CERTIFY, Graph, Rows
+from vere_spec.bounds.compiled.sparse_state import CERTIFY, RECORD, Graph, Rows
 from vere_spec.bounds.compiled.state import Program, State, field_types
 from vere_spec.bounds.compiled.stencils import Stencils
 
@@ -43,8 +43,8 @@ def _bound_patches(memory: Any, step: int, rows: int, work: float) -> None:
 
 
 def _bound_sparse(memory: Any, steps: int, _: int, pace: float) -> None:
-    if steps == CERTIFY:
-        sparse.certify(memory[0][1], memory[0][2])
+    if steps <= CERTIFY:
+        sparse.certify(memory[0][1], memory[0][2], steps == RECORD)
     else:
         sparse.optimise(memory[0][0], memory[0][2], steps, pace)
 

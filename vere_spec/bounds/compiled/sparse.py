@@ -29,6 +29,7 @@ from vere_spec.bounds.compiled.sparse_state import (
     BLOCK,
     DUAL,
     FIELDS,
+    GRID,
     INNER,
     INTERCEPT,
     LOWER_LINE_LOSS,
@@ -149,13 +150,32 @@ def _backward(graph: Graph, rows: Rows, row: int) -> Lanes:
 
 
 @kernel
-def certify(graph: Graph, rows: Rows) -> None:
+def _snap(graph: Graph, rows: Rows) -> None:
+    """Move each lower slope to the grid. Adding 2^52 rounds to a whole number."""
+    for n in range(graph.first[rows.layers]):
+        own = _fields(graph, graph.neuron, n)
+        slope, dual = load(own, SLOPE), load(own, DUAL)
+        snapped = ((slope + dual) * float(GRID) + 2.0**52 - 2.0**52) / float(GRID) - slope
+        store(own, DUAL, _limited(own, graph.leak[n], if_less(0.0, absolute(load(own, SIDE)), dual, snapped)))
+
+
+@kernel
+def certify(graph: Graph, rows: Rows, records: bool) -> None:
+    """If it `records`, it reports the duals that it used, and the neurons' coefficients."""
     for group in range(-(-rows.size // graph.lanes)):
         row = group * graph.lanes
         _relax(graph, rows, row)
+        if records:
+            _snap(graph, rows)
         bound = _backward(graph, rows, row)
         for k in range(min(graph.lanes, rows.size - row)):
             rows.bound[row + k] = lane(bound, k)
+            for n in range(graph.first[rows.layers] if records else 0):
+                own, at = (
+                    skip(_fields(graph, graph.neuron, n), k),
+                    (row + k) * graph.first[graph.layers] + graph.place[n],
+                )
+                rows.best[at], rows.outer[at] = own[DUAL * graph.lanes], own[OUTER * graph.lanes]
 
 
 @kernel

@@ -14,8 +14,10 @@ Reals: TypeAlias = Any
 BLOCK = 4
 """How many nodes share a list of the nodes that they read."""
 NO_NODE = -1
-CERTIFY = -1
-"""In place of a number of steps."""
+CERTIFY, RECORD = -1, -2
+"""In place of a number of steps: the sound pass, and the same with what a certificate needs."""
+GRID = 255
+"""A recorded pass uses lower slopes that are multiples of one over this, so that each takes one byte."""
 LOWER_LINE_LOSS = 100
 """A ReLU's lower line, whose slope is optimised, is taken to cost this many times less than its upper line."""
 

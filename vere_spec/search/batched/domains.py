@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.linear import Span
+
+if TYPE_CHECKING:
+    from vere_spec.bounds.batched.record import SearchRecorder
 
 STACK_BYTES = 2**29
 """How many bytes a stack may hold before its batches shrink."""
@@ -37,6 +40,8 @@ class Domains(NamedTuple):
     """[domains]: twice the index that was split last, plus one for the upper half. -1 before any split."""
     forecast: Tensor
     """[domains]: how much that split was expected to add to the bound, or zero."""
+    node: Tensor
+    """[domains]: its name in the record for a certificate."""
 
     @classmethod
     def joined(cls, parts: Sequence[Domains]) -> Domains:
@@ -54,12 +59,14 @@ class Domains(NamedTuple):
         parts = zip(self.lower.split(sizes, -1), self.upper.split(sizes, -1), strict=True)
         return dict(zip(steps, parts, strict=True)) if steps else {}
 
-    def halves(self, index: Tensor, cut: Tensor) -> Domains:
+    def halves(self, index: Tensor, cut: Tensor, record: SearchRecorder | None = None) -> Domains:
         """Each domain twice: with entry `index` at most `cut`, and at least `cut`. Both are [domains]."""
         rows = torch.arange(self.size, device=index.device)
         both = self.take(rows.repeat_interleave(2))
         both.upper[2 * rows, 0, index] = cut
         both.lower[2 * rows + 1, 0, index] = cut
+        if record:
+            both.node[:] = record.split(self.node, index - self.lower.shape[-1] + self.neurons.shape[-1], cut).ravel()
         split = torch.column_stack([2 * index, 2 * index + 1]).ravel()
         return both._replace(share=both.share / 2, split=split, forecast=torch.zeros_like(both.forecast))
 

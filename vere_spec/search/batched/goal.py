@@ -17,7 +17,7 @@ from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Softmax
 from vere_spec.search.heads import comparing_logits
-from vere_spec.search.proof import Settings
+from vere_spec.search.proof import Proof, Settings
 from vere_spec.spec.region import Region
 
 
@@ -29,6 +29,18 @@ class Clauses:
     """[clauses]: the member that is nearest to being refuted."""
     open: Tensor
     """The numbers of the clauses that are still to be refuted."""
+    nodes: Tensor
+    """[clauses]: for a recorder, the node at which each is refuted, or at which its tree starts."""
+
+    def restarted(self, circuit: Circuit) -> Clauses:
+        """With a new tree for each that is open."""
+        if not circuit.recorder:
+            return self
+        return replace(self, nodes=self.nodes.index_copy(0, self.open, circuit.recorder.new_nodes(len(self.open))))
+
+    def proof(self, circuit: Circuit) -> Proof:
+        """Once all are refuted."""
+        return Proof("proved", evidence=circuit.recorder.evidence(self.nodes) if circuit.recorder else None)
 
     def screened(self, bounds: Propagated, bounder: Bounder) -> Clauses:
         """Without those that one constraint refutes, by its interval or else by `bounder`. The worst come last."""
@@ -38,7 +50,11 @@ class Clauses:
         lower = tighten(relaxed, relaxed.circuit.last, span, wanted, bounder)[0].ravel()
         highest, place = finite_or_lowest(lower)[self.members].max(-1, keepdim=True)
         order = self.open[highest[self.open, 0].argsort(descending=True, stable=True)]
-        return Clauses(self.members, self.members.gather(1, place)[:, 0], order[highest[order, 0] <= 0])
+        best, nodes, closed = self.members.gather(1, place)[:, 0], self.nodes, order[highest[order, 0] > 0]
+        if recorder := relaxed.circuit.recorder:
+            by_interval = span[0].ravel()[best[closed]] > 0
+            nodes = nodes.index_copy(0, closed, recorder.refute(relaxed, best[closed], by_interval))
+        return Clauses(self.members, best, order[highest[order, 0] <= 0], nodes)
 
     def read_from(self, circuit: Circuit) -> Circuit:
         """With a constant zero for each constraint that no open clause has, so that what only those read is dropped."""
@@ -103,11 +119,16 @@ class Goal:
         members = [np.append(np.resize(clause, longest), atoms + np.arange(limits)) for clause in condition.clauses]
         lower, upper = assembly.box(*rounding.box(region.lower, region.upper))
         table = assembly.tensor(np.array(members)).long()
-        clauses = Clauses(table, table[:, 0], torch.arange(len(table), device=table.device))
+        clauses = Clauses(table, table[:, 0], torch.arange(len(table), device=table.device), 0 * table[:, 0])
         dtype = torch.float64 if network.working_type == np.float64 else torch.float32
         free = assembly.tensor(region.lower < region.upper) > 0
         faces = assembly.tensor(np.column_stack([region.normals, -region.limits - error[atoms:]]))
-        return cls(assembly.circuit(), (lower, upper), clauses, free, dtype, faces, assembly)
+        circuit = assembly.circuit()
+        if settings.certify:
+            from vere_spec.bounds.batched.record import Recorder
+
+            circuit = replace(circuit, recorder=Recorder.of(network, circuit, (lower, upper)))
+        return cls(circuit, (lower, upper), clauses, free, dtype, faces, assembly)
 
 
 def _least_probabilities(network: Network, region: Region, bounder: Bounder) -> np.ndarray:

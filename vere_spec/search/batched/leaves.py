@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.alpha_beta import Duals, certify, joined
+from vere_spec.bounds.batched.alpha_beta import Duals, SoundPass, certify, joined
 from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Objective, Relaxed
 
@@ -26,7 +26,9 @@ class _Conditions(NamedTuple):
     duals: Tensor
 
 
-def solve_leaf(relaxed: Relaxed, allowed: Tensor, meter: Meter, seconds: float) -> tuple[bool, Tensor]:
+def solve_leaf(
+    relaxed: Relaxed, allowed: Tensor, meter: Meter, seconds: float, sound: SoundPass = certify
+) -> tuple[bool, Tensor]:
     """Whether one domain is proved empty, and the point that is deepest inside it: [1, inputs].
 
     The program minimises the largest of the clause's constraints and the conditions on the neurons. It is always
@@ -52,7 +54,7 @@ def solve_leaf(relaxed: Relaxed, allowed: Tensor, meter: Meter, seconds: float) 
     start, multipliers = joined(relaxed, lambda part: part.start), -scale.new_tensor(result.ineqlin.marginals) / scale
     duals = torch.cat([start, torch.zeros_like(allowed)], -1)
     duals[0, 0].index_add_(0, rows.places, rows.duals * multipliers)
-    trace = certify(relaxed, Objective({}), Duals(*duals.split([start.shape[-1], allowed.shape[-1]], -1)))
+    trace = sound(relaxed, Objective({}), Duals(*duals.split([start.shape[-1], allowed.shape[-1]], -1)))
     return bool(trace.bound > 0), (relaxed.centre + relaxed.radius * scale.new_tensor(result.x[:-1]))[0]
 
 

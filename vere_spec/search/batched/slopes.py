@@ -94,7 +94,8 @@ class SlopeSplitting(BranchAndBound):
         self._has_convex_leaves = relus == sorted(relus, reverse=True)
         lower, upper = end_to_end(root.spans, self._steps)
         one, weights = lower.new_ones(1), lower.new_zeros(1, 1, root.circuit.steps[-1].size)
-        roots = Domains(one.long(), one, -one, one, lower, upper, lower[..., :0], weights, -one.long(), 0 * one)
+        whole = one.long()
+        roots = Domains(whole, one, -one, one, lower, upper, lower[..., :0], weights, -whole, 0 * one, whole)
         self._stack = Stack(roots, torch.ones_like(lower.ravel(), dtype=torch.bool))
 
     def __len__(self) -> int:

@@ -76,7 +76,9 @@ class SparseRounds:
 
     def _problems(self, domains: Domains, rows: Tensor) -> Problems:
         tables = domains.lower[:, 0], domains.upper[:, 0], domains.neurons[:, 0]
-        return Problems(*tables, rows, self._members[domains.clause[rows]], domains.weights[rows, 0])
+        return Problems(
+            *tables, rows, self._members[domains.clause[rows]], domains.weights[rows, 0], nodes=domains.node
+        )
 
     def _bound(self, domains: Domains, steps: int, meter: Meter) -> tuple[Found, Tensor]:
         """With flags for the domains that stay open. This is the one place where any is refuted."""
@@ -97,7 +99,7 @@ class SparseRounds:
         choice, every = found.choice[rows], torch.arange(len(rows))
         lower, upper, dual = (table[every, 0, choice] for table in (parents.lower, parents.upper, parents.neurons))
         slope, outer = self._chord(lower, upper, choice) + dual, found.outer[rows, choice].clamp(min=0)
-        halves = parents.halves(choice, torch.zeros_like(lower))
+        halves = parents.halves(choice, torch.zeros_like(lower), self.crown.record)
         multipliers = torch.column_stack([slope - self.crown.leaks[choice], 1 - slope]) * outer[:, None]
         halves.neurons[torch.arange(halves.size), 0, halves.split // 2] = multipliers.ravel().float()
         return halves._replace(forecast=found.gains[rows].ravel())

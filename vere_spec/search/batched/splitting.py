@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import dot
-from vere_spec.bounds.batched.alpha_beta import Duals, Optimised, certify, coefficients, evaluate, joined, optimise
+from vere_spec.bounds.batched.alpha_beta import (
+    Duals,
+    Optimised,
+    SoundPass,
+    certify,
+    coefficients,
+    evaluate,
+    joined,
+    optimise,
+)
 from vere_spec.bounds.batched.branching import choose_input, choose_neuron, losses
 from vere_spec.bounds.batched.condense import Condensed
-from vere_spec.bounds.batched.crown import Objective, Propagated, Relaxed, Trace, propagate, tighten
+from vere_spec.bounds.batched.crown import Crown, Objective, Propagated, Relaxed, Trace, propagate, tighten
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.sparse_crown import SparseCrown, suits_sparse
 from vere_spec.search.batched.domains import Domains, Stack, end_to_end
@@ -24,6 +34,9 @@ from vere_spec.search.batched.meter import Meter
 from vere_spec.search.batched.sparse_rounds import SparseRounds
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import Obligation
+
+if TYPE_CHECKING:
+    from vere_spec.bounds.evidence import Evidence
 
 STEPS = 12
 """Of Adam on the duals, in each round."""
@@ -50,8 +63,9 @@ class NeuronSplitting(BranchAndBound):
 
     def __init__(self, goal: Goal, condensed: Condensed, clauses: Clauses, obligation: Obligation) -> None:
         super().__init__(obligation)
-        self.goal, self.condensed, self.clauses = goal, condensed, clauses
+        self.goal, self.condensed, self.clauses = goal, condensed, clauses.restarted(goal.circuit)
         self.root, self.columns, self.circuit = condensed.relaxed, condensed.origins[0][1], condensed.relaxed.circuit
+        self._record = self.circuit.recorder.under(self.root) if self.circuit.recorder else None
         self.obstacle_is_final = False  # until it is shown to be the network's own, and not the condensed circuit's
         self._depth, self._rounds = 0.0, 0
         """After an obstacle, only domains whose bound is `_depth` below zero are searched for a plain violation."""
@@ -60,6 +74,9 @@ class NeuronSplitting(BranchAndBound):
 
     def __len__(self) -> int:
         return len(self._stack)
+
+    def evidence(self) -> Evidence | None:
+        return self.clauses.proof(self.circuit).evidence
 
     @property
     def meter(self) -> Meter:
@@ -83,6 +100,7 @@ class NeuronSplitting(BranchAndBound):
         search = NeuronSplitting(self.goal, condensed, clauses, self.obligation)
         if self.obstacle:
             return search
+        search.clauses = clauses
         source, duals = condensed.source, search._roots().neurons[:1]
         lowest, highest = end_to_end(source.spans, list(source.relaxations))
         old, new = self.condensed.source_neurons, condensed.source_neurons
@@ -123,8 +141,17 @@ class NeuronSplitting(BranchAndBound):
         )
         weights = (self.clauses.members == self.clauses.best[:, None])[clause, None].to(start.dtype)
         share = lower.new_full((count,), 1 / len(self.clauses.members))
-        one, unsplit = start.new_ones(count), torch.full_like(clause, -1)
-        return Domains(clause, share, -math.inf * one, one, lower, upper, start, weights, unsplit, 0 * one)
+        one, unsplit, node = start.new_ones(count), torch.full_like(clause, -1), self.clauses.nodes[clause]
+        return Domains(clause, share, -math.inf * one, one, lower, upper, start, weights, unsplit, 0 * one, node)
+
+    def _certifier(self, nodes: Tensor) -> SoundPass:
+        return partial(self._record.certify, nodes=nodes) if self._record else certify
+
+    def _bounds(self, known: dict[int, Span], bounder: Crown | None, nodes: Tensor) -> Propagated:
+        bounds = propagate(self.circuit, known, bounder)
+        if self.circuit.recorder:
+            self.circuit.recorder.follow(bounds.relaxed, known, nodes)
+        return bounds
 
     def _on_constraints(self, domains: Domains, values: Tensor) -> Tensor:
         """[domains, 1, constraints] from [domains, 1, members]."""
@@ -184,7 +211,8 @@ class NeuronSplitting(BranchAndBound):
         closed = (domains.lower > domains.upper).any(-1)[:, 0]
         if len(likely := (bound > 0).nonzero()[:, 0]):
             duals = Duals(found.best.neurons[likely], (found.best.weights * allowed)[likely])
-            closed[likely] |= certify(exact.boxes(likely), Objective({}), duals).bound[:, 0] > 0
+            sound = self._certifier(domains.node[likely])
+            closed[likely] |= sound(exact.boxes(likely), Objective({}), duals).bound[:, 0] > 0
         if closed.all():
             return self._without_points(domains.size)
         points, is_suspicious = self._worst_points(rough, found.trace, allowed[:, 0], ~closed)
@@ -226,7 +254,7 @@ class NeuronSplitting(BranchAndBound):
             parents, index = domains.take(order), index[order]
             neuron = index - (domains.lower.shape[-1] - domains.neurons.shape[-1])
             parents.neurons.scatter_(2, neuron.clamp(min=0)[:, None, None], 0.0)
-            self._stack.push(parents.halves(index, cuts[order, 0, index]))
+            self._stack.push(parents.halves(index, cuts[order, 0, index], self._record))
         return points
 
     def _choose(self, exact: Relaxed, rough: Relaxed, trace: Trace, unstable: Tensor) -> tuple[Tensor, Tensor]:
@@ -265,8 +293,9 @@ class NeuronSplitting(BranchAndBound):
         """Whether a linear program leaves no need to split a neuron. Unless it proves, `points` gets its minimiser."""
         self.meter(100 * self.circuit.effort(self.circuit.last, 1))
         spans, allowed = self.root.spans | leaf.spans(self.circuit, self._steps), self._allowed(leaf)
-        relaxed = propagate(self.circuit, spans, None).relaxed
-        proved, point = solve_leaf(relaxed, allowed, self.meter, self.obligation.budget.seconds_left)
+        relaxed = self._bounds(spans, None, leaf.node).relaxed
+        seconds = self.obligation.budget.seconds_left
+        proved, point = solve_leaf(relaxed, allowed, self.meter, seconds, self._certifier(leaf.node))
         if proved:
             return True
         points.append(point)
@@ -300,7 +329,7 @@ class InputSplitting(NeuronSplitting):
         return self._bounded(domains, self._propagate(domains).relaxed)
 
     def _propagate(self, domains: Domains) -> Propagated:
-        return propagate(self.circuit, domains.spans(self.circuit, self._steps), self.meter.crown)
+        return self._bounds(domains.spans(self.circuit, self._steps), self.meter.crown, domains.node)
 
     def _bounded(self, domains: Domains, exact: Relaxed) -> tuple[Domains, Relaxed]:
         lower, upper = end_to_end(exact.spans, self._steps)
@@ -322,7 +351,7 @@ class InputSplitting(NeuronSplitting):
             super()._unsolved(leaf)
             return
         index = self._free[(leaf.upper - leaf.lower)[:, 0, self._free].argmax(-1)]
-        self._stack.push(leaf.halves(index, (leaf.lower + leaf.upper)[0, 0, index] / 2))
+        self._stack.push(leaf.halves(index, (leaf.lower + leaf.upper)[0, 0, index] / 2, self._record))
 
 
 class RangeSplitting(InputSplitting):

@@ -73,14 +73,14 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
         if bounds.in_range.all():
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
-                return Proof("proved")
+                return clauses.proof(goal.circuit)
             if not bounder and goal.circuit.rounding.unit and not obligation.settings.certify:
                 goal = goal.counted(bounds.relaxed)
     bounds = bounds._replace(relaxed=replace(bounds.relaxed, circuit=clauses.read_from(bounds.relaxed.circuit)))
     if network.has_twins and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
         return Proof("undecided", is_final=False)
     if not bounds.in_range.all():
-        if not splits_inputs or not goal.free.any():
+        if not splits_inputs or not goal.free.any() or goal.circuit.recorder:
             return Proof("overflow", is_final=False)  # smaller boxes have smaller bounds
         return RangeSplitting(goal, condense(bounds.relaxed, goal.free, math.inf, meter), clauses, obligation).run()
     neurons = partial(_split_neurons, goal, bounds.relaxed, clauses, obligation, meter)
@@ -134,7 +134,7 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
         after = Outlook.of(goal, small.relaxed, clauses, meter) if small.relaxed.relaxations else before
         clauses = clauses.screened(propagate(root.circuit, small.source.spans, None), meter.crown)
         if not len(clauses.open):
-            return Proof("proved")
+            return clauses.proof(goal.circuit)
         searched += search.work
         if searched < work:  # splits that were chosen under looser bounds are only worth keeping if they took long
             search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
