@@ -54,7 +54,7 @@ class Atom:
             right = nearest(Fraction(self.ballast) - self.offset, kind)
         return left < right if self.strict else left <= right
 
-    def text(self, rng, name):
+    def text(self, rng, name, negates):
         rows = ("Y", self.on_y), ("X", self.on_x)
         named = [(name.format(letter, i), a) for letter, row in rows for i, a in enumerate(row)]
         terms = [variable if a == 1 else f"(* {number(a)} {variable})" for variable, a in named if a]
@@ -63,7 +63,7 @@ class Atom:
         right = number(Fraction(self.ballast) - self.offset)
         less, more, opposite = ("<", ">", ">=") if self.strict else ("<=", ">=", ">")
         forms = f"({less} {left} {right})", f"({more} {right} {left})", f"(not ({opposite} {left} {right}))"
-        return forms[rng.integers(3)]
+        return forms[rng.integers(2 + negates)]
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class Formula:
         """With every margin higher by that much."""
         return replace(self, clauses=[[replace(a, offset=a.offset + by) for a in clause] for clause in self.clauses])
 
-    def text(self, rng):
+    def text(self, rng, negates=True):
+        """Without `negates` it has no `not`."""
         name = "{}_{}" if self.kind is None else "{}[{}]"
 
         def joined(kind, parts):
@@ -125,8 +126,10 @@ class Formula:
 
         first = self.clauses[0][0]
         names = [f"X_{i}" for i in range(len(first.on_x))] + [f"Y_{i}" for i in range(len(first.on_y))]
-        bad = joined("or", (joined("and", (atom.text(rng, name) for atom in clause)) for clause in self.clauses))
-        asserts = [joined("or", map(box, self.boxes)), bad, *(atom.text(rng, name) for atom in self.halfspaces)]
+        bad = joined(
+            "or", (joined("and", (atom.text(rng, name, negates) for atom in clause)) for clause in self.clauses)
+        )
+        asserts = [joined("or", map(box, self.boxes)), bad, *(a.text(rng, name, negates) for a in self.halfspaces)]
         lines = [f"(declare-const {scalar} Real)" for scalar in names]
         if self.kind is not None:
             x, y = (f"{self.kind} [{len(row)}]" for row in (first.on_x, first.on_y))

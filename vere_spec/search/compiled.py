@@ -11,7 +11,7 @@ import numpy as np
 from vere_spec.bounds.compiled.boxes import Boxes
 from vere_spec.bounds.compiled.chain import is_chain, is_plain_chain
 from vere_spec.bounds.compiled.lemmas import deep_layers, lemmas_for
-from vere_spec.bounds.compiled.log import SPLIT
+from vere_spec.bounds.compiled.log import CASES, SPLIT
 from vere_spec.bounds.compiled.native import RECORDED
 from vere_spec.bounds.compiled.pool import pool_for
 from vere_spec.bounds.compiled.searcher import MAX_QUOTA, MOST_COLUMNS, Branch, Lemma, Result
@@ -89,7 +89,7 @@ class CompiledSplitting(BranchAndBound):
     def __init__(self, network: Network, obligation: Obligation) -> None:
         super().__init__(obligation)
         region, rounding = obligation.region, Rounding.of(network, obligation.settings.arithmetic)
-        records = obligation.settings.certify and self._kind == "inputs" and is_plain_chain(network)
+        records = obligation.settings.certify and is_plain_chain(network)
         self._evidence = Evidence() if records else None
         self._pool = pool_for(network, region, rounding, RECORDED * records + self._kind)
         self._corner, upper = rounding.box(region.lower, region.upper)
@@ -203,11 +203,23 @@ class CompiledNeuronSplitting(CompiledSplitting):
         """[2, neurons], which hold throughout the region."""
         self._tightening: Iterator[Round] = iter(())
         self._batch = NEURON_BATCH
+        self._cases: dict[int, int] = {}
+        """For the record: the node of each clause's latest tree."""
         self._start(range(self._clauses))
+
+    def evidence(self) -> Evidence | None:
+        """The clauses' trees come last, since no lemma can harm a proof that was found without it."""
+        if self._evidence and self._cases:
+            self._evidence.step(0, CASES, len(self._cases), cases=np.array(list(self._cases.items())))
+            self._cases = {}
+        return self._evidence
 
     def _start(self, clauses: Sequence[int]) -> None:
         self.open = self._root[np.zeros(len(clauses), int)]
         self.open.bounds[:] = [Branch(clause, 1 / self._clauses, self._bounds) for clause in clauses]
+        if self._evidence:
+            self.open.nodes[:] = self._evidence.new_nodes(len(clauses)) + np.arange(len(clauses))
+            self._cases |= zip(clauses, self.open.nodes.tolist(), strict=True)
         self._started, self._reviewed = self.work, (self.work, self._volume(self.open))
         self._next_review = max(FIRST_REVIEW, (1 + REVIEW_SHARE) * self.work)
 
@@ -245,6 +257,10 @@ class CompiledNeuronSplitting(CompiledSplitting):
     def _prove_lemmas(self, lemmas: list[Lemma]) -> Round:
         batch = self._root[np.zeros(len(lemmas), int)]
         batch.bounds[:] = lemmas
+        if evidence := self._evidence:  # each is the lower half of a cut beyond the box, so that they run side by side
+            batch.nodes[:], beyond = evidence.new_nodes(2 * len(batch)) + np.arange(2 * len(batch)).reshape(2, -1)
+            splits, cuts = np.column_stack([0 * beyond, batch.nodes, beyond]), np.full(len(batch), np.finfo(float).max)
+            evidence.step(0, SPLIT, len(batch), splits=splits, cuts=cuts)
         for result in self._run(batch, MIN_QUOTA).values():
             for lower, upper in result.returned.bounds:
                 self._bounds = np.array([np.maximum(self._bounds[0], lower), np.minimum(self._bounds[1], upper)])

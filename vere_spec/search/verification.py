@@ -175,7 +175,8 @@ class Verification:
     def _earlier(self, version: Model, region: Region) -> Proof | None:
         """A finished proof that need not be repeated."""
         found = self._proved and self._proved.get(ProvedRegion(version.network, region, self._settings.arithmetic))
-        return Proof("proved", evidence=found.evidence) if found else None
+        is_enough = found and (found.evidence is not None or not self._settings.certify)
+        return Proof("proved", evidence=found.evidence) if found and is_enough else None
 
     def _attacker(self, version: Model, prop: Property) -> Attacker:
         return Attacker(version, prop, self._settings, self._budget, pair=self._pair)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vere_spec.bounds.compiled.lanes import kernel, skip
+from vere_spec.bounds.compiled.record import RECORDING, note_split
 from vere_spec.bounds.compiled.simplex import NONE, TOLERANCE
 from vere_spec.bounds.compiled.state import Floats, Program, Tableau
 from vere_spec.bounds.compiled.triangle import CHORD, NEGATIVE, copy_upwards, tableau_at, value_of
@@ -56,6 +57,8 @@ def split(p: Program, depth: int, stack: Floats, n: int) -> None:
     end = np.floor(value) if n < p.inputs else 0.0
     start = end + (n < p.inputs)
     is_lower_nearer = value - end < start - value
+    if RECORDING:  # with no whole inputs, the halves meet
+        note_split(p.log, depth, n, end, is_lower_nearer)
     copy_upwards(p, depth, stack)
     restrict(p, depth + is_lower_nearer, stack, n, True, end)
     restrict(p, depth + 1 - is_lower_nearer, stack, n, False, start)

@@ -10,6 +10,9 @@ Any slopes and multipliers give a valid bound, so they and the neurons' bounds a
 from __future__ import annotations
 
 from vere_spec.bounds.compiled.lanes import add_scaled, kernel, skip
+from vere_spec.bounds.compiled.log import PASS
+from vere_spec.bounds.compiled.record import note_entry, note_pass, note_step
+from vere_spec.bounds.compiled.simplex import NONE
 from vere_spec.bounds.compiled.state import LANES, Floats, Program
 
 NO_NEURON = -1
@@ -56,3 +59,17 @@ def lagrangian_bound(p: Program, bounds: Floats, target: int, sign: float) -> fl
                 total, size = total + term, size + magnitude
     p.work[0] += 16 * p.neurons
     return total - p.own_error[0] * size - 1e-150
+
+
+@kernel
+def note_lagrangian(p: Program, bounds: Floats, target: int) -> None:
+    """Record the last bound. A neuron needs no entry if it has no multiplier, and its sign gives its slope."""
+    note_step(p.log, PASS, 0, 0)
+    note_pass(p.log, target, 0, 0)
+    for n in range(p.start[1], p.start[p.goal[0]]):
+        if p.multiplier[n] or (p.variable[n] != NONE and bounds[p.neurons + n] > 0):
+            note_entry(p.log, n, p.slope[n], p.multiplier[n])
+    for k in range(p.atoms[0]):
+        n = p.start[p.layers] + p.atoms[1 + k]
+        if p.multiplier[n] > 0:
+            note_entry(p.log, n, 0.0, p.multiplier[n])

@@ -12,6 +12,7 @@ import numpy as np
 
 from vere_spec.bounds.compiled.branching import choose_neuron, most_fractional, split
 from vere_spec.bounds.compiled.lanes import add_scaled, kernel, skip
+from vere_spec.bounds.compiled.record import RECORDING, enter
 from vere_spec.bounds.compiled.search import hand_back
 from vere_spec.bounds.compiled.simplex import NONE
 from vere_spec.bounds.compiled.solving import OPEN, REFUTED, is_refuted, solve_afresh
@@ -57,6 +58,8 @@ def margin_at_optimum(p: Program, t: Tableau, bounds: Floats, point: Floats) -> 
 @kernel
 def give_back(s: State, p: Program, depth: int, reason: int, margin: float, patience: int) -> None:
     p.returned_share[s.counts[1]], p.returned_patience[s.counts[1]] = p.stack_share[depth], patience
+    if RECORDING:
+        enter(p.log, depth)
     hand_back(s, skip(s.stack_bounds, 2 * s.neurons * depth), reason, margin)
 
 
@@ -64,6 +67,8 @@ def give_back(s: State, p: Program, depth: int, reason: int, margin: float, pati
 def visit(s: State, p: Program, depth: int, weak: float, has_room: bool, patience: int) -> int:
     """Solve the subproblem at `depth`. Returns how the stack grows: by 1 if it is split, and by -1 if not."""
     t, bounds, point = tableau_at(p, depth), skip(s.stack_bounds, 2 * s.neurons * depth), skip(s.point, 2)
+    if RECORDING:
+        enter(p.log, depth)
     if is_refuted(p, t, bounds):
         return -1
     s.point[0] = margin = margin_at_optimum(p, t, bounds, point)

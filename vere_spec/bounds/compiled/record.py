@@ -23,6 +23,7 @@ from vere_spec.bounds.compiled.log import (
     HEADER,
     INTERVALS,
     IS_FULL,
+    MARK,
     NO_TARGET,
     NODE,
     NODES,
@@ -63,6 +64,19 @@ def last(log: Integers, table: int, count: int) -> Integers:
 def enter(log: Integers, depth: int) -> None:
     """The next steps are those of the stack's node at `depth`."""
     log[NODE] = log[STACK + depth]
+
+
+@kernel
+def share_node(log: Integers, depth: int) -> None:
+    """The stack's next place stands for the same node as this one."""
+    log[STACK + depth + 1] = log[STACK + depth]
+
+
+@kernel
+def copy_mark(target: Integers, source: Integers) -> None:
+    """From the log, to note a point in it; or into the log, to forget all that came after that point."""
+    for k in range(MARK):
+        target[k] = source[k]
 
 
 @kernel

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vere_spec.bounds.compiled.boxes import Boxes
-from vere_spec.bounds.compiled.log import Log
+from vere_spec.bounds.compiled.log import MARK, Log
 from vere_spec.bounds.compiled.native import Search
 from vere_spec.bounds.compiled.problem import Problem, aligned
 from vere_spec.bounds.compiled.state import LANES, MAX_DEPTH, Program, State, field_types
@@ -122,6 +122,7 @@ class NeuronSearcher(Searcher):
             "indices": 2 * variables * MAX_DEPTH,
             **dict.fromkeys(("returned_share", "returned_patience"), MAX_QUOTA + MAX_DEPTH),
             "patience": 1,
+            "mark": MARK,
         }
         fields = {name: getattr(state, name) for name in Program._fields[: Program._fields.index("row")]}
         fields |= {"row": state.rows, "bias": state.biases, "error": state.errors, "work": state.counts[2:]}

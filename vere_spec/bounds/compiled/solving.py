@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from vere_spec.bounds.compiled.crown import net_in
-from vere_spec.bounds.compiled.lagrangian import NO_NEURON, lagrangian_bound
+from vere_spec.bounds.compiled.lagrangian import NO_NEURON, lagrangian_bound, note_lagrangian
 from vere_spec.bounds.compiled.lanes import kernel
+from vere_spec.bounds.compiled.log import NO_TARGET
 from vere_spec.bounds.compiled.neurons import bound_network
+from vere_spec.bounds.compiled.record import RECORDING
 from vere_spec.bounds.compiled.simplex import NONE, OBJECTIVE, dual_simplex, excess
 from vere_spec.bounds.compiled.state import CHAIN, OVERFLOW, TOO_LARGE, Floats, Program, State, Tableau
 from vere_spec.bounds.compiled.triangle import build, lay_out, read_multipliers
@@ -20,7 +22,10 @@ RETRIES = 8
 def refutation(p: Program, t: Tableau, row: int, bounds: Floats) -> float:
     """The Lagrangian bound from a row whose variable cannot reach its range. If it is positive, no point is left."""
     read_multipliers(p, t, row, -1.0 if excess(t, t.basic[row]) < 0 else 1.0)
-    return lagrangian_bound(p, bounds, NO_NEURON, 0.0)
+    bound = lagrangian_bound(p, bounds, NO_NEURON, 0.0)
+    if RECORDING and bound > 0:
+        note_lagrangian(p, bounds, NO_TARGET)
+    return bound
 
 
 @kernel

@@ -141,6 +141,7 @@ class Program(NamedTuple):
     first_constraint: int
     own_error: Floats
     stop: Integers
+    log: Integers
     row: Integers
     bias: Floats
     error: Floats
@@ -181,6 +182,7 @@ class Program(NamedTuple):
     stack_work: Integers  # [MAX_DEPTH] the work done when it was split off
     returned_share: Floats  # [boxes]
     returned_patience: Integers
+    mark: Integers  # the log's header, as it was before a lemma's latest tree
 
 
 def field_types(fields: type) -> dict[str, str]:

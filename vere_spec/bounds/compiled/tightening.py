@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from vere_spec.bounds.compiled.branching import choose_neuron, split
-from vere_spec.bounds.compiled.lagrangian import lagrangian_bound
+from vere_spec.bounds.compiled.lagrangian import lagrangian_bound, note_lagrangian
 from vere_spec.bounds.compiled.lanes import kernel, skip
+from vere_spec.bounds.compiled.record import RECORDING, copy_mark, enter, share_node
 from vere_spec.bounds.compiled.simplex import NONE, OBJECTIVE, dual_simplex, primal_simplex
 from vere_spec.bounds.compiled.solving import refutation
 from vere_spec.bounds.compiled.state import Floats, Program, Tableau
@@ -73,6 +74,8 @@ def tighten_layer(p: Program, t: Tableau, bounds: Floats, layer: int) -> None:
         primal_simplex(t, enough)
         bound = objective_bound(p, t, bounds, side) if t.value[OBJECTIVE] >= enough else -math.inf
         if bound > sign * bounds[side]:
+            if RECORDING:
+                note_lagrangian(p, bounds, side)
             bounds[side] = sign * (min(bound, 0.0) if layer else np.ceil(bound))
             if layer and bound >= 0:
                 p.pending[n] = p.pending[p.neurons + n] = 0
@@ -86,7 +89,11 @@ def bound_up_to(p: Program, stack: Floats, deepest: int, aim: float, work: int) 
     """
     unit, least, depth, is_reached = p.unit[neuron_of(p, p.goal[1])[0]], aim, 1, True
     copy_upwards(p, 0, stack)
+    if RECORDING:
+        share_node(p.log, 0)
     while depth:
+        if RECORDING:
+            enter(p.log, depth)
         t, bounds = tableau_at(p, depth), skip(stack, 2 * p.neurons * depth)
         t.high[OBJECTIVE] = least / unit + OVERSHOOT
         row = dual_simplex(t)
@@ -100,6 +107,8 @@ def bound_up_to(p: Program, stack: Floats, deepest: int, aim: float, work: int) 
             bound = objective_bound(p, t, bounds, p.goal[1])
             if not bound > -math.inf or p.work[0] > work or p.stop[0]:
                 return -math.inf, False
+            if RECORDING:
+                note_lagrangian(p, bounds, p.goal[1])
             least, is_reached = min(least, bound), is_reached and row != NONE
     return least, is_reached
 
@@ -117,7 +126,11 @@ def tighten_by_splitting(p: Program, stack: Floats, deepest: int, work: int) -> 
     work, last, goes_on = work + p.work[0], 0, sign * stack[side] < 0
     while goes_on:
         started, aim = p.work[0], min(bound + step, 0.0)
+        if RECORDING:
+            copy_mark(p.mark, p.log)
         bound, is_reached = bound_up_to(p, stack, deepest, aim, 3 * work)
+        if RECORDING and not bound > sign * stack[side]:
+            copy_mark(p.log, p.mark)
         stack[side], taken = sign * max(sign * stack[side], bound), p.work[0] - started
         step *= (6 * last + taken) / (2 * last + 2 * taken) if last else 1.0
         goes_on, last = is_reached and aim < 0 and p.work[0] + 2 * taken < work, taken
