@@ -89,6 +89,12 @@ def _unpacked(path: Path, folder: Path) -> Path:
     return folder / path.stem
 
 
+def refusal(result: dict[str, str]) -> tuple[str, str]:
+    """The outcome and the message of a repair that wrote nothing, from its JSON."""
+    status = result.get("status", "error")
+    return "refused" if status == "failed" else status, result.get("message") or result["error"]
+
+
 def tally(results: Sequence[tuple[str, float]], *shown: str) -> Counter[str]:
     """Print how many repairs had each outcome, the `shown` ones even if none did, and how long the fine ones took."""
     counts = Counter(dict.fromkeys(shown, 0))

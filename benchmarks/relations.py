@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from processes import VERE_SPEC, measure, pin, read_csv, tally, warm_up
+from processes import VERE_SPEC, measure, pin, read_csv, refusal, tally, warm_up
 
 RULE = re.compile(
     r"^rule \w+: (?:if (?P<conditions>.+) then )?(?P<subject>\w+) (?P<verb>ignores|rises|falls|is not|is)(?: with)? "
@@ -111,8 +111,7 @@ def run(model: Path, rules: Path, options: list[str]) -> tuple[str, float]:
         if result.get("exit_code") == 0 and result["verdict"] == "holds":
             outcome, detail = judge(model, output, rules)
         else:
-            outcome = {"failed": "refused"}.get(result.get("status"), result.get("status", "error"))
-            detail = result.get("message") or result["error"]
+            outcome, detail = refusal(result)
     print(f"{rules.stem:26}{outcome:9}{done.seconds:5.1f} s  {detail[:130]}", flush=True)
     return outcome, done.seconds
 

@@ -1,8 +1,8 @@
 """Every command's time and memory on generated inputs, small and large, through the command line and the API.
 
-    python benchmarks/sweep.py [--only TEXT] [--seed N]
+    python benchmarks/sweep.py [--only PATTERN] [--timeout SECONDS] [--seed N]
 
-The networks are random. Some constants were chosen on those of seed 0, so figures come from another seed.
+The networks are random, or trained on the spot. Some constants were chosen on seed 0, so figures come from another.
 API times are of a process that has already run the demo.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from processes import VERE_SPEC, measure, warm_up
+from sweep_trained import trained_cases
 
 import vere_spec
 from vere_spec.network.model import Model
@@ -31,13 +33,15 @@ OUTPUTS = 5
 class Case(NamedTuple):
     name: str
     command: str
-    files: tuple[Path, ...]
+    files: tuple[object, ...]
+    """Paths. With a torch module among them, there is no command to run."""
     options: dict[str, object]
 
     @property
     def title(self) -> str:
-        method = f" --method {self.options['method']} --no-proof" if "method" in self.options else ""
-        return self.command + method + " --report" * ("report" in self.options)
+        method = f" --method {self.options['method']}" if "method" in self.options else ""
+        flags = {"proof": " --no-proof", "report": " --report", "certificate": " --certificate"}
+        return self.command + method + "".join(flag for name, flag in flags.items() if name in self.options)
 
 
 class Task:
@@ -117,6 +121,7 @@ def cases(folder: Path, seed: int) -> Iterator[Case]:
         files, repaired = (task.model, task.fails), task.folder / "repaired.onnx"
         written = limit | {"output": task.folder / "out.onnx"}
         yield Case(name, "verify", (task.model, task.holds), limit)
+        yield Case(name, "verify", (task.model, task.holds), limit | {"certificate": task.folder / "proof"})
         yield Case(name, "falsify", files, limit | {"output": task.folder / "bad.npz"})
         kept = limit | {"domain": task.domain}
         yield Case(name, "repair", files, kept | {"output": repaired})
@@ -137,6 +142,8 @@ def cases(folder: Path, seed: int) -> Iterator[Case]:
     yield Case("1,000 marks", "watermark", (task.model, task.points(1000)), {})
     for count in (10, 1000):
         yield Case(f"{count:,} rows", "batch", (task.table(count),), {})
+    for name, command, arguments, options in trained_cases(folder, seed):
+        yield Case(name, command, arguments, options if command == "export" else options | limit)
 
 
 def backdoor(name: str, task: Task, count: int) -> Case:
@@ -152,16 +159,17 @@ def run(case: Case, folder: Path) -> str:
     def options() -> dict[str, object]:  # a batch would resume in a folder that it knows
         return case.options | ({"output": tempfile.mkdtemp(dir=folder)} if case.command == "batch" else {})
 
-    flags = [word for option in options().items() for word in spelled(*option)]
-    done = measure([*VERE_SPEC, case.command, *case.files, *flags, "--json", "--quiet"], quiet=True)
-    result = json.loads(done.stdout)
-    outcome = result.get("status") or result.get("verdict") or result.get("error") or "measured"
-    api = "-"
-    if "error" not in result and done.seconds < TIMEOUT:
+    result, command, api, megabytes = {}, "-", "-", "-"
+    if all(isinstance(file, Path) for file in case.files):
+        flags = [word for option in options().items() for word in spelled(*option)]
+        done = measure([*VERE_SPEC, case.command, *case.files, *flags, "--json"], quiet=True)
+        result, command, megabytes = json.loads(done.stdout), f"{done.seconds:.2f}", f"{done.megabytes:.0f}"
+    if not result or ("error" not in result and done.seconds < TIMEOUT / 2):
         started = time.monotonic()
-        getattr(vere_spec, case.command)(*case.files, **options())
+        result = vars(getattr(vere_spec, case.command)(*case.files, **options()))
         api = f"{time.monotonic() - started:.2f}"
-    return f"| `{case.title}` | {case.name} | {outcome} | {done.seconds:.2f} | {api} | {done.megabytes:.0f} |"
+    outcome = result.get("status") or result.get("verdict") or result.get("error") or "measured"
+    return f"| `{case.title}` | {case.name} | {outcome} | {command} | {api} | {megabytes} |"
 
 
 def first_run(folder: Path, seed: int) -> str:
@@ -173,16 +181,17 @@ def first_run(folder: Path, seed: int) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", help="only the cases whose command or input holds this text")
+    parser.add_argument("--only", default="", help="only the cases whose command and input match this pattern")
+    parser.add_argument("--timeout", type=float, default=TIMEOUT)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
-    only, seed = arguments.only, arguments.seed
+    only, seed, TIMEOUT = re.compile(arguments.only).search, arguments.seed, arguments.timeout
     warm_up()
     print("| command | input | result | command line, s | API, s | MB |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         tempfile.tempdir = os.environ["TMPDIR"] = scratch
-        if only in "first run":
+        if only("first run"):
             print(first_run(Path(scratch), seed), flush=True)
         vere_spec.demo(report=Path(scratch, "demo.html"))
-        for chosen in (case for case in cases(Path(scratch), seed) if only in f"{case.title} {case.name}"):
+        for chosen in (case for case in cases(Path(scratch), seed) if only(f"{case.title} {case.name}")):
             print(run(chosen, Path(scratch)), flush=True)

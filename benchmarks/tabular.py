@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import VERE_SPEC, measure, pin, read_csv, tally, warm_up
+from processes import VERE_SPEC, measure, pin, read_csv, refusal, tally, warm_up
 
 
 def run(folder: Path, task: dict[str, str], arguments: argparse.Namespace, options: list[str]) -> tuple[str, float]:
@@ -42,8 +42,7 @@ def run(folder: Path, task: dict[str, str], arguments: argparse.Namespace, optio
                 outcome = "wrong"
             detail = ", ".join(f"{name} {value:.4g}" for name, value in damage.items())
         else:
-            outcome = {"failed": "refused"}.get(result.get("status"), result.get("status", "error"))
-            detail = result.get("message") or result["error"]
+            outcome, detail = refusal(result)
     print(f"{rule.stem:14}{outcome:9}{done.seconds:5.1f} s  {detail[:130]}", flush=True)
     return outcome, done.seconds
 

@@ -10,6 +10,7 @@ Exits with 1 if vere-spec gives a wrong verdict or an error.
 import argparse
 import csv
 import json
+import math
 import random
 import shlex
 import statistics
@@ -29,6 +30,7 @@ Record = dict[str, str]
 def instances(folder: Path, arguments: argparse.Namespace) -> list[Record]:
     rows = read_csv(folder / "expected.csv") or sys.exit(f"{folder} has no expected.csv")
     count = min(arguments.sample or len(rows), len(rows))
+    positions = sorted(random.Random(arguments.seed).sample(range(len(rows)), count))
     return [
         {
             "benchmark": folder.resolve().name,
@@ -39,7 +41,8 @@ def instances(folder: Path, arguments: argparse.Namespace) -> list[Record]:
             "timeout": f"{min(float(rows[position]['timeout']), arguments.timeout):g}",
             "expected": WORDS.get(rows[position]["verdict"], "unknown"),
         }
-        for position in sorted(random.Random(arguments.seed).sample(range(len(rows)), count))
+        for position in positions
+        if rows[position]["verdict"] in WORDS or not arguments.known
     ]
 
 
@@ -70,13 +73,17 @@ def is_wrong(record: Record) -> bool:
     return {record["verdict"], record["expected"]} == set(DECIDED)
 
 
+def is_solved(record: Record) -> bool:
+    return record["verdict"] in DECIDED and not is_wrong(record)
+
+
 def is_error(record: Record) -> bool:
     return record["verdict"] not in (*DECIDED, "unknown")
 
 
 def summarise(records: list[Record], ours: list[Record]) -> str:
     times = [float(record["seconds"]) for record in records]
-    solved = [record for record in records if record["verdict"] in DECIDED and not is_wrong(record)]
+    solved = [record for record in records if is_solved(record)]
     holds, known = sum(r["verdict"] == "holds" for r in solved), sum(r["expected"] in DECIDED for r in records)
     text = (
         f"{records[0]['benchmark']}, {records[0]['tool']}: {len(solved)} of {len(records)} solved ({holds} hold, "
@@ -84,12 +91,31 @@ def summarise(records: list[Record], ours: list[Record]) -> str:
         f"{sum(map(is_error, records))} errors; {sum(times):.1f} s in all, median {statistics.median(times):.2f} s, "
         f"slowest {max(times):.2f} s; peak {max(int(record['megabytes']) for record in records)} MB"
     )
-    if records is not ours:
-        ratios = [theirs / max(float(record["seconds"]), 1e-4) for theirs, record in zip(times, ours, strict=True)]
-        total = sum(times) / sum(float(record["seconds"]) for record in ours)
-        text += f"; {total:.1f}x our time, at least {min(ratios):.2f}x, quicker on {sum(r < 1 for r in ratios)}"
+    pairs = (pair for pair in zip(records, ours, strict=True) if all(map(is_solved, pair)))
+    if records is not ours and (both := [[float(record["seconds"]) for record in pair] for pair in pairs]):
+        (theirs, own), least = map(sum, zip(*both, strict=True)), min(a / max(b, 1e-4) for a, b in both)
+        text += f"; both solve {len(both)}, in {theirs:.1f} s against our {own:.1f} s, each at least {least:.2f}x"
     faulty = (record for record in records if is_wrong(record) or is_error(record))
     return text + "".join(f"\n  {r['onnx']} {r['vnnlib']}: {r['verdict']}, not {r['expected']}" for r in faulty)
+
+
+def plot(records: list[Record], path: Path) -> None:
+    """For each benchmark, how many instances each tool has solved within a time."""
+    from matplotlib.figure import Figure
+
+    names, tools = (list(dict.fromkeys(record[key] for record in records)) for key in ("benchmark", "tool"))
+    figure, rows = Figure((9, 0.6 + 2 * math.ceil(len(names) / 3)), layout="constrained"), math.ceil(len(names) / 3)
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, 3, place, title=name, xscale="log", xlabel="seconds", ylabel="solved")
+        for tool in tools:
+            runs = [record for record in records if (record["benchmark"], record["tool"]) == (name, tool)]
+            times = sorted(float(record["seconds"]) for record in runs if is_solved(record))
+            end = max([*times, *(float(record["timeout"]) for record in runs)])
+            axes.step([0.1, *times, end], [*range(len(times) + 1), len(times)], where="post", label=tool.split()[0])
+        axes.set_ylim(-0.04 * len(runs), 1.06 * len(runs))
+        axes.xaxis.set_major_formatter("{x:g}")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=len(tools), frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 def parse() -> argparse.Namespace:
@@ -99,12 +125,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--arithmetic", choices=("float", "real"), default="float")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--sample", type=int, help="run this many instances of each folder")
+    parser.add_argument("--known", action="store_true", help="leave out those with no known answer")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--no-attack", action="store_true", help="switch our falsifier off")
     parser.add_argument("--batch", action="store_true", help="one batch, not a process for each instance")
     parser.add_argument("--cores", type=int, help="pin every tool to this many")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help=PEER_HELP)
     parser.add_argument("--csv", type=Path, help="add each result to this file, and skip those that it has")
+    parser.add_argument("--plot", type=Path, help="draw the instances solved against time")
     return parser.parse_args()
 
 
@@ -122,6 +150,7 @@ def main() -> int:
         return tuple(record[column] for column in IDENTITY)
 
     done, failed = {identity(record): record for record in (read_csv(arguments.csv) if arguments.csv else ())}, False
+    drawn: list[Record] = []
     for folder in arguments.folders:
         results: dict[str, list[Record]] = {}
         for tool, template in tools.items():
@@ -136,7 +165,10 @@ def main() -> int:
                     append_csv(arguments.csv, dict(record))
             results[tool] = [done[identity(task)] for task in tasks]
             print(summarise(results[tool], results[name]), flush=True)
+            drawn += results[tool]
         failed |= any(is_wrong(record) or is_error(record) for record in results[name])
+    if arguments.plot:
+        plot(drawn, arguments.plot)
     return int(failed)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from vere_spec.network.runtime import Runtime
 from vere_spec.repairer.guard.cases import Cases
-from vere_spec.search.tail import value_range
+from vere_spec.search.hypotheses import value_range
 from vere_spec.spec.sampling import sample_regions
 
 SAMPLES = 256

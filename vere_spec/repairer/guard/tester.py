@@ -13,7 +13,7 @@ import numpy as np
 from vere_spec.network.ports import Port, flat_type
 from vere_spec.repairer.guard.cases import Cases
 from vere_spec.repairer.guard.writer import Writer
-from vere_spec.search.tail import seen_box, value_range
+from vere_spec.search.hypotheses import seen_box, value_range
 
 _UNDERFLOW = 1e-35
 """Far more than underflow can take from a term, for each unit of its factor."""
