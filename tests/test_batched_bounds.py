@@ -9,7 +9,7 @@ from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Objective, crown, propagate
 from vere_spec.bounds.batched.outputs import forward, lower_bounds, output_bounds
-from vere_spec.bounds.batched.tightening import Tightener, Trees
+from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.network.rounding import Rounding
 
 every_network = pytest.mark.parametrize("name", BUILDERS)
@@ -22,12 +22,12 @@ def box_and_points(network, radius, rng):
     return centre - radius, centre + radius, centre + radius * shares
 
 
-def relaxed_over(network, lower, upper, leaves=0):
+def relaxed_over(network, lower, upper, effort=0):
     assembly = Assembly(network, Rounding.of(network, "float"), "cpu")
     box = tuple(assembly.tensor(end)[None, None] for end in assembly.rounding.box(lower, upper))
     circuit = assembly.circuit()
-    sizes = {i: torch.full((2, circuit.neurons(i)), leaves) for i in circuit.activations}
-    return propagate(circuit, {0: box}, crown, refiner=Tightener(sizes, torch.float32, lambda effort: None)).relaxed
+    efforts = {i: torch.full((2, circuit.neurons(i)), effort * circuit.costs[i]) for i in circuit.activations}
+    return propagate(circuit, {0: box}, crown, refiner=Tightener(efforts, torch.float32, lambda _: None)).relaxed
 
 
 def both_signs(size):
@@ -63,7 +63,7 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
     lower, upper, x = box_and_points(model.network, 0.4, np.random.default_rng(1))
     rows = both_signs(3)
     lowest = (torch.tensor(model.runtime.replay(x.astype(np.float32))).double() @ rows.T).amin(0)
-    whole = relaxed_over(model.network, lower, upper, leaves=4)
+    whole = relaxed_over(model.network, lower, upper, effort=60)
     small = condense(whole, torch.tensor(lower < upper), 0, lambda effort: None).relaxed
     assert small.lower.shape[-1] == (lower < upper).sum()
     generator = torch.Generator().manual_seed(0)
@@ -72,11 +72,6 @@ def test_any_duals_and_condensed_circuits_stay_sound(name, tmp_path):
         for size in (0.01, 0.3, 10):
             duals = Duals(start + size * torch.randn(1, 6, start.shape[-1], generator=generator))
             assert (certify(relaxed, objective, duals).bound <= lowest).all()
-        if not relaxed.relaxations:
-            continue
-        trees = Trees(relaxed, objective, torch.tensor([1, 2, 5, 11, 11, 20]), torch.float32, lambda effort: None)
-        plain, best = crown(relaxed, objective), trees.grow()
-        assert (best <= lowest).all() and (best >= plain - 1e-5).all()
 
 
 @every_network

@@ -186,8 +186,11 @@ class SearchRecorder:
         )
         return trace
 
-    def compiled(self, problems: Problems, sound: Found) -> None:
-        """The kernel's sound passes. Without targets, only a positive bound is recorded."""
+    def compiled(self, problems: Problems, sound: Found, names: np.ndarray | None = None) -> None:
+        """The kernel's sound passes. Without targets, only a positive bound is recorded.
+
+        `names` has each row's target, where the tables end in front of it.
+        """
         assert problems.nodes is not None
         is_useful = sound.bound > (0 if problems.target is None else -torch.inf)
         if problems.scale is not None:
@@ -196,8 +199,11 @@ class SearchRecorder:
         rows = rows[problems.domain[rows].argsort(stable=True)]
         domains, targets, scales = problems.domain[rows], None, torch.ones(len(rows), dtype=torch.float64)
         if problems.target is not None and problems.scale is not None:
-            targets = self._variables[_array(problems.target[rows])]
-            targets, scales = targets + self._ledger.variables * _array(problems.scale[rows] < 0), problems.scale[rows]
+            scales, places = problems.scale[rows], _array(problems.target[rows])
+            is_upper = _array(scales < 0)
+            targets = (
+                self._variables[places] + self._ledger.variables * is_upper if names is None else names[_array(rows)]
+            )
         tables = [problems.lower[domains], problems.upper[domains], sound.duals[rows], sound.outer[rows]]
         self._passes(problems.nodes[domains], targets, tables, problems.members[rows], sound.weights[rows], scales)
 

@@ -40,7 +40,7 @@ class Problems(NamedTuple):
     """Bounds to find: on a weighted mean of constraints, on a target, or on a target where those constraints hold."""
 
     lower: Tensor
-    """[domains, unstable]: within the root's bounds."""
+    """[domains, unstable]: within the root's bounds. For targets alone, the tables may end in front of their layer."""
     upper: Tensor
     duals: Tensor
     """[domains, unstable]: to start from, as `Triangle` has them."""
@@ -110,6 +110,10 @@ class SparseCrown:
         self.capacity = SINGLE_LANES * int(np.clip(2**22 // self._costs[-1], 1, 4))
         """How many rows to bound at once."""
 
+    def effort(self, neuron: int, steps: float) -> float:
+        """Of so many steps on one row, for a target in the layer of `neuron`."""
+        return steps * int(self._costs[self.depths[neuron]])
+
     def optimise(
         self, problems: Problems, steps: int, meter: Meter, pace: float = 1.0, trust: Tensor | None = None
     ) -> Found:
@@ -118,35 +122,43 @@ class SparseCrown:
 
     def certify(self, problems: Problems, found: Found, rows: Tensor, meter: Meter) -> Tensor:
         """Sound bounds for some `rows`, from any duals, weights and scales at all that `found` has."""
-        members, weights, scale = problems.members[rows], found.weights[rows].clamp(min=0), found.scale[rows].abs()
-        chosen = Problems(problems.lower, problems.upper, found.duals, problems.domain[rows], members, weights)
+        chosen = problems._replace(duals=found.duals, domain=problems.domain[rows])
+        chosen = chosen._replace(members=problems.members[rows], weights=found.weights[rows].clamp(min=0))
         if problems.target is not None and problems.scale is not None:
-            chosen = chosen._replace(target=problems.target[rows], scale=scale.copysign(problems.scale[rows]))
-        sound = self._run(chosen, rows, RECORD if self.record else CERTIFY, meter)
-        bound = finite_or_lowest(sound.bound)
+            scale = found.scale[rows].copysign(problems.scale[rows])
+            chosen = chosen._replace(target=problems.target[rows], scale=scale)
+        bound, sound = self.sound_pass(chosen, rows, meter)
         if self.record:
-            self.record.compiled(chosen._replace(nodes=problems.nodes), sound)
-        if chosen.target is None:
-            return bound
-        return finite_or_lowest(bound / scale).nextafter(bound.new_tensor(-torch.inf))
+            self.record.compiled(chosen, sound)
+        return bound
+
+    def sound_pass(self, problems: Problems, source: Tensor, meter: Meter) -> tuple[Tensor, Found]:
+        """A bound for each row, by the duals in its `source` row, and what a record needs. No weight is negative."""
+        sound = self._run(problems, source, RECORD if self.record else CERTIFY, meter)
+        bound = finite_or_lowest(sound.bound)
+        if problems.scale is not None:
+            bound = finite_or_lowest(bound / problems.scale.abs()).nextafter(bound.new_tensor(-torch.inf))
+        return bound, sound
 
     def _run(
         self, problems: Problems, source: Tensor, steps: int, meter: Meter, pace: float = 1, trust: Tensor | None = None
     ) -> Found:
-        count, neurons, taken = len(source), len(self._neurons), torch.zeros(1, dtype=torch.int64)
+        count, neurons, taken = len(source), problems.lower.shape[1], torch.zeros(1, dtype=torch.int64)
         target, scale = torch.full((count,), NO_NODE), torch.zeros(count)
         if problems.target is not None and problems.scale is not None:
             target, scale = self._neurons[problems.target], problems.scale
         nodes = torch.column_stack([target, self._outputs[problems.members]])
         weights = torch.column_stack([scale, problems.weights]).float()
         layers = int(np.searchsorted(self._start, nodes.numpy().max(initial=0), "right"))
+        if neurons < len(self.depths) and self.depths[neurons] < layers:
+            raise ValueError("the tables lack neurons that the bounds pass")
         trust = torch.ones(neurons, 2) if trust is None else trust
         given = problems.domain, problems.lower.double(), problems.upper.double(), source, problems.duals.float()
         duals, outer = weights.new_zeros(2, 0 if steps == CERTIFY else count, neurons)
         bound, choice = torch.empty(count, dtype=torch.float64), torch.empty_like(target)
         results = bound, duals, outer, choice, weights.new_empty(count, 2), weights.new_empty(count)
         arrays = (part.contiguous().numpy() for part in (*given, nodes, weights, trust.float(), *results, taken))
-        rows = Rows(count, nodes.shape[1], layers, aligned(nodes.shape[1] * FIELDS * SINGLE_LANES), *arrays)
+        rows = Rows(count, nodes.shape[1], layers, neurons, aligned(nodes.shape[1] * FIELDS * SINGLE_LANES), *arrays)
         table = table_of((*self._graphs[0], *self._graphs[1], *rows))
         self._kernel(table.ctypes.data, steps, 0, pace)
         passes = int(taken) * SINGLE_LANES + count * (CERTIFYING if steps < 0 else PREPARING)

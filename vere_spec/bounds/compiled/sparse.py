@@ -58,6 +58,12 @@ def _fields(graph: Graph, table: Reals, entry: int) -> Reals:
 
 
 @kernel
+def _end(graph: Graph, rows: Rows, layers: int) -> int:
+    """How many neurons of the first `layers` take part."""
+    return min(graph.first[layers], rows.width)
+
+
+@kernel
 def _product(start: Integers, index: Integers, weight: Reals, value: Reals, block: int) -> tuple[Lanes, ...]:
     a = b = c = d = splat_for(value, 0.0)
     for k in range(start[block], start[block + 1]):
@@ -81,17 +87,17 @@ def _limited(own: Reals, leak: float, dual: Lanes) -> Lanes:
 @kernel
 def _relax(graph: Graph, rows: Rows, row: int) -> None:
     """Fill the lanes from `row` on. Spare lanes repeat the last row."""
-    lanes, neurons, terms = graph.lanes, graph.first[graph.layers], retyped(rows.term, graph.value)
+    lanes, neurons, terms = graph.lanes, rows.width, retyped(rows.term, graph.value)
     for k in range(lanes):
         r = min(row + k, rows.size - 1)
         lower, upper = skip(rows.lower, rows.domain[r] * neurons), skip(rows.upper, rows.domain[r] * neurons)
         duals = skip(rows.duals, rows.source[r] * neurons)
-        for n in range(graph.first[rows.layers]):
+        for n in range(_end(graph, rows, rows.layers)):
             own, place = skip(_fields(graph, graph.neuron, n), k), graph.place[n]
             own[SLOPE * lanes], own[INTERCEPT * lanes], own[SIDE * lanes] = lower[place], upper[place], duals[place]
         for t in range(rows.terms):
             _fields(graph, terms, t)[DUAL * lanes + k] = rows.weight[r * rows.terms + t]
-    for n in range(graph.first[rows.layers]):
+    for n in range(_end(graph, rows, rows.layers)):
         own, leak = _fields(graph, graph.neuron, n), graph.leak[n]
         negative, positive, dual = least(0.0, load(own, SLOPE)), most(0.0, load(own, INTERCEPT)), load(own, SIDE)
         width = positive - negative
@@ -135,7 +141,7 @@ def _backward(graph: Graph, rows: Rows, row: int) -> Lanes:
             store(value, BLOCK * block + 1, b)
             store(value, BLOCK * block + 2, c)
             store(value, BLOCK * block + 3, d)
-        for n in range(graph.first[layer], graph.first[layer + 1]):
+        for n in range(graph.first[layer], _end(graph, rows, layer + 1)):
             own, outer = _fields(graph, graph.neuron, n), load(value, graph.node[n])
             side = load(own, SIDE)
             factor = if_less(0.0, absolute(side), side, most(0.0, outer))
@@ -224,7 +230,7 @@ def _forward(graph: Graph, rows: Rows, row: int, gain: Lanes, pace: float, step:
             _at_minimiser(graph, BLOCK * block + 2, c)
             _at_minimiser(graph, BLOCK * block + 3, d)
         _exchange(graph, rows, row, layer, False)
-        for n in range(graph.first[layer], graph.first[layer + 1]):
+        for n in range(graph.first[layer], _end(graph, rows, layer + 1)):
             own, node, typical = _fields(graph, graph.neuron, n), graph.node[n], load(graph.typical, layer)
             store(value, node, _ascend(own, graph.leak[n], load(value, node), typical, gain, pace, step))
 
@@ -269,7 +275,7 @@ def _begin(graph: Graph, rows: Rows) -> None:
         _forget(_fields(graph, retyped(rows.term, graph.value), t))
     for layer in range(rows.layers):
         total = splat_for(graph.value, 0.0)
-        for n in range(graph.first[layer], graph.first[layer + 1]):
+        for n in range(graph.first[layer], _end(graph, rows, layer + 1)):
             own = _fields(graph, graph.neuron, n)
             total = multiply_add(load(own, OUTER), load(own, OUTER), total)
             _forget(own)
@@ -285,7 +291,7 @@ def _choose(graph: Graph, rows: Rows, row: int) -> None:
     """
     slack = below = above = splat_for(graph.value, 0.0)
     best = choice = splat_for(graph.value, NO_NODE)
-    for n in range(graph.first[rows.layers]):
+    for n in range(_end(graph, rows, rows.layers)):
         own, place = _fields(graph, graph.neuron, n), graph.place[n]
         outer, intercept, inner = load(own, BEST_OUTER), load(own, INTERCEPT), AT_MINIMISER * load(own, INNER)
         size, floor = most(0.0 - outer, outer / LOWER_LINE_LOSS), (1 - AT_MINIMISER) * intercept
@@ -303,13 +309,13 @@ def _choose(graph: Graph, rows: Rows, row: int) -> None:
 
 @kernel
 def _report(graph: Graph, rows: Rows, row: int, bound: Lanes) -> None:
-    lanes, neurons, terms = graph.lanes, graph.first[graph.layers], retyped(rows.term, graph.value)
+    lanes, neurons, terms = graph.lanes, rows.width, retyped(rows.term, graph.value)
     for k in range(min(lanes, rows.size - row)):
         r = row + k
         rows.bound[r] = lane(bound, k)
         for t in range(rows.terms):
             rows.weight[r * rows.terms + t] = _fields(graph, terms, t)[BEST * lanes + k]
-        for n in range(graph.first[rows.layers]):
+        for n in range(_end(graph, rows, rows.layers)):
             own, at = skip(_fields(graph, graph.neuron, n), k), r * neurons + graph.place[n]
             rows.best[at], rows.outer[at] = own[BEST * lanes], own[BEST_OUTER * lanes]
 

@@ -60,6 +60,7 @@ class Rows(NamedTuple):
     size: int
     terms: int
     layers: int  # how many of them the terms reach
+    width: int  # how many neurons the tables have: all, or at least those in front of the last of these layers
     term: Floats  # [terms, FIELDS, lanes] scratch, in either precision
     domain: Integers  # [size] its row in `lower` and `upper`
     lower: Floats  # [domains, neurons]

@@ -112,6 +112,7 @@ class NeuronSplitting(BranchAndBound):
             upper[..., old] = torch.minimum(upper[..., old], domains.upper)
             neurons = duals.expand(domains.size, -1, -1)
             domains = domains._replace(lower=lower[..., new], upper=upper[..., new], neurons=neurons)
+            domains = domains._replace(split=torch.full_like(domains.split, -1), forecast=0 * domains.forecast)
             return domains.take(~(lower > upper).any(-1)[:, 0])
 
         search._stack.replace_with(map(tightened, self._stack.drain(self._batch())))
@@ -165,10 +166,14 @@ class NeuronSplitting(BranchAndBound):
         self._rounds += 1
         if is_review := math.isqrt(self._rounds) ** 2 == self._rounds:
             self._stack.sort()
-        repays = self.circuit.costs[-1] >= LARGE_CIRCUIT or self.obligation.work >= LONG_SEARCH
-        if repays and self._sparse:
+        if self.kernel() and self._sparse:
             return self._sparse_round(self._sparse, is_review)
         return self._torch_round(self._stack.pop(self._batch()))
+
+    def kernel(self, work: float = 0.0) -> SparseCrown | None:
+        """The compiled bounds for the root, if they apply and will repay their loading after so much more `work`."""
+        repays = self.circuit.costs[-1] >= LARGE_CIRCUIT or self.obligation.work + work >= LONG_SEARCH
+        return self._sparse.crown if repays and self._sparse else None
 
     @cached_property
     def _sparse(self) -> SparseRounds | None:

@@ -130,12 +130,13 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
         # A search that has met an obstacle drops subproblems without refuting them.
         clauses = clauses if search.obstacle else search.open_clauses
         before = Outlook.of(goal, search.root, clauses, meter)
-        small = sweep(goal, search.condensed, before.outputs, work, condensed, meter)
-        after = Outlook.of(goal, small.relaxed, clauses, meter) if small.relaxed.relaxations else before
-        clauses = clauses.screened(propagate(root.circuit, small.source.spans, None), meter.crown)
+        refined = sweep(goal, search.root, before.outputs, work, search.kernel(work), meter)
+        after = Outlook.of(goal, refined, clauses, meter)
+        bounds = propagate(root.circuit, search.condensed.source_spans(refined.spans), None)
+        clauses = clauses.screened(bounds, meter.crown)
         if not len(clauses.open):
             return clauses.proof(goal.circuit)
-        searched += search.work
+        small, searched = condensed(bounds.relaxed), searched + search.work
         if searched < work:  # splits that were chosen under looser bounds are only worth keeping if they took long
             search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
         else:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from vere_spec.bounds.batched.alpha_beta import Duals, joined, optimise
 from vere_spec.bounds.batched.branching import losses
-from vere_spec.bounds.batched.condense import Condensed
 from vere_spec.bounds.batched.crown import Objective, Relaxed, propagate
 from vere_spec.bounds.batched.sensitivity import worths
-from vere_spec.bounds.batched.tightening import Tightener, leaf_effort
+from vere_spec.bounds.batched.sparse_crown import SparseCrown
+from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.search.batched.goal import Clauses, Goal
 from vere_spec.search.batched.meter import MULTIPLICATIONS_PER_SECOND, Meter
 
@@ -48,25 +47,22 @@ class Outlook(NamedTuple):
         return cls(float(bound), split, found.best.weights[0] * scales[:, None])
 
 
-def sweep(
-    goal: Goal, small: Condensed, outputs: Tensor, work: float, condense: Callable[[Relaxed], Condensed], meter: Meter
-) -> Condensed:
+def sweep(goal: Goal, root: Relaxed, outputs: Tensor, work: float, kernel: SparseCrown | None, meter: Meter) -> Relaxed:
     """With tighter bounds, for about `work`. It plans again as it goes, since each layer changes the later ones."""
-    end, done = meter.work + work, min(small.source.relaxations)
-    while ahead := [i for i, (origin, _) in small.origins.items() if origin > done]:
-        before, root, leaves = meter.work, small.relaxed, {}
+    end, done = meter.work + work, min(root.relaxations)
+    while ahead := [i for i in root.relaxations if i > done]:
+        before, efforts = meter.work, {}
         shares = _shares(worths(root, outputs, ahead[0], goal.dtype, meter))
         left, least = max(end - meter.work, work / len(root.relaxations)), BETWEEN_PLANS * (meter.work - before)
-        for i, share in shares.items():
-            leaves[i] = _whole(share * left * MULTIPLICATIONS_PER_SECOND / leaf_effort(root.circuit, i))
+        for done, share in shares.items():
+            efforts[done] = share * left * MULTIPLICATIONS_PER_SECOND
             if (least := least - left * float(share.sum())) < 0:
                 break
-        if not leaves:
+        if not efforts:
             break
-        tightener, done = Tightener(leaves, goal.dtype, meter), small.origins[max(leaves)][0]
-        spans = propagate(root.circuit, root.spans, meter.crown, ahead[0], refiner=tightener).relaxed.spans
-        small = condense(propagate(small.source.circuit, small.source_spans(spans), None).relaxed)
-    return small
+        tightener = Tightener(efforts, goal.dtype, meter, kernel)
+        root = propagate(root.circuit, root.spans, meter.crown, ahead[0], refiner=tightener).relaxed
+    return root
 
 
 def _shares(worth: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -74,10 +70,3 @@ def _shares(worth: dict[int, Tensor]) -> dict[int, Tensor]:
     total = sum(part.sum() for part in worth.values())
     evened = {i: part**EVENNESS for i, part in worth.items()}
     return {i: part / part.sum() * worth[i].sum() / total for i, part in evened.items()}
-
-
-def _whole(leaves: Tensor) -> Tensor:
-    """Rounded up, for the largest trees as far as the sum goes. In a wide layer, most have less than one leaf."""
-    sizes, order = leaves.ravel().sort(descending=True, stable=True)
-    sizes = sizes.ceil()
-    return (sizes * (sizes.cumsum(0) - sizes < leaves.sum()))[order.argsort()].view_as(leaves).long()
