@@ -95,8 +95,10 @@ def test_a_proof_that_is_too_large_is_refused(tmp_path, monkeypatch):
         recorded(model, cube(model, [[1]], [0.1 - exact_minimum(model.network, np.ones(1))]))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_tightened_bounds(seed, gain, tmp_path, monkeypatch):
+@pytest.mark.parametrize("large", [0, np.inf], ids=["compiled", "torch"])
+@pytest.mark.parametrize("seed", range(2))
+def test_tightened_bounds(seed, large, gain, tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "LARGE_CIRCUIT", large)
     monkeypatch.setattr(strategy, "FIRST_SWEEP", 0)
     monkeypatch.setattr(ledger, "FIRST_PRUNING", 0)
     model = deep(30, seed, tmp_path)

@@ -151,7 +151,7 @@ def test_budget_threads_and_determinism(tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_refined_bounds_keep_a_deep_network_sound(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(strategy, "LEAST_SEARCH", 0)  # so that the first search gives way to a sweep
+    monkeypatch.setattr(strategy, "FIRST_SEARCH", 0)  # so that the first search gives way to a sweep
     monkeypatch.setattr(strategy, "GAIN", 0)  # and every circuit is condensed
     g = Graph([1, 30], seed)
     x = g("Relu", g.dense("x", 30, 6))

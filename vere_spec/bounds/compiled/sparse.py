@@ -158,7 +158,7 @@ def _backward(graph: Graph, rows: Rows, row: int) -> Lanes:
 @kernel
 def _snap(graph: Graph, rows: Rows) -> None:
     """Move each lower slope to the grid. Adding 2^52 rounds to a whole number."""
-    for n in range(graph.first[rows.layers]):
+    for n in range(_end(graph, rows, rows.layers)):
         own = _fields(graph, graph.neuron, n)
         slope, dual = load(own, SLOPE), load(own, DUAL)
         snapped = ((slope + dual) * float(GRID) + 2.0**52 - 2.0**52) / float(GRID) - slope
@@ -176,10 +176,10 @@ def certify(graph: Graph, rows: Rows, records: bool) -> None:
         bound = _backward(graph, rows, row)
         for k in range(min(graph.lanes, rows.size - row)):
             rows.bound[row + k] = lane(bound, k)
-            for n in range(graph.first[rows.layers] if records else 0):
+            for n in range(_end(graph, rows, rows.layers) if records else 0):
                 own, at = (
                     skip(_fields(graph, graph.neuron, n), k),
-                    (row + k) * graph.first[graph.layers] + graph.place[n],
+                    (row + k) * rows.width + graph.place[n],
                 )
                 rows.best[at], rows.outer[at] = own[DUAL * graph.lanes], own[OUTER * graph.lanes]
 

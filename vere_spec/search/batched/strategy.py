@@ -22,13 +22,13 @@ from vere_spec.search.batched.sweeps import Outlook, sweep
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import T, Task, take_turns
 
-FIRST_SWEEP = 0.05
+FIRST_SWEEP = 0.02
 """The least work of the first sweep over the hidden bounds. It gets at least twice that of CROWN."""
 GROWTH = 2.5
 """Each sweep gets this many times the work of the last."""
-LEAST_SEARCH, MOST_SEARCH = 1 / 16, 16.0
-"""The range of the search's work between two sweeps, for each unit of the later one's."""
-SPLIT_GAIN = 1.0
+FIRST_SEARCH, LEAST_SEARCH, MOST_SEARCH = 1 / 2, 1 / 16, 16.0
+"""The search's work before a sweep, for each unit of the sweep's: at first, and its range later."""
+SPLIT_GAIN = 0.7
 """What `GROWTH` times the search would gain, in units of `Outlook.split`."""
 ATTEMPTS = 5
 """An obstacle that tighter bounds may overcome is reported after this many sweeps."""
@@ -120,7 +120,7 @@ def _split_relus(goal: Goal, relus: Relaxed, clauses: Clauses, obligation: Oblig
 def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obligation, meter: Meter) -> Proof:
     """Search and sweep in turn. The two share the work in proportion to what more of each would gain."""
     condensed = partial(condense, free=goal.free, gain=GAIN, meter=meter)
-    work, ratio, searched, sweeps = max(FIRST_SWEEP, 2 * meter.work), LEAST_SEARCH, 0.0, 0
+    work, ratio, searched, sweeps = max(FIRST_SWEEP, 2 * meter.work), FIRST_SEARCH, 0.0, 0
     search = NeuronSplitting(goal, condensed(root), clauses, obligation)
     while len(search.root.relaxations) > 1 and not obligation.budget.spent:
         proof = _search_for_a_while(search, ratio * work)
@@ -141,7 +141,7 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
             search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
         else:
             search = search.with_bounds(small, clauses)
-        gain, promise = after.bound - before.bound, SPLIT_GAIN * after.split
+        gain, promise = after.next_gain(before), SPLIT_GAIN * after.split
         ratio = max(LEAST_SEARCH, promise / gain) if gain * MOST_SEARCH > promise else MOST_SEARCH
         work, sweeps = GROWTH * work, sweeps + 1
     return search.run()

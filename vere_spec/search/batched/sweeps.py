@@ -46,6 +46,10 @@ class Outlook(NamedTuple):
         scales = (found.bound[0] / bound).clamp(min=0).square().nan_to_num(1, 1) if bound < 0 else 1 + zeros[:, 0]
         return cls(float(bound), split, found.best.weights[0] * scales[:, None])
 
+    def next_gain(self, before: Outlook) -> float:
+        """Of another sweep, if it takes the same share off the shortfall as that which began at `before`."""
+        return self.bound * (self.bound / before.bound - 1) if before.bound < self.bound < 0 else 0.0
+
 
 def sweep(goal: Goal, root: Relaxed, outputs: Tensor, work: float, kernel: SparseCrown | None, meter: Meter) -> Relaxed:
     """With tighter bounds, for about `work`. It plans again as it goes, since each layer changes the later ones."""
