@@ -1,10 +1,12 @@
-"""The bounds that attention needs: a zonotope through products, their remainders, and probabilities that sum to one."""
+"""Transformers: a zonotope through products, their remainders, and what is known of normalised rows."""
 
 import numpy as np
 import pytest
 import torch
+from campaign import builder
 from models import Graph
 
+from vere_spec.bounds.batched.activations import relax
 from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.condense import relus_alone
 from vere_spec.bounds.batched.crown import crown, propagate
@@ -12,6 +14,7 @@ from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.batched.remainders import Anchored, anchored
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Product
+from vere_spec.operators.rowwise import Ball
 
 
 def unmetered(effort):
@@ -81,3 +84,29 @@ def test_probabilities_sum_to_one(classes, tmp_path):
     g("MatMul", g("Softmax", "x"), np.full((classes, 1), 5.0))
     bounds = output_bounds(g.load(tmp_path).network, -np.ones(classes), np.ones(classes))
     assert np.ravel(bounds) == pytest.approx([5, 5], abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["LayerNormalization", "RMSNormalization"])
+@pytest.mark.parametrize("arithmetic", ["float", "real"])
+def test_normalised_rows_are_short_however_wide_the_box(kind, arithmetic):
+    """The extremes lie where a row is parallel to the weights."""
+    g, weights = (
+        builder.Graph(np.random.default_rng(0), (1, 2, 8), np.float32, 23),
+        np.array([3, -3, 1, -1, 2, -2, 0, 0.0]),
+    )
+    rows = g.node(kind, g.input, g.constant(np.ones(8)))
+    model, most = g.model(g.node("MatMul", rows, g.constant(weights[:, None]))), np.sqrt(8) * np.linalg.norm(weights)
+    lower, upper = output_bounds(model.network, np.full(16, -1.0), np.full(16, 1.0), arithmetic)
+    y = model.runtime.replay(np.outer([-1 / 3, 1 / 3], np.tile(weights, 2)).astype(np.float32))
+    assert (lower <= y).all() and (y <= upper).all()
+    assert [*-lower, *upper, *abs(y).ravel()] == pytest.approx([most] * 8, rel=0.01)
+
+
+def test_any_share_of_a_bound_may_pass_a_normalised_row():
+    generator, ball = torch.Generator().manual_seed(0), Ball(4, 0.0, 0, torch.full((1, 1, 8), 2.0).double())
+    x, rows = torch.randn(2, 1, 300, 8, generator=generator, dtype=torch.float64)
+    x = 2 * torch.nn.functional.normalize(ball.by_row(x), dim=-1).flatten(-2)
+    upper = torch.tensor([2.0, 0.1], dtype=torch.float64).repeat_interleave(4)[None, None] * 20
+    part = relax(ball, -upper, upper)
+    slopes, constants = part.backward(rows, torch.rand(rows.shape, generator=generator).double() - part.slope)
+    assert (x[0] @ slopes[0].T + constants <= x[0] @ rows[0].T).all()

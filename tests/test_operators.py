@@ -21,8 +21,8 @@ from vere_spec.bounds.batched.crown import propagate
 from vere_spec.bounds.batched.outputs import lower_bounds
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import RULES, Curve, Softmax, Unsupported
+from vere_spec.operators.rowwise import Rowwise
 from vere_spec.operators.sine import Sin
-from vere_spec.operators.softmax import Simplex
 from vere_spec.operators.stairs import Staircase
 
 FORMS = STEPS | {"Softmax": softmax}
@@ -157,7 +157,7 @@ def check_activation(activation):
             assert (lines.upper_slope * points + lines.upper_offset >= y - 1e-12).all()
         assert (parallel.lower_slope == parallel.upper_slope).all()
 
-    if isinstance(activation, Simplex):  # its relaxation needs rows that sum to one
+    if isinstance(activation, Rowwise):  # its relaxation holds only for certain rows
         return
     span = [end[None, None].requires_grad_() for end in (lower, upper)]
     rows = torch.cat([torch.eye(len(lower)), -torch.eye(len(lower))]).double()

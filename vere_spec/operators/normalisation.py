@@ -14,6 +14,7 @@ from vere_spec.operators.arithmetic import Add, Scale, plus, times
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.pooling import groups, summed
 from vere_spec.operators.power import Power
+from vere_spec.operators.rowwise import Ball
 from vere_spec.operators.table import Call, Variable, imports
 
 LARGEST_SCALE = 1e15
@@ -94,8 +95,11 @@ def _normalised(builder: Builder, call: Call, rows: int, is_centred: bool = True
     if is_centred:
         x = plus(builder, x, builder.scale(_mean(builder, x, index), -1.0, roundings=0))
     variance = _mean(builder, builder.add(Power(2), x), index)
-    variance = builder.scale(variance, shift=call.attribute("epsilon", float(np.float32(1e-5))))
-    return times(builder, x, builder.add(Power(-0.5), variance)).reshaped(*call.variable().shape)
+    epsilon, last = call.attribute("epsilon", float(np.float32(1e-5))), builder.nodes[variance.node]
+    roundoff = [Variable(last.inputs[1], variance.shape)] if isinstance(last.operator, Add) else []
+    scale = builder.add(Power(-0.5), builder.scale(variance, shift=epsilon))
+    ball = Ball(x.shape[1], epsilon, roundings=5 * x.shape[1] + 32)
+    return builder.add(ball, times(builder, x, scale), x, scale, *roundoff, shape=call.variable().shape)
 
 
 def _scaled(builder: Builder, call: Call, x: Variable, trailing: int = 0) -> Variable:

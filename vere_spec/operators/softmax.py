@@ -8,11 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from vere_spec.operators.activation import Activation, Array, Curve, library
+from vere_spec.operators.activation import Array, Curve, library
 from vere_spec.operators.arithmetic import Scale
 from vere_spec.operators.base import DOUBLE_UNIT, Assembler, Operator
 from vere_spec.operators.builder import Builder
 from vere_spec.operators.pooling import Max, groups
+from vere_spec.operators.rowwise import Simplex
 from vere_spec.operators.sigmoid import Sigmoid
 from vere_spec.operators.softplus import Softplus
 from vere_spec.operators.table import Call, Variable, imports
@@ -154,38 +155,6 @@ class _ExactSoftplus(_Exact, Softplus):
     """A step of the log-sum-exp."""
 
     grows = False
-
-
-@dataclass(frozen=True, eq=False)
-class Simplex(Activation):
-    """Passes on rows of `width` exact probabilities. Each row sums to one, so a bound may add any constant to it."""
-
-    width: int
-    is_piecewise_linear = is_increasing = is_lipschitz = True
-
-    def __call__(self, x: Array) -> Array:
-        return x
-
-    def by_row(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], x.shape[-1] // self.width, self.width)
-
-    def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        return lower, upper
-
-    def chord_slope(self, lower: Array, upper: Array) -> Array:
-        return library(lower).ones_like(lower)
-
-    def slopes(self, lower: Array, upper: Array) -> tuple[Array, Array]:
-        return (self.chord_slope(lower, upper),) * 2
-
-    slope_range = slopes
-
-    def is_unstable(self, lower: Array, upper: Array) -> Array:
-        return library(lower).isnan(lower)
-
-    def offsets(self, slope: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
-        """For the slope one."""
-        return (library(lower).zeros_like(lower),) * 2
 
 
 @imports("Softmax", "LogSoftmax")

@@ -21,9 +21,11 @@ from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.bounds.compiled.sparse_state import LOWER_LINE_LOSS
 from vere_spec.operators import Activation, Product, Relu
-from vere_spec.operators.softmax import Simplex
+from vere_spec.operators.rowwise import Ball, Simplex
 from vere_spec.operators.stairs import Staircase
 
+WIDE_ROW = 1.5
+"""A `Ball` stands in for bounds on a row that reach so many times further than it does."""
 MULTIPLIER_STEP = 2.4
 """The step in a split's multiplier, in units of the row's typical coefficient. A slope's step is one."""
 
@@ -348,6 +350,42 @@ class Levelled(Unsplit):
         return self.tangent(x) + self.shares, torch.zeros_like(duals)
 
 
+@dataclass(frozen=True, eq=False)
+class Confined(Mixture):
+    """Of a `Ball`. The share of a bound that does not pass through is bounded by the length of each row."""
+
+    ball: Ball
+    radius: Tensor
+
+    @classmethod
+    def over(cls, ball: Ball, lower: Tensor, upper: Tensor) -> Confined:
+        radius, zero = ball.radius.to(lower), torch.zeros_like(lower)
+        reach = torch.linalg.vector_norm(ball.by_row(upper - lower).detach(), dim=-1) / 2
+        passes = ~(reach.repeat_interleave(ball.width, -1) > WIDE_ROW * radius)
+        return cls(lower, upper, passes.to(lower.dtype), zero, zero, ball, radius)
+
+    @property
+    def output_gap(self) -> Tensor:
+        return 2 * self.radius * (1 - self.slope)
+
+    def offsets(self, activation: Activation | Product) -> Span:
+        return -self.output_gap / 2, self.output_gap / 2
+
+    def _rest(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The coefficients that do not pass, by row, and their lengths, whose squares may underflow."""
+        rest = self.ball.by_row(rows * (1 - self.slope if duals is None else 1 - self.slope - duals))
+        return rest, torch.linalg.vector_norm(rest, dim=-1) + torch.finfo(rest.dtype).tiny ** 0.45
+
+    def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
+        lengths = self._rest(rows, duals)[1]
+        return super().backward(rows, duals)[0], -(lengths * self.radius[..., :: self.ball.width]).sum(-1)
+
+    def forward(self, x: Tensor, rows: Tensor, duals: Tensor) -> tuple[Tensor, Tensor]:
+        rest, lengths = self._rest(rows, duals)
+        worst = -self.radius * (rest / lengths[..., None]).flatten(-2)
+        return torch.addcmul(worst, self.slope + duals, x - worst), rows * (x - worst)
+
+
 def given(activation: Activation | Product, beside: Sequence[Relaxation]) -> Activation | Product:
     """The activation, with what it takes from the steps that it stands beside."""
     if not beside:
@@ -369,6 +407,8 @@ def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Rel
         return Mixture(lower, upper, activation.preferred, *[torch.zeros_like(lower)] * 2)
     if isinstance(activation, Simplex):
         return Levelled.over(activation, lower, upper)
+    if isinstance(activation, Ball) and isinstance(activation.radius, Tensor):
+        return Confined.over(activation, lower, upper)
     below, bottom, above, top = activation.lines(lower, upper)
     if isinstance(activation, Cone):
         return Wedge(lower, upper, above, top, torch.zeros_like(lower), below, bottom)

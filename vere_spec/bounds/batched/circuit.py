@@ -30,7 +30,7 @@ from vere_spec.bounds.batched.linear import (
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Activation, Affine, Conv, Product, Relu
-from vere_spec.operators.softmax import Simplex
+from vere_spec.operators.rowwise import Ball, Simplex
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -67,6 +67,8 @@ class Step:
     """[size]: the share of `roundings` that the terms of each entry meet, for a step that settles."""
     beside: tuple[int, ...] = ()
     """For a `Secant`, the activations of the two runs. For a `Residual`, those and their `Secant`."""
+    limited_by: tuple[int, ...] = ()
+    """For a `Ball`, the step at which its deviations settle, and the activations that give its other inputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,6 +290,12 @@ class Assembly:
         secant = self.add(Step(layer, (change,), size, beside=(first, second)))
         nothing = self.difference(self.total(first, secant), second)
         return self.total(second, self.add(Step(Residual(), (nothing,), size, beside=(first, second, secant))))
+
+    def confine(self, ball: Ball, source: int, deviations: int, *others: int) -> int:
+        step = self.activate(ball, source)
+        limited_by = (deviations, *(self.steps[i].inputs[0] for i in others))
+        self.steps[step] = replace(self.steps[step], limited_by=limited_by)
+        return step
 
     def multiply(self, product: Product, source: int) -> int:
         return self.add(Step(product, (source,), product.outputs))

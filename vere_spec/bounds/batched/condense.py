@@ -15,7 +15,7 @@ from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
 from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.operators import Operator, Product, Relu
-from vere_spec.operators.softmax import Simplex
+from vere_spec.operators.rowwise import Ball, Rowwise, Simplex
 
 MOST_ENTRIES = 2**24
 """A condensed circuit is dense, so a larger one is not built."""
@@ -98,13 +98,15 @@ def relus_alone(relaxed: Relaxed, meter: Meter) -> Relaxed | None:
 def _unstable(relaxed: Relaxed, step: int) -> Tensor:
     circuit = relaxed.circuit
     flags = relaxed.relaxations[step].gap > (0 if circuit.recorder else relaxed.errors[circuit.steps[step].inputs[0]])
+    if isinstance(circuit.activations[step], Ball):
+        flags = relaxed.relaxations[step].slope == 0
     return _read(circuit, step, flags | isinstance(circuit.activations[step], Product))
 
 
 def _read(circuit: Circuit, step: int, flags: Tensor) -> Tensor:
     """Those of the neurons `flags` that the last step depends on, and any that cannot be parted from them."""
     layer, flags = circuit.activations[step], flags.ravel() & circuit.reached[circuit.steps[step].inputs[0]]
-    if isinstance(layer, Simplex | Anchored):
+    if isinstance(layer, Rowwise | Anchored):
         return flags | flags.any()
     if not isinstance(layer, Product):
         return flags
@@ -139,7 +141,7 @@ def _build(relaxed: Relaxed, kept: Kept, meter: Meter) -> Condensed:
     for i, activation in circuit.activations.items():
         if len(index := kept[i].nonzero()[:, 0]):
             steps.append(_run(folded, circuit.steps[i].inputs[0], index, kept, places, meter))
-            size, layer = int(_outputs(activation, kept[i]).sum()), activation
+            size, layer = int(_outputs(activation, kept[i]).sum()), relaxed.activation(i)
             if isinstance(layer, Product):
                 layer = replace(layer, batch=size // (layer.rows * layer.columns))
             steps.append(Step(layer, (len(steps) - 1,), size))

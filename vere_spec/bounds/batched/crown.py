@@ -22,6 +22,7 @@ from vere_spec.bounds.batched.patches import is_slow, patch_bounds, suits_patche
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
 from vere_spec.operators import Activation, Product
+from vere_spec.operators.rowwise import Ball
 
 
 class Objective(NamedTuple):
@@ -82,7 +83,17 @@ class Relaxed:
 
     def activation(self, step: int) -> Activation | Product:
         """Once the steps before it are relaxed."""
-        return given(self.circuit.activations[step], [self.relaxations[i] for i in self.circuit.steps[step].beside])
+        activation, own = self.circuit.activations[step], self.circuit.steps[step]
+        if not (isinstance(activation, Ball) and own.limited_by):
+            return given(activation, [self.relaxations[i] for i in own.beside])
+        (deviations, *others), rounding = own.limited_by, self.circuit.rounding
+        scale, *roundoff = (
+            self.circuit.activations[i].interval(self.relaxations[i].lower, self.relaxations[i].upper)[1].detach()
+            for i in others
+        )
+        errors = self.errors.get(deviations, scale.new_zeros(self.circuit.steps[deviations].size)).detach()
+        most = sum(roundoff, torch.zeros_like(scale))
+        return activation.within(rounding.relative(activation.roundings), rounding.floor, errors, scale, most)
 
     @cached_property
     def centre(self) -> Tensor:
