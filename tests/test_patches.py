@@ -7,6 +7,7 @@ from batched_networks import BUILDERS
 from models import Graph
 from test_operators import FORMS, examples
 
+from vere_spec.bounds.batched import circuit as circuits
 from vere_spec.bounds.batched import patches
 from vere_spec.bounds.batched.circuit import Assembly
 from vere_spec.bounds.batched.crown import Crown, crown, propagate, tighten
@@ -30,7 +31,7 @@ def assert_same_bounds(network, monkeypatch, radii=(0.3,)):
     relaxed, _, in_range = propagate(*circuit_and_boxes(network, radii), crown)
     for step in relaxed.errors if in_range.all() else ():
         with monkeypatch.context() as context:
-            context.setattr(patches, "SLOW", 0)
+            context.setattr(circuits, "SLOW", 0)
             compiled = passes(relaxed, step)
         np.testing.assert_allclose(compiled, passes(relaxed, step), rtol=1e-9, atol=1e-9)
 
@@ -65,7 +66,7 @@ def test_several_boxes_turns_and_threads_give_the_same_bounds(threads, tmp_path,
 
 
 def test_the_bounds_hold_sampled_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(patches, "SLOW", 0)
+    monkeypatch.setattr(circuits, "SLOW", 0)
     model = encoder_decoder().load(tmp_path)
     circuit, boxes = circuit_and_boxes(model.network, [0.002])
     ((lower, upper),) = passes(propagate(circuit, boxes, crown).relaxed, circuit.last)
@@ -78,7 +79,7 @@ def test_a_meter_can_stop_the_passes(tmp_path, monkeypatch):
     def meter(effort):
         raise TimeoutError
 
-    monkeypatch.setattr(patches, "SLOW", 0)
+    monkeypatch.setattr(circuits, "SLOW", 0)
     with pytest.raises(TimeoutError):
         propagate(*circuit_and_boxes(encoder_decoder().load(tmp_path).network, [0.1]), Crown(meter))
 
@@ -86,7 +87,7 @@ def test_a_meter_can_stop_the_passes(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("gain", "is_tight"), [(1.0, False), (1e38, True)])
 def test_an_unread_neuron_is_bounded_only_to_rule_out_an_overflow(gain, is_tight, tmp_path, monkeypatch):
     # The second neuron of the second layer is relu(x + 20) - relu(x + 20.5) = -0.5, where intervals reach 9.5.
-    monkeypatch.setattr(patches, "SLOW", 0)
+    monkeypatch.setattr(circuits, "SLOW", 0)
     g = Graph([1, 1])
     x = g("Relu", g("MatMul", g("Relu", g("Gemm", "x", [[5.0, 5.0]], [20.0, 20.5])), [[1.0, 1.0], [0.0, -1.0]]))
     g("MatMul", g("Relu", g("MatMul", x, [[1.0, 0.0], [0.0, gain]])), [[1.0], [0.0]])

@@ -18,7 +18,7 @@ from engines import batched, boxes, margin_search, neurons, neurons_after_lemmas
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
 from campaign.graphs import random_model
-from vere_spec.bounds.batched import patches
+from vere_spec.bounds.batched import circuit
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import problem
 from vere_spec.budget import Budget
@@ -125,8 +125,8 @@ class Trial(BaseTrial):
 
     def check_bounds(self, region, x, y):
         """Over a box, and at a single point, where all that is left of a bound is its allowance for rounding."""
-        for (lower, upper), slow in product((region.boxes[0], (x[0], x[0])), (patches.SLOW, 0)):
-            with mock.patch.object(patches, "SLOW", slow):
+        for (lower, upper), slow in product((region.boxes[0], (x[0], x[0])), (circuit.SLOW, 0)):
+            with mock.patch.object(circuit, "SLOW", slow):
                 bounds = np.array([output_bounds(version.network, lower, upper) for version in self.model.versions])
             outputs = y[((lower <= x) & (x <= upper)).all(axis=1)]
             self.count("bounds compared with onnxruntime")

@@ -46,6 +46,9 @@ NEURON_COST = 100
 STEP_COST = 500_000
 """The fixed cost of passing one step with a batch of any size, in the same unit."""
 
+SLOW = 2**29
+"""Passes that take so many in torch repay the search for ways to shorten them."""
+
 Meter = Callable[[int], None]
 """Told of each piece of effort before it is spent. It may raise to stop the work."""
 
@@ -122,6 +125,13 @@ class Circuit:
         return flags
 
     @cached_property
+    def unread(self) -> dict[int, Tensor]:
+        """In a large circuit, flags the neurons that are not `reached`, for each activation that has some."""
+        is_large = self.is_slow(self.last, sum(map(self.neurons, self.activations)))
+        reached = {i: self.reached[self.steps[i].inputs[0]] for i in self.activations} if is_large else {}
+        return {i: ~flags for i, flags in reached.items() if not flags.all()}
+
+    @cached_property
     def absolutes(self) -> dict[int, Linear]:
         return {i: layer.mapped(lambda p: p.abs() + self.rounding.floor) for i, layer in self.linears.items()}
 
@@ -169,6 +179,9 @@ class Circuit:
     def effort(self, step: int, rows: int) -> int:
         """A measure of time that is the same in every run."""
         return rows * self.costs[step] + STEP_COST * (step + 2)
+
+    def is_slow(self, step: int, rows: int) -> bool:
+        return rows * self.costs[step] >= SLOW
 
     def capacity(self, step: int) -> int:
         """How many rows to take back from `step` at once: a few megabytes a tensor, a fraction of a second a pass."""

@@ -18,10 +18,10 @@ from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
 from vere_spec.bounds.batched.circuit import Circuit, Meter
 from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
-from vere_spec.bounds.batched.patches import is_slow, patch_bounds, suits_patches
+from vere_spec.bounds.batched.patches import patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
-from vere_spec.operators import Activation, Product
+from vere_spec.operators import Activation, Product, Relu
 from vere_spec.operators.rowwise import Ball
 
 
@@ -78,8 +78,14 @@ class Relaxed:
         """With narrower bounds on the inputs of the first activations, and without the later ones."""
         narrower = Relaxed(self.circuit, self.lower, self.upper, {}, self.errors)
         for i, span in spans.items():
-            narrower.relaxations[i] = relax(narrower.activation(i), *span)
+            narrower.relax(i, narrower.activation(i), span)
         return narrower
+
+    def relax(self, step: int, activation: Activation | Product, span: Span) -> None:
+        """A ReLU that nothing depends on gets no gap, so that no search splits or stores it."""
+        part, unread = relax(activation, *span), self.circuit.unread
+        is_unread = step in unread and isinstance(activation, Relu)
+        self.relaxations[step] = replace(part, gap=part.gap.masked_fill(unread[step], 0)) if is_unread else part
 
     def activation(self, step: int) -> Activation | Product:
         """Once the steps before it are relaxed."""
@@ -212,16 +218,15 @@ def propagate(
     With `anchors`, a zonotope may go through the products of one box. The result's circuit then has their remainders,
     and holds only within that box.
     """
-    if bounder and is_slow(circuit, circuit.last, sum(map(circuit.neurons, circuit.activations))):
-        bounds = _propagate(circuit, known, bounder, start, circuit.reached, anchors, refiner)
-        if bounds.in_range.all() or all(circuit.reached[i].all() for i in circuit.activations):
-            return bounds
-    return _propagate(circuit, known, bounder, start, None, anchors, refiner)
+    bounds = _propagate(circuit, known, bounder, start, circuit.unread, anchors, refiner)
+    if bounder and circuit.unread and not bounds.in_range.all():
+        return _propagate(circuit, known, bounder, start, {}, anchors, refiner)
+    return bounds
 
 
 def propagate_forward(circuit: Circuit, known: Mapping[int, Span], narrow: Narrower) -> Propagated:
     """As `propagate`, with `narrow` in place of any backward pass."""
-    return _propagate(circuit, known, None, 0, None, False, None, narrow)
+    return _propagate(circuit, known, None, 0, {}, False, None, narrow)
 
 
 def _propagate(
@@ -229,7 +234,7 @@ def _propagate(
     known: Mapping[int, Span],
     bounder: Bounder | None,
     start: int,
-    reached: list[Tensor] | None,
+    skipped: Mapping[int, Tensor],
     anchors: bool,
     refiner: Refiner | None,
     narrow: Narrower | None = None,
@@ -254,13 +259,13 @@ def _propagate(
                     products[i] = activation = zonotope.anchored(source, activation)
             if bounder and i >= start and (relaxed.relaxations or activation.may_fail or _mixes_twice(circuit, i)):
                 wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else plain
-                wanted = wanted & reached[source] if reached else wanted
-                if zonotope:
+                wanted = wanted & ~skipped[i] if i in skipped else wanted
+                if zonotope and (circuit.has_products or not suits_patches(relaxed, source, 2 * step.size)):
                     wanted = zonotope.doubtful(source, wanted, activation)
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
                 span = refiner(relaxed, i, span) if refiner else span
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
-            relaxed.relaxations[i] = relax(activation, *span)
+            relaxed.relax(i, activation, span)
             before, span = span, activation.interval(*span)
             if isinstance(activation, Product):
                 magnitude = activation.magnitude(_magnitude(before, rounding.floor)) + rounding.floor

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vere_spec.bounds.batched.activations import Band, Triangle
 from vere_spec.bounds.batched.circuit import Circuit, Meter
 from vere_spec.bounds.batched.linear import (
     Convolution,
@@ -29,27 +30,19 @@ from vere_spec.operators import Activation
 if TYPE_CHECKING:
     from vere_spec.bounds.batched.crown import Relaxed
 
-SLOW = 2**29
-"""Passes that take so many multiplications in torch, for each box, repay loading the kernel and laying out its data."""
 TURN = 10**8
 """The work of one call of the kernel: some tens of milliseconds."""
 PRICE = 8
 """Of the kernel's unit of work, in the multiplications of `Circuit.effort`."""
 
 
-def is_slow(circuit: Circuit, step: int, rows: int) -> bool:
-    return rows * circuit.costs[step] >= SLOW
-
-
 def suits_patches(relaxed: Relaxed, step: int, rows: int) -> bool:
-    """On the CPU, without gradients, and where every step up to `step` is an affine layer or a plain activation."""
+    """On the CPU, without gradients, and where every step up to `step` is affine or lies between two lines."""
     circuit = relaxed.circuit
-    if not is_slow(circuit, step, rows) or not relaxed.lower.is_cpu or circuit.is_trained:
+    if not circuit.is_slow(step, rows) or not relaxed.lower.is_cpu or circuit.is_trained:
         return False
-    return all(
-        isinstance(each.layer, Linear | Activation) and not isinstance(each.layer, Sparse) and not each.beside
-        for each in circuit.steps[: step + 1]
-    )
+    parts = (relaxed.relaxations.get(i, each.layer) for i, each in enumerate(circuit.steps[: step + 1]))
+    return all(isinstance(part, Linear | Triangle | Band) and not isinstance(part, Sparse) for part in parts)
 
 
 class _Link(NamedTuple):

@@ -19,7 +19,7 @@ from vere_spec.bounds.compiled.state import LANES, SINGLE_LANES
 from vere_spec.budget import Budget
 from vere_spec.operators import Relu
 
-MOST_PRODUCTS = 2**24
+MOST_PRODUCTS = 2**26
 """A convolution's weights are repeated for each position, so a larger circuit is left to torch."""
 NEURON_COST, CALL_COST = 25, 2_000_000
 """In the unit of `Circuit.effort`: one step on one neuron, and the work in Python around a call."""

@@ -132,6 +132,8 @@ class Wiring:
         part, source = self._relaxed.relaxations[i], self._relaxed.circuit.steps[i].inputs[0]
         unstable = _flat(part.gap) > 0
         factor = np.where(unstable, 1, _flat(part.slope))
+        if i in self._relaxed.circuit.unread:
+            factor[_flat(self._relaxed.circuit.unread[i])] = 0
         live = np.flatnonzero(factor)
         error = self._error(source)[live] * (source not in self._known)
         return self._add(i, self._value(source, live), error, factor)[unstable[live]]
