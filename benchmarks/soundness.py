@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from campaign.cases import Tally, Trial
+from campaign.cases import BaseTrial, Tally, Trial
 from campaign.rules import RuleTrial
 from threadpoolctl import threadpool_limits
 
@@ -34,7 +34,7 @@ def start_worker() -> None:
     load_search(Budget())
 
 
-def run_graph(kind: type[Trial | RuleTrial], seed: int, folder: Path, number: int) -> Tally:
+def run_graph(kind: type[BaseTrial], seed: int, folder: Path, number: int) -> Tally:
     try:
         return kind(seed, number, folder).run()
     except Exception:
@@ -60,18 +60,22 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--graph", type=int, help="run only this graph, as a fault names it")
     options = parser.parse_args()
+    return campaign(RuleTrial if options.rules else Trial, options)
+
+
+def campaign(kind: type[BaseTrial], options: argparse.Namespace) -> int:
     numbers = range(options.cases) if options.graph is None else range(options.graph, options.graph + 1)
     total, started = Tally(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(run_graph, RuleTrial if options.rules else Trial, options.seed, Path(folder))
+        run = partial(run_graph, kind, options.seed, Path(folder))
         for tally in tallies(run, numbers, options.jobs):
             total += tally
             for fault in tally.faults:
                 print(fault, flush=True)
             if total.counts["cases"] >= options.cases:
                 break
-    for kind, count in sorted(total.counts.items()):
-        print(f"{count:>9,}  {kind}")
+    for name, count in sorted(total.counts.items()):
+        print(f"{count:>9,}  {name}")
     print(f"{len(total.faults):>9,}  faults, in {time.monotonic() - started:.0f} s")
     return int(bool(total.faults))
 

@@ -19,6 +19,7 @@ from models import save_toy, save_toy_with_side_file
 from properties import write_threshold
 
 import vere_spec
+from vere_spec.audit.command import audit
 from vere_spec.suites import checkpoint, running, workers
 from vere_spec.suites.jobs import Row
 
@@ -169,6 +170,23 @@ def test_a_repaired_file_that_was_changed_is_made_again(toys, ran):
     assert vere_spec.verify(written, "unsafe.vnnlib").verdict == "holds"
 
 
+def test_each_row_that_holds_gets_a_certificate_and_keeps_it_only_while_it_does(toys, ran):
+    write_table(toys, "toy.onnx safe.vnnlib", "toy.onnx unsafe.vnnlib")
+    assert vere_spec.batch("instances.csv", "out").rows[0].certificate == ""
+    done = command("batch", "instances.csv", "-o", "out", "--certificates", "--summary", "s.md", "--report", "r.html")
+    name, none = (row["certificate"] for row in read_results(toys / "out"))
+    assert audit("toy.onnx", ["safe.vnnlib"], toys / "out" / name) == [] and not none and len(ran) == 4
+    assert "1 certificate in" in done.stdout and name in Path("s.md").read_text() and name in Path("r.html").read_text()
+    again = vere_spec.batch("instances.csv", "out", certificates=True)
+    assert again.resumed == 2 and again.rows[0].certificate == name
+    (toys / "out" / name).write_bytes(b"damaged")
+    assert vere_spec.batch("instances.csv", "out", certificates=True).resumed == 1
+    assert audit("toy.onnx", ["safe.vnnlib"], toys / "out" / name) == []
+    Path("safe.vnnlib").unlink()
+    assert verdicts(vere_spec.batch("instances.csv", "out", certificates=True)) == ["error", "violated"]
+    assert not list((toys / "out" / "certificates").iterdir())
+
+
 def test_a_killed_script_takes_its_workers_along_and_loses_no_row(toys, ran):
     write_threshold(toys / "hang.vnnlib", 2)
     table = write_table(toys, "toy.onnx safe.vnnlib", "toy.onnx unsafe.vnnlib", "toy.onnx hang.vnnlib")
@@ -268,10 +286,10 @@ def test_a_cluster_with_other_files_loses_a_worker_but_no_row(toys, tmp_path_fac
 
         result = vere_spec.batch("instances.csv", "out", scheduler=address, progress=kill_one)
         write_table(toys, "split.onnx unsafe.vnnlib")
-        (repaired,) = vere_spec.batch("instances.csv", "fixed", repair=True, scheduler=address).rows
+        (repaired,) = vere_spec.batch("instances.csv", "fixed", repair=True, certificates=True, scheduler=address).rows
         assert pair[0].returncode == -9
     assert verdicts(result) == ["violated", "holds"] * 20 + ["error"]
     assert result.rows[0].result["model"] == "split.onnx" and result.rows[-1].message.startswith("safe.vnnlib: ")
     assert [row["vnnlib"] for row in read_results(toys / "out")] == [*names, "safe.vnnlib"]
     assert len((toys / "out" / checkpoint.STATE).read_text().splitlines()) == 1 + len(names)
-    assert vere_spec.verify(toys / "fixed" / repaired.repaired, "unsafe.vnnlib").verdict == "holds"
+    assert audit(toys / "fixed" / repaired.repaired, ["unsafe.vnnlib"], repaired.result["certificate"]) == []

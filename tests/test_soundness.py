@@ -20,7 +20,7 @@ from properties import at_most
 from vere_spec.bounds.batched.outputs import output_bounds
 from vere_spec.bounds.compiled import chain, problem
 from vere_spec.bounds.compiled.native import load_search
-from vere_spec.bounds.compiled.searcher import NeuronSearcher, Searcher
+from vere_spec.bounds.compiled.pool import Pool
 from vere_spec.budget import Budget
 from vere_spec.network import rewrites
 from vere_spec.network.rounding import Rounding
@@ -75,13 +75,8 @@ def flip_the_batched_slope(patch):
 
 
 def skip_a_compiled_branch(patch):
-    run = Searcher.run
-    patch.setattr(Searcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
-
-
-def skip_a_neuron_branch(patch):
-    run = NeuronSearcher.run
-    patch.setattr(NeuronSearcher, "run", lambda *call: replace(result := run(*call), returned=result.returned[:-1]))
+    run = Pool.run
+    patch.setattr(Pool, "run", lambda *call: {i: replace(r, returned=r.returned[:-1]) for i, r in run(*call).items()})
 
 
 def overstate_the_lemmas(patch):
@@ -99,21 +94,21 @@ def skip_a_batched_branch(patch):
     patch.setattr(Clauses, "screened", lambda *call: replace(left := screened(*call), open=left.open[:-1]))
 
 
-@pytest.mark.parametrize(
-    ("plant", "engine"),
-    [
-        (drop_the_rounding_of_sums, "batched"),
-        (drop_the_compiled_weight_error, "compiled"),
-        (flip_the_compiled_slope, "compiled"),
-        (flip_the_batched_slope, "batched"),
-        (skip_a_compiled_branch, "compiled"),
-        (skip_a_batched_branch, "batched"),
-        (drop_the_compiled_weight_error, "neuron"),
-        (flip_the_compiled_slope, "neuron"),
-        (skip_a_neuron_branch, "neuron"),
-        (overstate_the_lemmas, "neuron"),
-    ],
-)
+PLANTED = [
+    (drop_the_rounding_of_sums, "batched"),
+    (drop_the_compiled_weight_error, "compiled"),
+    (flip_the_compiled_slope, "compiled"),
+    (flip_the_batched_slope, "batched"),
+    (skip_a_compiled_branch, "compiled"),
+    (skip_a_batched_branch, "batched"),
+    (drop_the_compiled_weight_error, "neuron"),
+    (flip_the_compiled_slope, "neuron"),
+    (skip_a_compiled_branch, "neuron"),
+    (overstate_the_lemmas, "neuron"),
+]
+
+
+@pytest.mark.parametrize(("plant", "engine"), PLANTED)
 def test_the_campaign_catches_a_planted_bug(plant, engine, monkeypatch, tmp_path):
     plant(monkeypatch)
     assert any(engine in fault for number in range(100) for fault in Trial(1, number, tmp_path).run().faults)

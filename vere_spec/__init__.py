@@ -7,6 +7,7 @@ from vere_spec.errors import InputError
 
 if TYPE_CHECKING:
     from vere_spec.api import backdoors, comparison, demonstration, exporting, repairing, verification
+    from vere_spec.api.heads import logits
     from vere_spec.api.modules import to_module
     from vere_spec.api.objects import taking_objects
     from vere_spec.api.patching import patch
@@ -36,6 +37,7 @@ __all__ = [
     "demo",
     "export",
     "falsify",
+    "logits",
     "patch",
     "repair",
     "to_module",
@@ -53,6 +55,7 @@ _MODULES = {
     "demo": "api.demonstration",
     "export": "api.exporting",
     "falsify": "api.verification",
+    "logits": "api.heads",
     "patch": "api.patching",
     "repair": "api.repairing",
     "to_module": "api.modules",

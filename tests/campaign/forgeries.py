@@ -53,12 +53,11 @@ KINDS = [*((dense, search) for search in SEARCHES), (convolutional, "batched"), 
 """Each network, with each search that takes it."""
 
 
-def certify(model, prop, path, search):
+def certify(model, prop, path, search, seconds=SECONDS):
     """Whether this search by itself, with the falsifier off, says `holds` and so writes a certificate."""
     with mock.patch.object(engines, "prove", SEARCHES[search]):
-        return bool(
-            vere_spec.verify(model, prop, certificate=path, attack=False, timeout=SECONDS, threads=1).certificate
-        )
+        result = vere_spec.verify(model, prop, certificate=path, attack=False, timeout=seconds, threads=1)
+    return result.certificate is not None
 
 
 def verdict(model, prop, path):
@@ -97,13 +96,14 @@ class Case:
         return model, prop
 
 
-def tight_case(rng, network, folder):
+def tight_case(rng, network, folder, scale=2.0):
     """With its one point at the MILP's optimum; None if there is no such point."""
     g = Graph(SHAPES[network], seed=rng.integers(2**32))
     network(g)
     model, inputs = Model.load(g.save(folder / "drawn.onnx")), int(np.prod(g.shape))
-    formula = random_region(rng, inputs, 2, 2.0)
-    formula = replace(formula, boxes=[tuple(np.float32(box).astype(float)) for box in formula.boxes])
+    formula = random_region(rng, inputs, 2, scale)
+    boxes = formula.boxes[:1] if formula.halfspaces else formula.boxes  # the halfspaces might leave another empty
+    formula = replace(formula, boxes=[tuple(np.float32(box).astype(float)) for box in boxes])
     x = rng.uniform(*formula.boxes[0], (20, inputs))
     formula = with_random_clauses(rng, formula, x, model.network(x))
     try:
@@ -296,13 +296,8 @@ class Forgeries(BaseTrial):
             return self.tally
         case = case.with_margin(10 ** self.rng.uniform(-4.3, -2))
         files = case.save(self.path)
-        try:
-            if not certify(*files, self.path, self.search):
-                self.count("networks: not proved, so with no trial")
-                return self.tally
-        except vere_spec.InputError as refusal:
-            assert "only a strict inequality or a linear constraint leaves empty" in str(refusal)
-            self.count("networks: with a branch that is empty, so with no trial")
+        if not certify(*files, self.path, self.search):
+            self.count("networks: not proved, so with no trial")
             return self.tally
         self.count("networks: certified")
         if (found := verdict(*files, self.path)) != "accepted":

@@ -81,9 +81,9 @@ def verify(
     settings = make_settings(arithmetic, device, seed, attack, bool(writer))
     require_range("shares", shares, 0)
     loaded, read = load(model, paths, may_join=True)
-    model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
     if writer:
         writer.admit(loaded, read)
+    model, read = model if named_models(Path(model)) else loaded.path, by_point(read)
     decide_all(loaded, read, settings, budget := start_clock(timeout, threads, progress), decisions)
     brief = SHARES_SECONDS if shares is None else shares
     if shares is None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from vere_spec.audit import model as auditor
 from vere_spec.audit.certificate import Proof
 from vere_spec.audit.files import Refusal, reading
 from vere_spec.audit.vnnlib import branches
+from vere_spec.certificates.heads import HEADS, head_of
 from vere_spec.certificates.tables import statement
 from vere_spec.errors import InputError
 from vere_spec.files.reading import read_text
@@ -23,14 +25,7 @@ from vere_spec.network.storage import TORCH_SUFFIXES, format_of
 from vere_spec.spec.property import Property
 from vere_spec.spec.rules.export import Unstatable, of_one_run
 
-NAMES_SHOWN = 30
-_HEADS = {
-    "Softmax": "The highest logit is the same decision.",
-    "LogSoftmax": "The highest logit is the same decision.",
-    "Sigmoid": "A probability is above p where its logit is above log(p / (1 - p)), so 0.5 becomes 0.",
-    "Tanh": "An output is above y where its logit is above atanh(y).",
-}
-_LAYERS = ("Conv", "Gemm", "MatMul", "Relu")
+NAMES_SHOWN, REFUSALS_SHOWN = 30, 4
 
 
 def _refusal(subject: object, cause: object) -> InputError:
@@ -46,6 +41,18 @@ def _refusing(subject: object, advice: Callable[[str], str] = lambda _: "") -> I
         raise _refusal(subject, f"{cause}. {advice(str(cause))}".strip()) from None
 
 
+def require_all(checks: Iterable[Callable[[], object]]) -> None:
+    """One error names several obstacles, so that they need not be met one run at a time."""
+    refusals = []
+    for check in checks:
+        try:
+            check()
+        except InputError as refusal:
+            refusals.append(str(refusal))
+    if refusals:
+        raise InputError(" ".join(list(dict.fromkeys(refusals))[:REFUSALS_SHOWN]))
+
+
 def require_onnx_file(model: Model, written: Path | None) -> None:
     """The model's file is the one `written`, if a repair writes one."""
     if format_of(written or model.path) == ".nnet":
@@ -56,7 +63,7 @@ def require_onnx_file(model: Model, written: Path | None) -> None:
 
 
 def audited_model(model: Model) -> auditor.Model:
-    with _refusing(model.path, partial(_without_head, model)):
+    with _refusing(model.path, partial(_advice, model)):
         audited = auditor.Model(model.stored.proto)
     if not isinstance(model.graph, Network):
         raise _refusal(model.path, f"it has {model.graph}")
@@ -65,17 +72,12 @@ def audited_model(model: Model) -> auditor.Model:
     return audited
 
 
-def _without_head(model: Model, cause: str) -> str:
-    """How to cut off a last Softmax or the like, if that is the first thing in the auditor's way."""
-    nodes = model.stored.proto.graph.node
-    last = next((node for node in reversed(nodes) if node.op_type in (*_HEADS, *_LAYERS)), None)
-    if last is None or last.op_type not in _HEADS or f"{last.op_type} {last.name or last.output[0]!r}" not in cause:
+def _advice(model: Model, cause: str) -> str:
+    """If a last Softmax or the like is the first thing in the auditor's way."""
+    if (head := head_of(model)) is None or f"{head.op_type} {head.name or head.output[0]!r}" not in cause:
         return ""
-    inputs = [port.name for port in model.runtime.input_ports]
-    return (
-        f"Certify the logits in front of its last {last.op_type} instead. {_HEADS[last.op_type]} This writes their "
-        f"model: onnx.utils.extract_model({str(model.path)!r}, 'logits.onnx', {inputs}, {[last.input[0]]})"
-    )
+    command = shlex.join(["vere-spec", "logits", str(model.path), "-o", "logits.onnx"])
+    return f"`{command}` writes the model without it, which can be certified. {HEADS[head.op_type]}"
 
 
 def require_plain(prop: Property) -> None:
@@ -89,7 +91,7 @@ def require_plain(prop: Property) -> None:
         names = [prop.rule.names.inputs[index] if prop.rule else f"X_{index}" for index in whole[:NAMES_SHOWN]]
         listed = ", ".join(names) + ", ..." * (len(whole) > NAMES_SHOWN)
         advice = "Declare them with `input NAME real`, and in no `one of`" if prop.rule else "Give each a range instead"
-        raise _refusal(_subject(prop), f"it has whole inputs: {listed}. {advice}, to prove it between those values too")
+        raise _refusal(prop.path, f"it has whole inputs: {listed}. {advice}, to prove it between those values too")
 
 
 def require_covered(prop: Property, audited: auditor.Model) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from vere_spec import watchdog
 from vere_spec.audit.certificate import MOST_ARRAYS, MOST_BYTES, VERSION
-from vere_spec.certificates.scope import audited_model, require_covered, require_onnx_file, require_plain
+from vere_spec.certificates.scope import audited_model, require_all, require_covered, require_onnx_file, require_plain
 from vere_spec.certificates.tables import proof_tables
 from vere_spec.errors import InputError
 from vere_spec.files.writing import check_output, is_stream, write_atomically, writing
@@ -44,12 +44,9 @@ class Writer:
         """Raise an error that names what cannot be certified. `written` is the file that a repair is to write."""
         if written and os.path.realpath(written) == os.path.realpath(self.path):
             raise InputError(f"{self.path}: is named for both the model and its certificate.")
-        for prop in properties:
-            require_plain(prop)
-        require_onnx_file(model, written)
-        audited = self._audited(model)
-        for prop in by_point(properties):
-            require_covered(prop, audited)
+        checks: list[Callable[[], object]] = [partial(require_onnx_file, model, written), partial(self._audited, model)]
+        require_all([*checks, *(partial(require_plain, prop) for prop in properties)])
+        require_all([partial(require_covered, prop, self._audited(model)) for prop in by_point(properties)])
 
     def write(self, model: Model, decisions: Mapping[Property, Decision]) -> Path:
         """For decisions that all hold. A second call only returns the path."""

@@ -116,6 +116,14 @@ export = ApiCommand(
     output("DIR", "Gets NAME.vnnlib for each rule."),
     options.JSON,
 )
+logits = ApiCommand(
+    "logits",
+    "Cut off a last Softmax or Sigmoid, for --certificate.",
+    "model.onnx -o logits.onnx",
+    MODEL,
+    output("OUT.onnx", "The model of the logits."),
+    options.JSON,
+)
 batch = BatchCommand(
     "batch",
     "Verify or repair every row of a VNN-COMP instances.csv.",
@@ -205,7 +213,8 @@ backdoor = ApiCommand(
 
 
 @click.group(
-    cls=Program, commands=[demo, verify, falsify, repair, check, export, batch, acasxu, patch, watermark, backdoor]
+    cls=Program,
+    commands=[demo, verify, falsify, repair, check, export, logits, batch, acasxu, patch, watermark, backdoor],
 )
 @click.version_option(vere_spec.__version__, message="vere-spec %(version)s", help="Print the version.")
 def app() -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 if TYPE_CHECKING:
     from vere_spec.api.backdoors import BackdoorResult
     from vere_spec.api.exporting import ExportResult
+    from vere_spec.api.heads import LogitsResult
     from vere_spec.api.watermarks import MarkSet, WatermarkResult
     from vere_spec.repairer.patch.result import PatchResult
 
@@ -70,6 +71,10 @@ def export_lines(result: ExportResult) -> Lines:
         word = "written" if rule.exact else "relaxed" if rule.files else "skipped"
         yield from headline(word, f"{rule.name}{files}" + f" (VNN-LIB {rule.version})" * bool(files), width=8)
         yield from (line(f"  {remark}") for remark in rule.remarks)
+
+
+def logits_lines(result: LogitsResult) -> Lines:
+    yield from headline("written", f"{result.output}, without the last {result.operator}", result.message)
 
 
 def repair_lines(result: RepairResult) -> Lines:
