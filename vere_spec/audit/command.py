@@ -1,11 +1,7 @@
-"""Check that a certificate proves VNN-LIB properties of an ONNX model.
-
-Exits with 0 if it proves every one, with 1 if it does not, and with 2 on bad input.
-"""
+"""Check that a certificate proves properties of a model. Exit 0 if it proves all, 1 if not, and 2 on bad input."""
 
 import argparse
 import sys
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -16,9 +12,7 @@ from vere_spec.audit.replay import Replay
 from vere_spec.audit.vnnlib import Branch, read_property
 
 
-def audit(
-    model: Path | str, properties: Sequence[Path | str], certificate: Path | str, arithmetic: str = "float"
-) -> list[str]:
+def audit(model: Path | str, properties: list, certificate: Path | str, arithmetic: str = "float") -> list[str]:
     """A line for each property that the certificate does not prove. Raises `Refusal` on bad input."""
     network, proofs = read_model(model), read_certificate(certificate)
     stated = [(path, read_property(path, network)) for path in properties]
@@ -26,17 +20,16 @@ def audit(
 
     def failure(branch: Branch) -> str | None:
         reason = "no proof in the certificate covers all of its region and its clauses"
-        for number, proof in enumerate(proofs):
-            if proof.covers(branch):
-                if replayed(proof) is None:
-                    return None
-                reason = f"proof {number} fails in {arithmetic} arithmetic: {replayed(proof)}"
+        for proof in (proof for proof in proofs if proof.covers(*branch)):
+            if replayed(proof) is None:
+                return None
+            reason = f"proof {proofs.index(proof)} fails in {arithmetic} arithmetic: {replayed(proof)}"
         return reason
 
     return [f"{path}: {why}" for path, branches in stated if (why := next(filter(None, map(failure, branches)), None))]
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("vere-spec-audit", description=__doc__)
     parser.add_argument("model", metavar="MODEL")
     parser.add_argument("properties", metavar="PROP", nargs="+")

@@ -1,21 +1,29 @@
 """Reading an ONNX model as a ReLU network. What is not understood in full is refused."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from vere_spec.audit.files import content_of, reading, require
-from vere_spec.audit.network import Filters, Layer, Node, Product, Scale, Select
+from vere_spec.audit.network import Layer, Node
 
-OPSETS = range(7, 26)
-MOST_BYTES, MOST_ENTRIES = 2**31 - 1, 2**26
-"""Of a model's file, and of a tensor that depends on the input."""
-ONE = np.ones(())
+OPSETS, MOST_BYTES, MOST_ENTRIES = range(7, 26), 2**31 - 1, 2**26
+Value: TypeAlias = "Tensor | np.ndarray"
+LAYOUT: dict[str, Any] = {
+    "Identity": lambda a: a,
+    "Dropout": lambda a, given_ratio=None, *, ratio=None, seed=None: a,
+    "Flatten": lambda a, *, axis=1: a.reshape(math.prod(a.shape[:axis]), -1),
+    "Reshape": lambda a, shape, *, allowzero=0: a.reshape([n or a.shape[i] for i, n in enumerate(shape)]),
+    "Squeeze": lambda a, given=(), *, axes=(): a.squeeze((*axes, *given) or None),
+    "Unsqueeze": lambda a, given=(), *, axes=(): np.expand_dims(a, (*axes, *given)),
+    "Transpose": lambda a, *, perm=None: a.transpose(perm),
+    "Gather": lambda a, indices, *, axis=0: a.take(indices, axis),
+    "Pad": lambda a, given=(), *, pads=(), mode=b"", value=0: require(not any([*pads, *given]), "it pads") or a,
+}
 
 
 class Tensor(NamedTuple):
@@ -25,9 +33,6 @@ class Tensor(NamedTuple):
     array: np.ndarray
 
 
-Value = Tensor | np.ndarray
-
-
 def read_model(path: Path | str) -> "Model":
     with reading(path):
         proto = onnx.load_model_from_string(content_of(Path(path), MOST_BYTES))
@@ -35,12 +40,10 @@ def read_model(path: Path | str) -> "Model":
         return Model(proto)
 
 
-def array_of(x: Value) -> np.ndarray:
-    return x.array if isinstance(x, Tensor) else x
-
-
-def moved(x: Value, move: Callable[[np.ndarray], np.ndarray]) -> Any:
-    return Tensor(x.node, np.asarray(move(x.array))) if isinstance(x, Tensor) else np.asarray(move(x))
+def moved(move: Any, x: Value, *operands: Any, **attributes: Any) -> Any:
+    require(not any(isinstance(operand, Tensor) for operand in operands), "its layout depends on the input")
+    array = np.asarray(move(x.array if isinstance(x, Tensor) else x, *operands, **attributes))
+    return Tensor(x.node, array) if isinstance(x, Tensor) else array
 
 
 class Model:
@@ -50,8 +53,7 @@ class Model:
     """
 
     def __init__(self, proto: onnx.ModelProto) -> None:
-        with reading("the model is not valid ONNX"):
-            onnx.checker.check_model(proto)
+        onnx.checker.check_model(proto)  # among much else: names are unique, and attributes belong to the opset
         graph, opsets = proto.graph, [o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")]
         require(len(set(opsets)) == 1 and opsets[0] in OPSETS, f"the opset {opsets} is not one from 7 to {OPSETS[-1]}")
         require(not proto.functions and not graph.sparse_initializer, "functions and sparse weights are not supported")
@@ -61,27 +63,27 @@ class Model:
         require(kinds in (["float32"], ["float64"]), f"the inputs are {kinds}, and not all float32 or all float64")
         self.kind, self.transposes = np.dtype(kinds[0]), any(node.op_type == "Transpose" for node in graph.node)
         shapes = {name: [max(1, axis.dim_value) for axis in port.shape.dim] for name, port in ports.items()}
-        self.nodes, self.layers, self.start = list[Node](), dict[int, Layer](), [0]
+        self.nodes, self.layers = list[Node](), dict[int, Layer]()
         left = self._add(sum(map(math.prod, shapes.values())), layer=0).array
-        self.start.append(left.size)
+        self.start, self.names = [0, left.size], [node.output[0] for node in graph.node if node.op_type == "Relu"]
         for name, shape in shapes.items():
             self.values[name], left = Tensor(0, left[: math.prod(shape)].reshape(shape)), left[math.prod(shape) :]
         for node in graph.node:
             with reading(f"{node.op_type} {node.name or node.output[0]!r}"):
-                self._read(node)
-        self.names = [node.output[0] for node in graph.node if node.op_type == "Relu"]
-        self._end_layer(self.Concat(*(moved(self.values[port.name], np.ravel) for port in graph.output), axis=0))
+                self.values[node.output[0]] = self._read(node, *(self.values[x] if x else None for x in node.input))
+        self.Relu(self.Concat(*(moved(np.ravel, self.values[y.name]) for y in graph.output)))  # only its operand counts
         self.inputs, self.outputs, self.variables = self.start[1], self.start[-1] - self.start[-2], self.start[-1]
 
-    def _read(self, node: onnx.NodeProto) -> None:
-        is_standard = node.domain in (("ai.onnx.ml",) if node.op_type == "Scaler" else ("", "ai.onnx"))
-        require(is_standard and node.op_type[0].isupper() and hasattr(self, node.op_type), "it is not supported")
-        rule, attributes = getattr(self, node.op_type), {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    def _read(self, node: onnx.NodeProto, *operands: Any) -> Value:
+        kind, attributes = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        rule: Any = LAYOUT.get(kind) or (kind[0].isupper() and getattr(self, kind, None))
+        is_standard = node.domain in (("ai.onnx.ml",) if kind == "Scaler" else ("", "ai.onnx"))
+        require(rule and is_standard and (len(node.output) == 1 or kind == "Dropout"), "it is not supported")
         for name in attributes:
             require(name in (rule.__kwdefaults__ or ()), f"its attribute {name} is not supported")
-        require(node.output[0] not in self.values, "its output's name is already in use")
-        require(len(node.output) == 1 or node.op_type == "Dropout", "several outputs are not supported")
-        self.values[node.output[0]] = rule(*(self.values[name] if name else None for name in node.input), **attributes)
+        may_be_constant = kind in (*LAYOUT, "Constant", "Cast", "Concat")  # onnxruntime computes others in its own way
+        require(may_be_constant or any(isinstance(x, Tensor) for x in operands), "it computes a constant")
+        return moved(rule, *operands, **attributes) if kind in LAYOUT else rule(*operands, **attributes)
 
     def _add(self, *shape: int, **fields: Any) -> Tensor:
         require(0 < math.prod(shape) <= MOST_ENTRIES, f"a tensor of the shape {shape} is empty or too large")
@@ -91,30 +93,33 @@ class Model:
     def _weights(self, x: Any) -> np.ndarray:
         require(isinstance(x, np.ndarray), "an operand that must be constant depends on the input")
         require(x.dtype == self.kind and np.isfinite(x).all(), f"a constant is not a finite {self.kind}")
+        may_vanish = x.size == 1 and x.dtype == float and (0 < abs(x.item()) < 1e-37 or 0 < abs(x.item() - 1) < 2e-7)
+        require(not may_vanish, "onnxruntime may drop a float64 scalar that is 0 or 1 as a float32")
         return np.asarray(x, float)
 
-    def _tensor(self, x: Value) -> Tensor:
-        if isinstance(x, Tensor):
-            return x
-        return self._add(*x.shape, constant=self._weights(x).ravel(), gain=float(np.abs(x).max(initial=1)))
+    def _tensor(self, x: Any) -> Tensor:
+        weights = None if isinstance(x, Tensor) else self._weights(x).ravel()
+        return x if weights is None else self._add(*x.shape, constant=weights, gain=float(abs(weights).max(initial=1)))
 
     def _node(self, x: Tensor) -> int:
         """The node whose entries are those of `x`, in order."""
         node, index = self.nodes[x.node], x.array.ravel()
         if np.array_equal(index, np.arange(node.size)):
             return x.node
-        terms = ((x.node, Select(ONE, index, node.size)),)
-        return self._add(index.size, terms=terms, roundings=node.roundings, gain=node.gain).node
-
-    def _map(self, x: Tensor, map_: Scale, shape: tuple[int, ...], roundings: int, terms: int = 1) -> Tensor:
-        node = self.nodes[source := self._node(x)]
-        gain = node.gain * terms * float(np.abs(map_.weight).max(initial=1))
-        return self._add(*shape, terms=((source, map_),), roundings=node.roundings + roundings, gain=gain)
+        return self._add(index.size, maps=((x.node, index),), roundings=node.roundings, gain=node.gain).node
 
     def _scaled(self, x: Value, factor: Any, roundings: int = 1) -> Tensor:
-        x = self._tensor(x)
-        index, factor = np.broadcast_arrays(x.array, factor)
-        return self._map(Tensor(x.node, index), Scale(factor.ravel()), index.shape, roundings)
+        index, factor = np.broadcast_arrays((x := self._tensor(x)).array, np.asarray(factor, float))
+        return self._mapped(Tensor(x.node, index), factor.ravel(), index.shape, roundings, 1)
+
+    def _product(self, x: Tensor, matrix: np.ndarray) -> Tensor:
+        require(matrix.ndim == 2 and x.array.shape[-1] == len(matrix), "its shapes are not supported")
+        return self._mapped(x, matrix, (*x.array.shape[:-1], matrix.shape[1]), len(matrix), len(matrix))
+
+    def _mapped(self, x: Tensor, map_: np.ndarray, shape: tuple[int, ...], roundings: int, terms: int) -> Tensor:
+        node = self.nodes[source := self._node(x)]
+        gain = node.gain * terms * float(np.abs(map_).max(initial=1))
+        return self._add(*shape, maps=((source, map_),), roundings=node.roundings + roundings, gain=gain)
 
     def _sum(self, *parts: Value, overlap: bool = True) -> Tensor:
         """A runtime may start one part's sum from the other's result, so their roundings count together."""
@@ -122,40 +127,24 @@ class Model:
         indices = np.broadcast_arrays(*(x.array for x in tensors))
         sources = [self._node(Tensor(x.node, index)) for x, index in zip(tensors, indices, strict=True)]
         counts, gain = [self.nodes[i].roundings for i in sources], sum(self.nodes[i].gain for i in sources)
-        terms, roundings = tuple((i, Scale(ONE)) for i in sources), sum(counts) + 1 if overlap else max(counts)
-        return self._add(*indices[0].shape, terms=terms, roundings=roundings, gain=gain)
+        maps, roundings = tuple((i, np.ones(())) for i in sources), sum(counts) + 1 if overlap else max(counts)
+        return self._add(*indices[0].shape, maps=maps, roundings=roundings, gain=gain)
 
-    def _operands(self, a: Value, b: Value, neutral: int) -> None:
-        """onnxruntime computes constants in its own way, and drops a float64 scalar that is neutral as a float32."""
-        require(isinstance(a, Tensor) or isinstance(b, Tensor), "arithmetic on constants alone is not supported")
-        for x in (x for x in (a, b) if isinstance(x, np.ndarray) and x.size == 1 and x.dtype == float):
-            require(not 0 < abs(x.item() - neutral) < (2e-7 if neutral else 1e-37), f"its scalar is nearly {neutral}")
-
-    def _end_layer(self, x: Value) -> None:
-        layer = self.layers[len(self.layers) + 1] = Layer(self.nodes, self._node(self._tensor(x)))
-        require(layer.sources, "a layer does not depend on the input")
-        self.start.append(self.start[-1] + layer.last.size)
-
-    def Relu(self, x: Value) -> Tensor:
-        self._end_layer(x)
-        return self._add(*array_of(x).shape, layer=len(self.layers))
+    def Relu(self, x: Tensor) -> Tensor:
+        self.layers[len(self.layers) + 1] = Layer(self.nodes, self._node(x))
+        self.start.append(self.start[-1] + x.array.size)
+        return self._add(*x.array.shape, layer=len(self.layers))
 
     def Add(self, a: Value, b: Value) -> Tensor:
-        self._operands(a, b, 0)
         return self._sum(a, b)
 
     def Sub(self, a: Value, b: Value) -> Tensor:
-        return self.Add(a, self.Neg(b))
-
-    def Neg(self, x: Value) -> Value:
-        return self._scaled(x, -1.0, 0) if isinstance(x, Tensor) else np.asarray(-x)
+        return self.Add(a, self._scaled(b, -1, 0) if isinstance(b, Tensor) else np.asarray(-b))
 
     def Mul(self, a: Value, b: Value) -> Tensor:
-        self._operands(a, b, 1)
         return self._scaled(a, self._weights(b)) if isinstance(a, Tensor) else self._scaled(b, self._weights(a))
 
     def Div(self, a: Value, b: Value) -> Tensor:
-        self._operands(a, b, 1)
         require((np.abs(self._weights(b)) >= np.finfo(self.kind).tiny).all(), "it may divide by zero")
         return self._scaled(a, 1 / self._weights(b), 2)
 
@@ -163,45 +152,40 @@ class Model:
         require(self.kind == np.float32 and x.array.ndim <= 2, "only a float32 matrix is supported")
         return self.Mul(self.Sub(x, np.array(offset, np.float32)), np.array(scale, np.float32))
 
-    def MatMul(self, a: Value, b: Value) -> Tensor:
-        require(array_of(b).ndim > 1 or not self.transposes, "onnxruntime may fuse a Transpose into it wrongly")
-        if not isinstance(a, Tensor):  # a @ b is the transpose of b.T @ a.T
-            require(isinstance(b, Tensor) and b.array.ndim <= 2, "it needs a constant and a matrix or a vector")
-            return moved(self.MatMul(moved(b, np.transpose), a.T), np.transpose)
-        weight = self._weights(b)
-        require(weight.ndim <= 2 and a.array.shape[-1] == len(weight), "its shapes are not supported")
-        shape = (*a.array.shape[:-1], *weight.shape[1:])
-        return self._map(a, Product(weight.reshape(len(weight), -1)), shape, len(weight), len(weight))
+    def MatMul(self, a: Any, b: Any) -> Tensor:
+        if isinstance(a, Tensor):
+            return self._product(a, self._weights(b))
+        require(b.array.ndim == 2 or (b.array.ndim == 1 and not self.transposes), "its shapes are not supported")
+        return moved(np.transpose, self._product(moved(np.transpose, b), self._weights(a).T))
 
     def Gemm(
         self, a: Value, b: Value, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
     ) -> Tensor:
-        y = self.MatMul(moved(a, np.transpose) if transA else a, moved(b, np.transpose) if transB else b)
+        y = self.MatMul(moved(np.transpose, a) if transA else a, moved(np.transpose, b) if transB else b)
         y = y if alpha == 1 else self._scaled(y, alpha)
         return y if c is None else self._sum(y, c if beta == 1 else self._scaled(c, beta))
 
-    def _convolved(self, x: Tensor, weight: np.ndarray, group: int, strides: Any, pads: Any, dilations: Any) -> Tensor:
-        """Each window is laid out as a column, which the filters then multiply."""
-        kernel, rank = weight.shape[2:], weight.ndim - 2
+    def _windows(self, x: Tensor, kernel: Any, strides: Any, pads: Any, dilations: Any = None) -> Tensor:
+        """[1, *positions, channels, entries of the kernel]"""
+        rank, shape = len(kernel), x.array.shape
         strides, pads, dilations = strides or [1] * rank, pads or [0] * 2 * rank, dilations or [1] * rank
-        require(x.array.shape[:-rank] == (1, group * weight.shape[1]), "its shapes are not supported")
-        require(min(*strides, *dilations) > 0 and len(strides) == rank, "its strides are not supported")
+        require(shape[:-rank] == (1, shape[1]) and min(*strides, *dilations) > 0, "its shapes are not supported")
         index = np.pad(x.array[0], [(0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=-1)
-        spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
-        windows = np.lib.stride_tricks.sliding_window_view(index, (len(index), *spans))[0]
-        windows = windows[tuple(slice(None, None, step) for step in (*strides, 1, *dilations))]
-        columns = Tensor(x.node, np.moveaxis(windows, range(rank), range(-rank, 0)))
-        filters, terms = Filters(weight.reshape(group, len(weight) // group, -1)), weight[0].size
-        return self._map(columns, filters, (1, len(weight), *windows.shape[:rank]), terms, terms)
+        spans = [(size - 1) * step + 1 for size, step, _ in zip(kernel, dilations, strides, strict=True)]
+        windows = np.lib.stride_tricks.sliding_window_view(index, (len(index), *spans))
+        windows = windows[tuple(slice(None, None, step) for step in (1, *strides, 1, *dilations))]
+        require(windows.size <= MOST_ENTRIES, "it is too large")
+        return Tensor(x.node, windows.reshape(*windows.shape[:-rank], -1))
 
     def Conv(
-        self, x: Tensor, weight: Value, bias: Any = None, *, auto_pad: bytes = b"NOTSET", group: int = 1,
+        self, x: Tensor, weight: Any, bias: Any = None, *, auto_pad: bytes = b"NOTSET", group: int = 1,
         kernel_shape: Any = None, strides: Any = None, pads: Any = None, dilations: Any = None,
     ) -> Tensor:  # fmt: skip
-        require(auto_pad == b"NOTSET" or (auto_pad == b"VALID" and not pads), "its auto_pad is not supported")
+        require(auto_pad == b"NOTSET" and group == 1, "auto_pad and group are not supported")
         require(kernel_shape in (None, list(self._weights(weight).shape[2:])), "its kernel_shape is not its weight's")
-        y = self._convolved(x, self._weights(weight), group, strides, pads, dilations)
-        return y if bias is None else self._sum(y, bias.reshape(y.array.shape[1], *[1] * (y.array.ndim - 2)))
+        x = moved(lambda a: a.reshape(*a.shape[:-2], -1), self._windows(x, weight.shape[2:], strides, pads, dilations))
+        y = self._product(x, self._weights(weight).reshape(len(weight), -1).T)
+        return moved(np.moveaxis, y if bias is None else self._sum(y, bias), -1, 1)
 
     def AveragePool(
         self, x: Tensor, *, auto_pad: bytes = b"NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
@@ -209,72 +193,36 @@ class Model:
     ) -> Tensor:  # fmt: skip
         require(auto_pad == b"NOTSET" and not ceil_mode, "auto_pad and ceil_mode are not supported")
         require(count_include_pad or not any(pads or ()), "padding without count_include_pad is not supported")
-        total = self._convolved(x, np.ones((x.array.shape[1], 1, *kernel_shape)), x.array.shape[1], strides, pads, None)
-        return self._scaled(total, 1 / math.prod(kernel_shape), 2)
-
-    def GlobalAveragePool(self, x: Tensor) -> Tensor:
-        return self.AveragePool(x, kernel_shape=x.array.shape[2:])
+        y = self._product(self._windows(x, kernel_shape, strides, pads), np.ones((math.prod(kernel_shape), 1)))
+        return moved(lambda a: np.moveaxis(a[..., 0], -1, 1), self._scaled(y, 1 / math.prod(kernel_shape), 2))
 
     def BatchNormalization(
         self, x: Tensor, *parameters: Any, epsilon: float = float(np.float32(1e-5)), momentum: float = 0,
         spatial: int = 1, training_mode: int = 0,
     ) -> Tensor:  # fmt: skip
         gamma, beta, mean, variance = (p.reshape(x.array.shape[1], *[1] * (x.array.ndim - 2)) for p in parameters)
-        require(spatial and not training_mode, "its mode is not supported")
-        require(epsilon >= 0 and (variance >= 0).all(), "its variance or epsilon is negative")
         spread = self._weights(variance) + epsilon
-        require(((spread > 1e-20) & (spread < 1e30)).all(), "its variance is too small or too large")
+        require(spatial and not training_mode and epsilon >= 0, "its mode is not supported")
+        require(((variance >= 0) & (spread > 1e-20) & (spread < 1e30)).all(), "its variance is too small or too large")
         normal = self._scaled(self._sum(x, -mean), spread**-0.5, 8)  # for a sum, a root, a reciprocal and a product
         return self._sum(self._scaled(normal, self._weights(gamma)), beta)
 
     def Constant(self, *, value: Any = None) -> np.ndarray:
         return numpy_helper.to_array(value)
 
-    def Identity(self, x: Value) -> Value:
-        return x
-
-    def Dropout(self, x: Value, _: Any = None, training: Any = None, *, ratio: float = 0, seed: int = 0) -> Value:
-        require(not training, "training mode is not supported")
-        return x
-
     def Cast(self, x: Value, *, to: int = 0, saturate: int = 1) -> Value:
         kind = self.kind if isinstance(x, Tensor) else x.dtype
         require(helper.tensor_dtype_to_np_dtype(to) == kind, f"a change of type from {kind} is not supported")
         return x
 
-    def Shape(self, x: Value) -> np.ndarray:
-        return np.array(array_of(x).shape, np.int64)
+    def Shape(self, x: Tensor) -> np.ndarray:
+        return np.array(x.array.shape, np.int64)
 
-    def Flatten(self, x: Value, *, axis: int = 1) -> Value:
-        return moved(x, lambda a: a.reshape(math.prod(a.shape[:axis]), -1))
-
-    def Reshape(self, x: Value, shape: np.ndarray, *, allowzero: int = 0) -> Value:
-        return moved(x, lambda a: a.reshape([n if n or allowzero else a.shape[i] for i, n in enumerate(shape)]))
-
-    def Unsqueeze(self, x: Value, given: Any = None, *, axes: Any = None) -> Value:
-        return moved(x, lambda a: np.expand_dims(a, tuple(axes or given)))
-
-    def Squeeze(self, x: Value, given: Any = None, *, axes: Any = ()) -> Value:
-        return moved(x, lambda a: a.squeeze(tuple(axes if given is None else given) or None))
-
-    def Transpose(self, x: Value, *, perm: Any = None) -> Value:
-        return moved(x, lambda a: a.transpose(perm))
-
-    def Gather(self, x: Value, indices: np.ndarray, *, axis: int = 0) -> Value:
-        require(isinstance(indices, np.ndarray), "its indices depend on the input")
-        return moved(x, lambda a: a.take(indices, axis))
-
-    def Pad(self, x: Tensor, given: Any = None, fill: Any = None, *, mode: bytes = b"constant", pads: Any = None,
-            value: float = 0) -> Value:  # fmt: skip
-        require(isinstance(x, Tensor) and mode == b"constant" and not (fill or value), "only zeros are supported")
-        return Tensor(x.node, np.pad(x.array, np.reshape(pads or given, (2, x.array.ndim)).T, constant_values=-1))
-
-    def Concat(self, *parts: Any, axis: int = 0) -> Value:
+    def Concat(self, *parts: Any, axis: int = 0) -> Any:
         if not any(isinstance(x, Tensor) for x in parts):
             return np.concatenate(parts, axis)
         tensors = list(map(self._tensor, parts))
         index = np.concatenate([x.array for x in tensors], axis)
         owner = np.concatenate([np.full(x.array.shape, k) for k, x in enumerate(tensors)], axis)
-        return self._sum(
-            *(Tensor(x.node, np.where(owner == k, index, -1)) for k, x in enumerate(tensors)), overlap=False
-        )
+        padded = (Tensor(x.node, np.where(owner == k, index, -1)) for k, x in enumerate(tensors))
+        return self._sum(*padded, overlap=False)

@@ -107,7 +107,7 @@ def require_covered(prop: Property, audited: auditor.Model) -> None:
             proof = Proof(statement(region, np.arange(prop.outputs), prop.outputs))
             proofs[(proof.box + 0.0).tobytes()].append(proof)
     for branch in found:
-        if not any(proof.covers(branch) for proof in proofs[(branch.box + 0.0).tobytes()]):
+        if not any(proof.covers(*branch) for proof in proofs[(branch[0] + 0.0).tobytes()]):
             empty = "it has a branch that only a strict inequality or a linear constraint leaves empty"
             raise _refusal(_subject(prop), empty + ", or a number with endless decimals" * bool(prop.rule))
 
