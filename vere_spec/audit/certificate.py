@@ -105,8 +105,7 @@ def read_certificate(path: Path | str) -> list[Proof]:
         require(is_small, f"it is larger than the limit of {MOST_BYTES:,} bytes or {MOST_ARRAYS:,} arrays")
         for member in members:
             group, _, name = member.filename.removesuffix(".npy").rpartition("/")
-            with archive.open(member) as file:
-                groups.setdefault(group, {})[name] = np.lib.format.read_array(file, allow_pickle=False)
+            groups.setdefault(group, {})[name] = np.lib.format.read_array(archive.open(member), allow_pickle=False)
         version = groups.pop("", {}).get("version", np.zeros(0))
         require(version.size == 1 and version.item() == VERSION, f"it is not of version {VERSION}")
         return list(map(Proof, groups.values()))

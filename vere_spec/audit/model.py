@@ -22,7 +22,6 @@ LAYOUT: dict[str, Any] = {
     "Unsqueeze": lambda a, given=(), *, axes=(): np.expand_dims(a, (*axes, *given)),
     "Transpose": lambda a, *, perm=None: a.transpose(perm),
     "Gather": lambda a, indices, *, axis=0: a.take(indices, axis),
-    "Pad": lambda a, given=(), *, pads=(), mode=b"", value=0: require(not any([*pads, *given]), "it pads") or a,
 }
 
 
@@ -112,9 +111,9 @@ class Model:
         index, factor = np.broadcast_arrays((x := self._tensor(x)).array, np.asarray(factor, float))
         return self._mapped(Tensor(x.node, index), factor.ravel(), index.shape, roundings, 1)
 
-    def _product(self, x: Tensor, matrix: np.ndarray) -> Tensor:
+    def _product(self, x: Tensor, matrix: np.ndarray, blocks: int = 1) -> Tensor:
         require(matrix.ndim == 2 and x.array.shape[-1] == len(matrix), "its shapes are not supported")
-        return self._mapped(x, matrix, (*x.array.shape[:-1], matrix.shape[1]), len(matrix), len(matrix))
+        return self._mapped(x, matrix, (*x.array.shape[:-1], matrix.shape[1]), len(matrix) // blocks, len(matrix))
 
     def _mapped(self, x: Tensor, map_: np.ndarray, shape: tuple[int, ...], roundings: int, terms: int) -> Tensor:
         node = self.nodes[source := self._node(x)]
@@ -181,10 +180,10 @@ class Model:
         self, x: Tensor, weight: Any, bias: Any = None, *, auto_pad: bytes = b"NOTSET", group: int = 1,
         kernel_shape: Any = None, strides: Any = None, pads: Any = None, dilations: Any = None,
     ) -> Tensor:  # fmt: skip
-        require(auto_pad == b"NOTSET" and group == 1, "auto_pad and group are not supported")
-        require(kernel_shape in (None, list(self._weights(weight).shape[2:])), "its kernel_shape is not its weight's")
-        x = moved(lambda a: a.reshape(*a.shape[:-2], -1), self._windows(x, weight.shape[2:], strides, pads, dilations))
-        y = self._product(x, self._weights(weight).reshape(len(weight), -1).T)
+        require(auto_pad == b"NOTSET" and kernel_shape in (None, [*weight.shape[2:]]), "auto_pad is not supported")
+        x, terms = self._windows(x, weight.shape[2:], strides, pads, dilations), weight[0].size
+        blocks = np.einsum("gft,gh->gthf", self._weights(weight).reshape(group, -1, terms), np.eye(group))
+        y = self._product(moved(lambda a: a.reshape(*a.shape[:-2], -1), x), blocks.reshape(-1, len(weight)), group)
         return moved(np.moveaxis, y if bias is None else self._sum(y, bias), -1, 1)
 
     def AveragePool(
@@ -217,6 +216,10 @@ class Model:
 
     def Shape(self, x: Tensor) -> np.ndarray:
         return np.array(x.array.shape, np.int64)
+
+    def Pad(self, x: Tensor, given: Any = (), *, pads: Any = (), mode: bytes = b"constant", value: float = 0) -> Tensor:
+        require(mode == b"constant" and not value, "only zeros are supported")
+        return Tensor(x.node, np.pad(x.array, np.reshape([*pads, *given], (2, x.array.ndim)).T, constant_values=-1))
 
     def Concat(self, *parts: Any, axis: int = 0) -> Any:
         if not any(isinstance(x, Tensor) for x in parts):

@@ -36,7 +36,6 @@ class Replay:
         self.floor[self.spans[0]] = self.floor[self.spans[-1]] = -np.inf
         self.order, kind = np.argsort(proof.steps[:, 0], kind="stable"), proof.steps[:, 1]
         self.nodes, self.top = proof.steps[self.order, 0], proof.last_layers(model.start)
-        # Of their nodes' next steps, those with the lowest turn go together. That keeps the nodes abreast.
         self.turn = np.select([kind == CASES, kind == SPLIT], [2**40, 2**41], 2 * self.top + kind)
 
     @np.errstate(all="ignore")
@@ -56,7 +55,7 @@ class Replay:
         return None if bounds[0, self.flags :].all() else f"clause {bounds[0, self.flags :].argmin()} is not refuted"
 
     def _run(self, bounds: ndarray, errors: ndarray, nodes: ndarray, depth: int) -> None:
-        """Narrow each node's domain by its steps. An empty one ends with all its bounds infinite."""
+        """Narrow each node's domain by its steps, the lowest turn first. An empty one ends with infinite bounds."""
         require(depth <= DEEPEST, f"the certificate's tree is deeper than the limit of {DEEPEST}")
         at, end = np.searchsorted(self.nodes, nodes), np.searchsorted(self.nodes, nodes, "right")
         children = 1 + DOMAIN_BATCH // bounds.shape[1] // (2 + depth // 16)
