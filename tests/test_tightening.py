@@ -72,10 +72,11 @@ def test_trees_close_in_on_the_true_range_and_never_pass_it(is_compiled, seed, t
 
 
 def test_worths_on_a_network_solved_by_hand(tmp_path):
-    # y = -relu(z1) + 0 relu(z2), with z1 and z2 in [-3, 1]. The chord's intercept is -l u / (u - l), which changes
-    # by 1/16 with l and by 9/16 with u. The range is 4.
+    # y = -relu(z1) + 0 relu(z2), with z = 1 - relu(x) in [-3, 1]. The chord's intercept is -l u / (u - l), which
+    # changes by 1/16 with l and by 9/16 with u.
     g = Graph([1, 2])
-    g("MatMul", g("Relu", g("MatMul", "x", np.eye(2).tolist())), [[-1.0], [0.0]])
-    root = root_over(g.load(tmp_path).network, np.full(2, -3.0), np.ones(2))
+    hidden = g("Relu", g("Add", g("MatMul", g("Relu", "x"), (-np.eye(2)).tolist()), [1.0, 1.0]))
+    g("MatMul", hidden, [[-1.0], [0.0]])
+    root = root_over(g.load(tmp_path).network, np.full(2, -4.0), np.full(2, 4.0))
     (worth,) = worths(root, torch.ones(1, 1), 1, torch.float32, unmetered).values()
-    assert worth.numpy() == pytest.approx(np.array([[1 / 4, 0], [9 / 4, 0]]), abs=0.03) and (worth > 0).all()
+    assert (worth / worth.sum()).numpy() == pytest.approx(np.array([[0.1, 0], [0.9, 0]]), abs=0.01) and worth.all()

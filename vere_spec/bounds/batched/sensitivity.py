@@ -11,38 +11,47 @@ from vere_spec.bounds.batched.crown import Objective, Relaxed
 
 NARROWING = 0.01
 """The share of a neuron's range over which a bound's effect is measured."""
-FOLLOWED = 128
+DEPTH = 8
+"""A split is taken to gain the mean cost of so many of a bound's costliest relaxations."""
+FOLLOWED = 32
 """So many of a layer's bounds, those worth most, stand for all in what the layer asks of earlier ones."""
 FLOOR = 0.01
 """The share of a layer's worth that is spread evenly, so that no bound is passed over for ever."""
 
 
 def worths(relaxed: Relaxed, outputs: Tensor, start: int, dtype: torch.dtype, meter: Meter) -> dict[int, Tensor]:
-    """For activations from the step `start` on, [2, neurons]: what each lower and each upper bound is worth.
+    """For activations from the step `start` on, [2, neurons]: what splitting for each lower and upper bound is worth.
 
-    That is the rate at which the summed bounds on the rows `outputs` of the last step rise as it narrows, times the
-    neuron's range. A bound also acts through the later ones that rest on it, so the layers are taken backwards.
+    That is the rate at which the summed bounds on the rows `outputs` of the last step rise as it narrows, times how
+    far a split narrows it. A bound also acts through the later ones that rest on it, so the layers are taken backwards.
     """
     rough, circuit = relaxed.searching(dtype), relaxed.circuit
     demands: dict[int, Tensor] = {}
     """[1, 2, outputs]: the sums of the positive and of the negative coefficients on each activation."""
 
-    def follow(objective: Objective, weights: Tensor) -> None:
-        meter(circuit.effort(max(objective.terms), 2 * len(weights)))
-        for i, rows in rough.backward(objective.mapped(lambda tensor: tensor.to(dtype))).coefficients.items():
+    def follow(objective: Objective, weights: Tensor) -> Tensor:
+        """Adds the rows to the demands. Returns what a split would gain for their weighted sum."""
+        meter(circuit.effort(max(objective.terms), 3 * len(weights)))
+        trace, weights = rough.backward(objective.mapped(lambda tensor: tensor.to(dtype))), weights.to(dtype)
+        costs = [trace.bound.new_zeros(1, len(weights), DEPTH)]
+        for i, rows in trace.coefficients.items():
+            if i:
+                costs.append(rough.relaxations[i].loss(rows))
             if i >= start:
-                parts = [weights.to(dtype) @ part for part in (rows.clamp(min=0), rows.clamp(max=0))]
+                parts = [weights @ part for part in (rows.clamp(min=0), rows.clamp(max=0))]
                 demands[i] = demands.get(i, 0) + torch.stack(parts, 1).double()
+        return weights @ torch.cat(costs, -1)[0].topk(DEPTH).values.mean(-1)
 
     follow(Objective({circuit.last: outputs[None]}), outputs.new_ones(len(outputs)))
     found = {}
     for i, part in reversed(relaxed.relaxations.items()):
         if i in demands and (worth := _worth(relaxed, i, demands[i])).any():
-            found[i], source = worth, circuit.steps[i].inputs[0]
+            source = circuit.steps[i].inputs[0]
             best, places = worth.ravel().topk(min(FOLLOWED, circuit.capacity(source), int(worth.count_nonzero())))
             ranges = (part.upper - part.lower).ravel().repeat(2)[places]
-            if i > start:
-                follow(relaxed.ends(source, places), best / ranges * (worth.sum() / best.sum()))
+            gain = follow(relaxed.ends(source, places), best / ranges * (worth.sum() / best.sum()))
+            if 0 < gain < torch.inf:
+                found[i] = gain * worth / worth.sum()
     return dict(reversed(found.items()))
 
 

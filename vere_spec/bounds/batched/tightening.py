@@ -16,11 +16,11 @@ from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.sparse_crown import SparseCrown
 from vere_spec.bounds.batched.targets import CompiledTargets, Subproblems, Targets, TorchTargets
 
-ROOT_STEPS, BRANCH_STEPS = 6, 1
+ROOT_STEPS, BRANCH_STEPS = 12, 1
 """Of Adam. A child starts from its parent's duals, and so needs fewer."""
-BRANCH_PACE = 0.3
-"""The length of a child's steps, as a share of the root's."""
-SPREAD = 0.3
+ROOT_PACE, BRANCH_PACE = 2.0, 0.6
+"""The lengths of their steps, in units of the usual one."""
+SPREAD = 0.2
 """The share of a tree's leaves, the worst ones, that are split at once."""
 MOST_ENTRIES = 2**25
 """About how many duals the trees that grow together may hold."""
@@ -88,7 +88,7 @@ class Trees:
 
     def grow(self) -> Tensor:
         """[rows]: sound lower bounds."""
-        self._optimise(self.rows[: self.size], ROOT_STEPS, 1.0)
+        self._optimise(self.rows[: self.size], ROOT_STEPS, ROOT_PACE)
         while len(leaves := self._worst()):
             self._optimise(self._split(leaves), BRANCH_STEPS, BRANCH_PACE)
         return self._certified(self._frontier())
