@@ -88,7 +88,7 @@ def test_each_operator_is_read_as_onnxruntime_runs_it(name, tmp_path):
     for k, layer in model.layers.items():
         ends = ({j: end[j] for j in layer.sources} for end in (lower, upper))
         centre, radius, _ = layer.interval(*ends, Rounding(model.kind, 1000))
-        z, rows = layer.forward(exact), rng.normal(size=centre.shape)
+        z, rows = layer.forward(exact)[layer.end], rng.normal(size=centre.shape)
         parts, constant = layer.backward(rows)
         assert np.allclose(np.vecdot(rows, z), constant + sum(np.vecdot(parts[j], exact[j]) for j in parts))
         lower[k], upper[k], exact[k] = (np.maximum(value, 0) for value in (centre - radius, centre + radius, z))
@@ -249,6 +249,13 @@ def test_what_holds_only_over_the_reals(build, x, atom, tmp_path):
     assert accepts(model, dict(tables), "real") and not accepts(model, tables)
 
 
+@pytest.mark.parametrize(("weight", "is_proved"), [(0.0, True), (1e-30, False)])
+def test_adding_zero_is_no_rounding(weight, is_proved, tmp_path):
+    model = read_model(built(lambda g: g("MatMul", "x", np.c_[[1.0, *[weight] * 99]]), tmp_path, 100))
+    tables = one_pass(np.ones(200), [[0] * 100 + [-1, 1 + 1e-6]], variables=101)
+    assert accepts(model, tables) == is_proved
+
+
 def random_tables(rng, model, atoms, clauses):
     """A tree with steps of every kind, whose slopes and multipliers are arbitrary but mostly sensible."""
     size, nodes, hidden = model.variables, [0], np.arange(model.inputs, model.start[-2])
@@ -289,7 +296,7 @@ def test_no_tree_narrows_the_root_past_a_violating_execution(tmp_path):
     x = np.stack(np.meshgrid(*[np.linspace(-1, 1, 65)] * 2), -1).reshape(-1, 2)
     activated, values = {0: x}, [x]
     for k, layer in model.layers.items():
-        values.append(layer.forward(activated))
+        values.append(layer.forward(activated)[layer.end])
         activated[k] = np.maximum(values[-1], 0)
     clauses = np.array([[1, 0, 1], [0, 1, 1]], bool)
     for _ in range(100):
@@ -311,7 +318,7 @@ def test_the_stored_certificate_proves_its_property_and_no_wider_one(tmp_path, c
     (tmp_path / "wide.vnnlib").write_text(Path(prop).read_text().replace("X_0 1)", "X_0 1.001)"))
     assert main([model, prop, str(tmp_path / "packed.vnnlib"), proof]) == 0
     assert main([model, prop, str(tmp_path / "wide.vnnlib"), proof]) == 1
-    assert "not proved: " + str(tmp_path / "wide.vnnlib") in capsys.readouterr().out
+    assert "not proved in float arithmetic: " + str(tmp_path / "wide.vnnlib") in capsys.readouterr().out
     assert main([str(built(lambda g: g.dense("x", 2, 2), tmp_path, 2)), prop, proof]) == 1
     assert main([model, str(tmp_path / "missing.vnnlib"), proof]) == 2
 

@@ -19,12 +19,8 @@ def audit(model: Path | str, properties: list, certificate: Path | str, arithmet
     replayed = cache(lambda proof: Replay(network, proof, arithmetic).failure())
 
     def failure(branch: Branch) -> str | None:
-        reason = "no proof in the certificate covers all of its region and its clauses"
-        for proof in (proof for proof in proofs if proof.covers(*branch)):
-            if replayed(proof) is None:
-                return None
-            reason = f"proof {proofs.index(proof)} fails in {arithmetic} arithmetic: {replayed(proof)}"
-        return reason
+        proof = next((proof for proof in proofs if proof.covers(*branch)), None)
+        return replayed(proof) if proof else "no proof in the certificate covers all of its region and its clauses"
 
     return [f"{path}: {why}" for path, branches in stated if (why := next(filter(None, map(failure, branches)), None))]
 
@@ -41,6 +37,6 @@ def main(arguments: list[str] | None = None) -> int:
     except (Refusal, MemoryError) as error:
         print(f"error: {str(error) or 'there is too little memory'}", file=sys.stderr)
         return 2
-    proved = [f"proved in {given.arithmetic} arithmetic: {path}" for path in given.properties]
-    print(*([f"not proved: {failure}" for failure in failures] or proved), sep="\n")
+    for line in failures or given.properties:
+        print(f"{'not ' * bool(failures)}proved in {given.arithmetic} arithmetic: {line}")
     return int(bool(failures))

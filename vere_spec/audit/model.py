@@ -109,15 +109,15 @@ class Model:
 
     def _scaled(self, x: Value, factor: Any, roundings: int = 1) -> Tensor:
         index, factor = np.broadcast_arrays((x := self._tensor(x)).array, np.asarray(factor, float))
-        return self._mapped(Tensor(x.node, index), factor.ravel(), index.shape, roundings, 1)
+        return self._mapped(Tensor(x.node, index), factor.ravel(), index.shape, roundings)
 
-    def _product(self, x: Tensor, matrix: np.ndarray, blocks: int = 1) -> Tensor:
+    def _product(self, x: Tensor, matrix: np.ndarray) -> Tensor:
         require(matrix.ndim == 2 and x.array.shape[-1] == len(matrix), "its shapes are not supported")
-        return self._mapped(x, matrix, (*x.array.shape[:-1], matrix.shape[1]), len(matrix) // blocks, len(matrix))
+        return self._mapped(x, matrix, (*x.array.shape[:-1], matrix.shape[1]), len(matrix))
 
-    def _mapped(self, x: Tensor, map_: np.ndarray, shape: tuple[int, ...], roundings: int, terms: int) -> Tensor:
+    def _mapped(self, x: Tensor, map_: np.ndarray, shape: tuple[int, ...], roundings: int) -> Tensor:
         node = self.nodes[source := self._node(x)]
-        gain = node.gain * terms * float(np.abs(map_).max(initial=1))
+        gain = node.gain * (len(map_) if map_.ndim == 2 else 1) * float(np.abs(map_).max(initial=1))
         return self._add(*shape, maps=((source, map_),), roundings=node.roundings + roundings, gain=gain)
 
     def _sum(self, *parts: Value, overlap: bool = True) -> Tensor:
@@ -183,7 +183,7 @@ class Model:
         require(auto_pad == b"NOTSET" and kernel_shape in (None, [*weight.shape[2:]]), "auto_pad is not supported")
         x, terms = self._windows(x, weight.shape[2:], strides, pads, dilations), weight[0].size
         blocks = np.einsum("gft,gh->gthf", self._weights(weight).reshape(group, -1, terms), np.eye(group))
-        y = self._product(moved(lambda a: a.reshape(*a.shape[:-2], -1), x), blocks.reshape(-1, len(weight)), group)
+        y = self._product(moved(lambda a: a.reshape(*a.shape[:-2], -1), x), blocks.reshape(-1, len(weight)))
         return moved(np.moveaxis, y if bias is None else self._sum(y, bias), -1, 1)
 
     def AveragePool(
@@ -210,8 +210,7 @@ class Model:
         return numpy_helper.to_array(value)
 
     def Cast(self, x: Value, *, to: int = 0, saturate: int = 1) -> Value:
-        kind = self.kind if isinstance(x, Tensor) else x.dtype
-        require(helper.tensor_dtype_to_np_dtype(to) == kind, f"a change of type from {kind} is not supported")
+        require(helper.tensor_dtype_to_np_dtype(to) == getattr(x, "dtype", self.kind), "it is a change of type")
         return x
 
     def Shape(self, x: Tensor) -> np.ndarray:

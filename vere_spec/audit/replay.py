@@ -160,7 +160,6 @@ class Replay:
             corner = np.where(plane > 0, lower[at], -negated[at])
             least = np.vecdot(plane, corner) + constants[turns == turn]
             bounds[at[least > 0], self.flags :] = 1
-            at, plane, corner, least = (part[least <= 0] for part in (at, plane, corner, least))
-            reach = np.nextafter(-least[:, None] / np.abs(plane), np.inf)
+            reach = np.nextafter(-least[:, None] / np.abs(plane), np.inf)  # negative only in an empty domain
             lower[at] = np.fmax(lower[at], np.where(plane < 0, np.nextafter(corner - reach, -np.inf), -np.inf))
             negated[at] = np.fmax(negated[at], np.where(plane > 0, np.nextafter(-corner - reach, -np.inf), -np.inf))

@@ -14,7 +14,7 @@ from vere_spec.audit.model import Model
 
 MOST_BYTES, MOST_NUMBERS, CONSTANT = 2**26, 2**25, -1
 NUMBER = re.compile(r"[-+]?(\d+/\d+|(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?)", re.ASCII)
-Term = dict[int, Fraction]  # the factors of the inputs, the outputs and CONSTANT; as an atom, it is at most zero
+Term = dict[int, Any]  # exact factors of the inputs, the outputs and CONSTANT; as an atom, it is at most zero
 Branch = tuple[np.ndarray, np.ndarray]  # a box [2, inputs] and atoms [atoms, inputs + outputs + 1], rounded to nearest
 
 
@@ -85,7 +85,7 @@ def _combined(parts: list[tuple[Any, Term]]) -> Term:
 def _term(term: Any, names: dict[str, int]) -> Term:
     if isinstance(term, str):
         require(term in names or NUMBER.fullmatch(term), f"{term[:80]!a} is neither declared nor a number")
-        return {names[term]: Fraction(1)} if term in names else {CONSTANT: Fraction(term)}
+        return {names[term]: 1} if term in names else {CONSTANT: Fraction(term)}
     require(len(term) > 1 and term[0] in ("+", "-", "*", "/"), _unknown(term))
     parts = [_term(part, names) for part in term[1:]]
     if term[0] in "+-":
@@ -98,13 +98,12 @@ def _term(term: Any, names: dict[str, int]) -> Term:
 
 def _branch(atoms: list[Term], inputs: int, width: int) -> Branch | None:
     """Atoms on one input make up the box. None if that is empty."""
-    box, rows = np.outer([-np.inf, np.inf], np.ones(inputs)), []
+    box, rows = [[-math.inf] * inputs, [math.inf] * inputs], []
     for atom in atoms:
         if len(named := atom.keys() - {CONSTANT}) == 1 and (i := named.pop()) < inputs:
-            side = int(atom[i] > 0)
-            box[side, i] = (max, min)[side](box[side, i], float(-atom.get(CONSTANT, 0) / atom[i]))
+            (p, q), (r, s) = atom.get(CONSTANT, 0).as_integer_ratio(), atom[i].as_integer_ratio()
+            box[r > 0][i] = (max, min)[r > 0](box[r > 0][i], -p * s / (q * r))  # quicker than dividing fractions
         else:
-            rows.append(np.zeros(width))
-            rows[-1][list(atom)] = list(map(float, atom.values()))
+            rows.append(np.bincount(np.array([*atom], int) % width, [*map(float, atom.values())], width))
     require(np.isfinite(box).all(), f"X_{np.isfinite(box).all(axis=0).argmin()} needs a lower and an upper bound")
-    return None if (box[0] > box[1]).any() else (box, np.reshape(rows, (-1, width)))
+    return None if np.greater(*box).any() else (np.array(box), np.reshape(rows, (-1, width)))

@@ -74,7 +74,7 @@ def _prove(network: Network, obligation: Obligation, splits_inputs: bool) -> Pro
             clauses = clauses.screened(bounds, meter.crown)
             if not len(clauses.open):
                 return clauses.proof(goal.circuit)
-            if not bounder and goal.circuit.rounding.unit and not obligation.settings.certify:
+            if not bounder and goal.circuit.rounding.unit:
                 goal = goal.counted(bounds.relaxed)
     bounds = bounds._replace(relaxed=replace(bounds.relaxed, circuit=clauses.read_from(bounds.relaxed.circuit)))
     if network.has_twins and not (bounds.in_range.all() and _are_close(bounds.relaxed)):
