@@ -35,7 +35,7 @@ def branches(text: str, model: Model) -> list[Branch]:
             case ["assert", formula]:
                 asserts.append(formula)
             case _:
-                require(command[:1] == ["set-logic"] and "".join(command[1:]).isidentifier(), _unknown(command))
+                _accept(command[:1] == ["set-logic"] and "".join(command[1:]).isidentifier(), command)
     choices, width = _multiplied_out(["and", *asserts], names), model.inputs + model.outputs + 1
     require(len(choices) * width <= MOST_NUMBERS, "it has too many branches")
     found = [branch for atoms in choices if (branch := _branch(atoms, model.inputs, width))]
@@ -57,8 +57,8 @@ def _parse(text: str) -> list:
     return stack[0]
 
 
-def _unknown(expression: Any) -> str:
-    return re.sub("[',]", "", ascii(expression)[:80]).replace("[", "(").replace("]", ")") + " is not supported"
+def _accept(is_known: object, expression: Any) -> None:
+    require(is_known, "" if is_known else re.sub("[',]", "", ascii(expression)[:80]) + " is not supported")
 
 
 def _multiplied_out(formula: Any, names: dict[str, int]) -> list[list[Term]]:
@@ -70,7 +70,7 @@ def _multiplied_out(formula: Any, names: dict[str, int]) -> list[list[Term]]:
         longest = (sum if head == "and" else max)([0, *(max(map(len, choice), default=0) for choice in choices)])
         require(count * (longest + 64) <= MOST_NUMBERS, "it has too many branches")
         return [list(chain(*each)) for each in product(*choices)] if head == "and" else list(chain(*choices))
-    require(head in ("<=", "<", ">=", ">", "=") and len(parts) > 1, _unknown(formula))
+    _accept(head in ("<=", "<", ">=", ">", "=") and len(parts) > 1, formula)
     signs, terms = {"<": [1], ">": [-1], "=": [1, -1]}[str(head)[0]], [_term(part, names) for part in parts]
     return [[_combined([(sign, a), (-sign, b)]) for a, b in pairwise(terms) for sign in signs]]
 
@@ -84,14 +84,14 @@ def _combined(parts: list[tuple[Any, Term]]) -> Term:
 
 def _term(term: Any, names: dict[str, int]) -> Term:
     if isinstance(term, str):
-        require(term in names or NUMBER.fullmatch(term), f"{term[:80]!a} is neither declared nor a number")
+        _accept(term in names or NUMBER.fullmatch(term), term)
         return {names[term]: 1} if term in names else {CONSTANT: Fraction(term)}
-    require(len(term) > 1 and term[0] in ("+", "-", "*", "/"), _unknown(term))
+    _accept(len(term) > 1 and term[0] in ("+", "-", "*", "/"), term)
     parts = [_term(part, names) for part in term[1:]]
     if term[0] in "+-":
         return _combined([(1 if term[0] == "+" or k == 0 < len(parts) - 1 else -1, p) for k, p in enumerate(parts)])
     first, *others = sorted(parts, key=lambda part: set(part) <= {CONSTANT}) if term[0] == "*" else parts
-    require(others and all(set(part) <= {CONSTANT} for part in others), _unknown(term))
+    _accept(others and all(set(part) <= {CONSTANT} for part in others), term)
     factor = math.prod((part.get(CONSTANT, 0) for part in others), start=Fraction(1))
     return _combined([(factor if term[0] == "*" else 1 / factor, first)])
 
@@ -106,4 +106,4 @@ def _branch(atoms: list[Term], inputs: int, width: int) -> Branch | None:
         else:
             rows.append(np.bincount(np.array([*atom], int) % width, [*map(float, atom.values())], width))
     require(np.isfinite(box).all(), f"X_{np.isfinite(box).all(axis=0).argmin()} needs a lower and an upper bound")
-    return None if np.greater(*box).any() else (np.array(box), np.reshape(rows, (-1, width)))
+    return None if np.greater(box[0], box[1]).any() else (np.array(box), np.reshape(rows, (-1, width)))
