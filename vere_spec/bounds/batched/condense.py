@@ -12,13 +12,16 @@ from torch import Tensor
 from vere_spec.bounds.batched.activations import Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
 from vere_spec.bounds.batched.crown import Relaxed, propagate
-from vere_spec.bounds.batched.linear import Linear, Matrix, Span
+from vere_spec.bounds.batched.linear import Convolution, Linear, Matrix, Span
 from vere_spec.bounds.batched.remainders import Anchored
+from vere_spec.bounds.batched.sparse_crown import suits_sparse
 from vere_spec.operators import Operator, Product, Relu
 from vere_spec.operators.rowwise import Ball, Rowwise, Simplex
 
 MOST_ENTRIES = 2**24
 """A condensed circuit is dense, so a larger one is not built."""
+SPARSE_GAIN = 5
+"""The compiled kernel skips the inactive neurons of convolutions, and so gains this much more on them."""
 
 Kept = dict[int, Tensor]
 """For the input and each activation, which entries stay: [neurons] flags."""
@@ -75,6 +78,8 @@ def condense(relaxed: Relaxed, free: Tensor, gain: float, meter: Meter) -> Conde
     live = {i: unstable[i] | _read(relaxed.circuit, i, part.slope != 0) for i, part in relaxed.relaxations.items()}
     plan = min({0: free} | unstable, {0: free} | live, key=lambda kept: _cost(relaxed, kept))
     cost = _cost(relaxed, plan)
+    if suits_sparse(relaxed) and any(isinstance(layer, Convolution) for layer in relaxed.circuit.linears.values()):
+        gain *= SPARSE_GAIN
     if (
         free.any()
         and not relaxed.circuit.residuals
