@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined, optimise
-from vere_spec.bounds.batched.branching import choose_input
+from vere_spec.bounds.batched.branching import input_scores
 from vere_spec.bounds.batched.changes import derivatives, moving_entries
 from vere_spec.bounds.batched.circuit import Assembly, Step
 from vere_spec.bounds.batched.cones import Cone, ProductRule
@@ -32,6 +32,8 @@ from vere_spec.spec.sampling import pull_inside
 
 EVEN_INPUTS = 6
 """With this many free inputs, splitting them and splitting neurons get the same time."""
+FLAG_WEIGHT = 4
+"""On the score of an input with two values. Its split leaves no width, where another input's leaves half."""
 SLIVER_SHARE = 1 / 64
 """Of the fall that is still allowed: what each domain that is too thin to matter may use."""
 
@@ -134,15 +136,20 @@ class SlopeSplitting(BranchAndBound):
         return Round(count, x[np.argsort(found)[:ATTACKED]], bool(self.obstacle))
 
     def _least_slopes(self, slopes: Propagated, meter: Meter) -> tuple[Tensor, Tensor]:
-        """The least derivative of any atom, [boxes], and what each neuron's range of slopes costs that bound."""
+        """The least derivative of any atom, [boxes], and what each neuron's range of slopes costs that bound.
+
+        The lower bound takes a neuron that raises the derivative to be off, and so ignores all that feeds it. The upper
+        bound's coefficients show what those could add.
+        """
         tangent, last = slopes.relaxed, self._circuit.last
         meter(self._circuit.effort(last, 8 * self._atoms * len(tangent.lower)))
-        trace = tangent.backward(tangent.neurons(last, torch.arange(self._atoms, device=tangent.lower.device), (1,)))
-        bounds = torch.maximum(trace.bound, finite_or_lowest(slopes.outputs[0][:, 0, : self._atoms]))
+        trace = tangent.backward(tangent.neurons(last, torch.arange(self._atoms, device=tangent.lower.device)))
+        bounds = torch.maximum(trace.bound[:, : self._atoms], finite_or_lowest(slopes.outputs[0][:, 0, : self._atoms]))
+        is_open = (bounds <= self._least).repeat(1, 2)[..., None]
         losses = [tangent.lower[..., :0]]
         for i, part in tangent.relaxations.items():
             layer, size = tangent.circuit.activations[i], torch.maximum(-part.lower, part.upper)
-            rows = (trace.coefficients[i].abs() * (bounds <= self._least)[..., None]).sum(1, keepdim=True)
+            rows = (trace.coefficients[i].abs() * is_open).sum(1, keepdim=True)
             if isinstance(layer, ProductRule):
                 losses.append(layer.radius * layer.gradient(rows, size))
             elif isinstance(layer, Cone):
@@ -209,7 +216,9 @@ class SlopeSplitting(BranchAndBound):
         is_whole = points.new_tensor(np.isin(np.arange(inputs), self.obligation.region.whole)) > 0
         between, index = ((points - points.round()).abs() * is_whole / (1 + relaxed.radius[:, 0])).max(-1)
         by_cost = (between <= 0) | losses[:, 0].any(-1)
-        index = torch.where(by_cost, choose_input(relaxed, by_step(relaxed, losses), self._free), index)
+        is_flag = (is_whole & (relaxed.radius[:, 0] <= 0.5))[:, self._free]
+        scores = input_scores(relaxed, by_step(relaxed, losses), self._free).nan_to_num(0)
+        index = torch.where(by_cost, self._free[torch.where(is_flag, FLAG_WEIGHT * scores, scores).argmax(-1)], index)
         count = (unstable & (losses > 0))[:, 0].sum(-1)
         by_neuron = unstable[:, 0].any(-1) & (count <= FEW_NEURONS if self._by_inputs else True)
         lower, upper = relaxed.lower[rows, 0, index], relaxed.upper[rows, 0, index]
