@@ -33,8 +33,8 @@ ALIKE = "both models have the same graph and weights, so they compute the same n
 
 DISTANCES = np.geomspace(1, 1e-6, 13)
 """As shares of the input's range: the pairs that are tried round a point where the output goes the wrong way."""
-HEAD_START = 0.5
-"""The work that the more promising ways get before another starts."""
+HEAD_START, LATER_WEIGHT = 0.5, 0.25
+"""The work that the more promising ways get before another starts, and its share beside each of them."""
 CLEAR_ERRORS = 16
 """A decision that leads by so many rounding errors is clear of the boundary."""
 
@@ -155,7 +155,7 @@ def _in_range(network: Network, region: Region, is_shown: bool) -> Way:
 
 
 def _later(ways: list[Way]) -> list[Way]:
-    return [way._replace(delay=way.delay + HEAD_START) for way in ways]
+    return [way._replace(delay=way.delay + HEAD_START, weight=LATER_WEIGHT) for way in ways]
 
 
 def _with_offset(region: Region, offset: np.ndarray) -> Region:

@@ -99,6 +99,8 @@ class Way(NamedTuple):
     """Of points of `region`. They only choose the whole input to branch on."""
     delay: float = 0.0
     """The work that other ways get before this one starts."""
+    weight: float = 1.0
+    """Its share of the work from then on."""
     is_proof: bool = True
     """False where `region` leaves out the bad cases within rounding error, so that it only finds violations."""
 

@@ -207,7 +207,9 @@ class Verification:
         for region in attacker.prop.regions:
             stated = region.as_written if self._settings.certify else region  # the auditor narrows no box
             if not (proof := self._earlier(attacker.model, stated)):
-                tasks = [Task(partial(self._prove_parts, way), work=way.delay) for way in ways(stated)]
+                tasks = [
+                    Task(partial(self._prove_parts, way), way.weight, way.weight * way.delay) for way in ways(stated)
+                ]
                 proof = take_turns(tasks, lambda proof: proof.status in ("proved", "violated", "timeout"))
             if proof.status in ("violated", "timeout"):
                 return proof

@@ -34,6 +34,8 @@ EVEN_INPUTS = 6
 """With this many free inputs, splitting them and splitting neurons get the same time."""
 FLAG_WEIGHT = 4
 """On the score of an input with two values. Its split leaves no width, where another input's leaves half."""
+MET = 1e-9
+"""A constraint that stays below this in a whole box is not used to show that the box is empty."""
 SLIVER_SHARE = 1 / 64
 """Of the fall that is still allowed: what each domain that is too thin to matter may use."""
 
@@ -111,13 +113,13 @@ class SlopeSplitting(BranchAndBound):
         meter, circuit = Meter(self._charge), self._circuit
         domains = self._stack.pop(min(256, max(2, circuit.capacity(circuit.last) // 16)))
         count = domains.size
-        relaxed = propagate(circuit, domains.spans(circuit, self._steps), meter.crown).relaxed
+        relaxed, outputs, _ = propagate(circuit, domains.spans(circuit, self._steps), meter.crown)
         lower, upper = end_to_end(relaxed.spans, self._steps)
         slopes = derivatives(relaxed, self._moving, meter.crown)
         bound, losses = self._least_slopes(slopes, meter)
         domains = domains._replace(lower=lower, upper=upper, bound=bound)
         left = (~(bound > self._least) & ~(lower > upper).any(-1)[:, 0]).nonzero()[:, 0]
-        left = left[~self._are_empty(domains, relaxed, left, meter)]
+        left = left[~self._are_empty(domains, relaxed, outputs[1] > MET, left, meter)]
         left = left[bound[left].argsort(descending=True, stable=True)]
 
         unstable = (self._is_kinked & (joined(relaxed, lambda part: part.gap) > 0)).expand(count, 1, -1)
@@ -164,9 +166,9 @@ class SlopeSplitting(BranchAndBound):
         allowed[..., allowed.shape[-1] - 2 * sides[0].shape[-1] :] = torch.cat(sides, -1)
         return allowed
 
-    def _are_empty(self, domains: Domains, relaxed: Relaxed, chosen: Tensor, meter: Meter) -> Tensor:
+    def _are_empty(self, domains: Domains, relaxed: Relaxed, may_fail: Tensor, chosen: Tensor, meter: Meter) -> Tensor:
         """[chosen]: whether a mixture of the domain's constraints is positive. Its weights are kept for the halves."""
-        allowed, is_empty = self._allowed(domains)[chosen], torch.zeros_like(chosen, dtype=torch.bool)
+        allowed, is_empty = (self._allowed(domains) * may_fail)[chosen], torch.zeros_like(chosen, dtype=torch.bool)
         if len(tried := allowed.any(-1)[:, 0].nonzero()[:, 0]):
             chosen, allowed = chosen[tried], allowed[tried]
             exact, weights = relaxed.boxes(chosen), (domains.weights[chosen] + 0.5 / allowed.sum(-1, True)) * allowed
