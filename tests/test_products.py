@@ -314,3 +314,22 @@ def test_only_the_products_that_an_open_clause_reads_stay():
     small = condense(root, goal.free, 1, crown.meter).relaxed.circuit
     assert [small.steps[i].size for i in small.activations] == [1, 1, 1]
     assert batched(network, obligation(bad)).status == "proved"
+
+
+@pytest.mark.parametrize("tables", [1, 3])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_lookup_table_has_its_exact_interval(tables, dtype):
+    rng = np.random.default_rng(0)
+
+    def build(g, x):
+        shifted = g.node("Sub", x, g.constant(np.linspace(-2, 2, 9)))
+        return g.node("MatMul", g.node("Relu", shifted), g.constant(rng.normal(size=(9, 2))))
+
+    model, (lower, upper) = (
+        model_of(build, (1, tables, 1), dtype),
+        np.array([[-3, -1, 0.25], [3, 0.5, 2.5]])[:, :tables],
+    )
+    y = model.runtime.replay(np.linspace(lower, upper, 1297).astype(dtype))
+    low, high = output_bounds(model.network, lower, upper, bounder=lambda _, rows: rows.slack - np.inf)
+    assert (low <= y).all() and (y <= high).all()
+    assert [*low, *high] == pytest.approx([*y.min(0), *y.max(0)], abs=2000 * float(np.finfo(dtype).eps) + 1e-9)

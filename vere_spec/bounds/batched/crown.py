@@ -20,6 +20,7 @@ from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
 from vere_spec.bounds.batched.patches import patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
+from vere_spec.bounds.batched.tables import table_span
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
 from vere_spec.operators import Activation, Product, Relu
 from vere_spec.operators.rowwise import Ball
@@ -277,6 +278,7 @@ def _propagate(
             absolute = circuit.absolutes[i]
             copies.follow(i)
             span = circuit.linears[i].interval(absolute, *(spans[j] for j in step.inputs))
+            span = span if circuit.recorder or circuit.is_trained else table_span(relaxed, i, span)
             with torch.no_grad():
                 magnitude = absolute(*(magnitudes[j] for j in step.inputs)) + rounding.floor
             in_range &= (magnitude < (rounding.ceiling if step.roundings else math.inf)).all(-1)[:, 0]
