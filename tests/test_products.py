@@ -302,6 +302,14 @@ def test_terms_that_are_exactly_zero_cost_no_roundings():
     assert (upper - lower) / 2 / [2, 100] / 2**-24 == pytest.approx([7, 105], abs=0.1)
 
 
+def test_a_sum_that_cancels_is_covered_in_its_worst_order():
+    """In float16, each small positive term is lost in the large one before it, and the negative ones are exact."""
+    weights = np.array([1, *[0.999 * 2.0**-11] * 30, -1], np.float16)
+    network = model_of(lambda g, x: g.node("MatMul", x, g.constant(weights[:, None])), (1, 32), np.float16).network
+    (lower,), (upper,) = output_bounds(network, np.ones(32), np.ones(32))
+    assert lower <= np.add.accumulate(weights)[-1] == 0 and upper - lower < 2 * 44 * 2.0**-11
+
+
 def test_only_the_products_that_an_open_clause_reads_stay():
     def build(g, x):
         return g.node("Mul", g.node("Sin", x), g.node("Cos", x))

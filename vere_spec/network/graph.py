@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from vere_spec.network.ports import Port
-from vere_spec.operators import Add, Affine, Dense, Node, Operator, Relu, Select, Weighted
+from vere_spec.operators import Add, Affine, Conv, Dense, Node, Operator, Relu, Select, Weighted
 
 Parameters = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """A new weight and bias for each changed node."""
@@ -82,18 +82,26 @@ class Network:
         """
         return tuple(map(int, self._along_runs(2, lambda count, operator: count + operator.roundings, sum)))
 
-    def entry_roundings(self, off: Mapping[int, np.ndarray]) -> list[np.ndarray]:
-        """As `roundings`, for each entry of each node, where the entries `off` of some nodes are exactly zero."""
+    def entry_roundings(self, off: Mapping[int, np.ndarray], adds: bool = True) -> list[np.ndarray]:
+        """As `roundings`, for each entry of each node, where the entries `off` of some nodes are exactly zero.
+
+        Without `adds`, it leaves out the additions within a layer that starts a run. No fusion repeats those.
+        """
         counts: list[np.ndarray] = []
         zeros: list[np.ndarray] = []
+        starts: list[bool] = []
         for i, (node, most) in enumerate(zip(self.nodes, self.roundings, strict=True)):
             operator, count, is_zero = node.operator, np.array(most), off.get(i, np.zeros(node.size, bool))
-            if isinstance(operator, Affine):
+            is_first = all(starts[j] for j in node.inputs)
+            if isinstance(operator, Dense | Conv) and is_first and not adds:
+                count = count - operator.weight[0].size + 1
+            elif isinstance(operator, Affine):
                 count = operator.entry_roundings(most, [counts[j] for j in node.inputs], zeros[node.inputs[0]])
             if isinstance(operator, Select):
                 is_zero = ~Select.forward(operator, *(~zeros[j][None] for j in node.inputs))[0]
             counts.append(np.broadcast_to(np.clip(count, 2, most), node.size))
             zeros.append(is_zero)
+            starts.append(is_first if isinstance(operator, Select) else not isinstance(operator, Affine))
         return counts
 
     @cached_property

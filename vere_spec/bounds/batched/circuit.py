@@ -67,7 +67,7 @@ class Step:
     least: float = -math.inf
     """No entry of a step that settles is below this, whatever the rounding."""
     shares: Tensor | None = None
-    """[size]: the share of `roundings` that the terms of each entry meet, for a step that settles."""
+    """[2, size]: the share of `roundings` that each entry meets, with and without its first layer's additions."""
     beside: tuple[int, ...] = ()
     """For a `Secant`, the activations of the two runs. For a `Residual`, those and their `Secant`."""
     limited_by: tuple[int, ...] = ()
@@ -264,10 +264,11 @@ class Assembly:
         for i, node in enumerate(network.nodes):
             if isinstance(node.operator, Relu) and not node.operator.leak and self.places[i] in spans:
                 off[i] = (spans[self.places[i]][1] <= 0).all(0)[0].numpy(force=True)
-        counts = network.entry_roundings(off)
+        counts = network.entry_roundings(off), network.entry_roundings(off, adds=False)
         for step, i in self._settled.items():
-            if counts[i].min() < network.roundings[i]:
-                steps[step] = replace(steps[step], shares=self.tensor(counts[i] / network.roundings[i]))
+            shares = np.minimum([each[i] for each in counts], counts[0][i]) / network.roundings[i]
+            if shares.min() < 1:
+                steps[step] = replace(steps[step], shares=self.tensor(shares))
         return Circuit(tuple(steps), self.rounding)
 
     def add(self, step: Step) -> int:

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
-from vere_spec.bounds.batched.circuit import Circuit, Meter
+from vere_spec.bounds.batched.circuit import Circuit, Meter, Step
 from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
 from vere_spec.bounds.batched.patches import patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.tables import table_span
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
+from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Activation, Product, Relu
 from vere_spec.operators.rowwise import Ball
 
@@ -283,9 +284,7 @@ def _propagate(
                 magnitude = absolute(*(magnitudes[j] for j in step.inputs)) + rounding.floor
             in_range &= (magnitude < (rounding.ceiling if step.roundings else math.inf)).all(-1)[:, 0]
             if step.settles:
-                error = rounding.relative(step.roundings) * magnitude
-                if step.shares is not None:  # the relative error is convex in the roundings
-                    error = error * step.shares + rounding.own * magnitude
+                error = _run_error(step, rounding, span, magnitude)
                 relaxed.errors[i] = error = error if step.error is None else error + step.error
                 span = span[0] - error, span[1] + error
             span = narrow(relaxed, i, spans, span) if narrow else span
@@ -297,6 +296,20 @@ def _propagate(
     if circuit.recorder and in_range.all():
         circuit.recorder.follow_region(relaxed, known)
     return Propagated(relaxed, spans[-1], in_range)
+
+
+def _run_error(step: Step, rounding: Rounding, span: Span, magnitude: Tensor) -> Tensor:
+    """Of the affine run that ends in `step`, whose exact value is in `span`.
+
+    An addition errs by a share of its result. In any order, that is at most the sum of the positive terms or that of
+    the negative ones, and the larger of those is half of the magnitude and the whole sum's size together.
+    """
+    relative = rounding.relative(step.roundings)
+    if step.shares is None:
+        return relative * magnitude
+    (every, others), partial = step.shares, (magnitude + _magnitude(span, 4 * rounding.floor)) / 2
+    counted = torch.fmin(every * magnitude, (others + relative) * magnitude + (every - others) * partial)
+    return relative * counted + rounding.own * magnitude
 
 
 def _mixes_twice(circuit: Circuit, step: int) -> bool:

@@ -1,7 +1,9 @@
 """Bounds on all neurons from one forward pass, as in DeepZ (Singh et al., NeurIPS 2018).
 
-CROWN takes two backward passes for each neuron. Where few inputs are free and the layers are large, this is far
-cheaper. Every value is `centre + factors @ generators + error`, with shared factors in [-1, 1] and an error of at most
+CROWN takes two backward passes for each neuron. Where few inputs are free and the layers are large, or where every
+operand of a product needs bounds, this is far cheaper.
+
+Every value is `centre + factors @ generators + error`, with shared factors in [-1, 1] and an error of at most
 `radius` in each entry. A radius grows as an interval's does, so the largest become generators, as far as that is cheap.
 """
 
