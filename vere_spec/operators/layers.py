@@ -239,10 +239,11 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
         left, right = (builder.swap_last_axes(x) if flip else x for x, flip in pairs)
         return matrix_product(builder, left, right, scale)
     side = 1 if isinstance(call.arguments[0], Variable) else 0
-    x, weight = call.variable(1 - side), call.constant(side)
+    x, weight = call.variable(1 - side), call.optional(side)
+    assert weight is not None  # onnxruntime has accepted the graph
     rank, transposed = weight.ndim, weight.ndim > 1 and flips[side] != (side == 1)
     weight = weight.reshape(-1, weight.shape[-1])
-    weight = np.ascontiguousarray(scale * (weight.T if transposed else weight))
+    weight = _scaled_rows(weight.T if transposed else weight, scale)
     by_columns = side == 0 and len(x.shape) > 1
     if flips[1 - side] != by_columns:
         x = builder.swap_last_axes(x)
@@ -251,6 +252,14 @@ def _product(builder: Builder, call: Call, flips: tuple[bool, bool], scale: floa
         return y.reshaped(*y.shape[:-1])
     y = builder.swap_last_axes(y) if by_columns else y
     return y.reshaped(*(1,) * (rank - max(2, len(y.shape))), *y.shape)
+
+
+def _scaled_rows(matrix: np.ndarray, scale: float) -> np.ndarray:
+    """A float64 copy in row order, and no other. Narrow strips keep the reading of a large transpose in the cache."""
+    copy = np.empty(matrix.shape)
+    for start in range(0, matrix.shape[1], strip := 32):
+        copy[:, start : start + strip] = matrix[:, start : start + strip]
+    return copy if scale == 1 else np.multiply(copy, scale, out=copy)
 
 
 def matrix_product(builder: Builder, x: Variable, y: Variable, scale: float = 1.0) -> Variable:
