@@ -35,7 +35,7 @@ def check_cuts(model, rng, arithmetic):
     values = run(x.reshape(-1, inputs)).astype(float).reshape(count, 40, -1) @ rows.T
     offsets = -np.nan_to_num(np.median(values[radius.argmax()], axis=0), posinf=0, neginf=0)
     goal = Goal.of(network, region([-2] * inputs, [2] * inputs, rows, offsets), Settings(arithmetic), crown)
-    view = View(goal.circuit, {0: goal.box}, torch.arange(inputs), find_extremes(goal.circuit))
+    view = View.of(goal.circuit, {0: goal.box}, torch.arange(inputs))
     (relaxed, outputs, in_range), forms = view.bounds(torch.tensor(lower), torch.tensor(upper), Meter())
     cuts = clause_cuts(relaxed, forms, goal.clauses.members.expand(count, -1))
     clipped = cuts.clipped(relaxed.lower, relaxed.upper, goal.circuit.rounding.own)

@@ -26,8 +26,8 @@ NEURON_WEIGHT = 8.0
 """The time of the compiled engine's neuron splitting, for each unit of the batched engine's."""
 HEAD_START, NEURON_HEAD_START = 1.0, 4.0
 """The work that each compiled search does before the batched engine starts. Importing torch takes about one."""
-BOXES_HEAD_START = 0.1
-"""The work that the search over boxes does before the rest of the batched engine starts."""
+BOXES_WEIGHT, BOXES_HEAD_START = 4.0, 0.1
+"""The most time of the search over boxes, for each unit of the other searches', and its work before they start."""
 MOST_FORWARD_WORK = 2**29
 """The most multiplications of taking one factor for each neuron through the network, in each box of that search."""
 TWIN_WEIGHT, TWIN_DELAY = 8.0, 0.03
@@ -53,7 +53,7 @@ def prove(network: Network, obligation: Obligation, halves_flags: bool = False) 
     others = partial(_prove_without_boxes, network, obligation, halves_flags)
     if obligation.settings.certify or not _suits_boxes(network, obligation.region):
         return others()
-    weight = _input_weight(len(obligation.region.free))
+    weight = min(BOXES_WEIGHT, _input_weight(len(obligation.region.free)))
     delay = (HEAD_START if compiled.applies(network, obligation.region) else BOXES_HEAD_START) / weight
     tasks = Task(partial(_boxes, network, obligation), weight), Task(others, work=delay)
     return take_turns(tasks, lambda proof: proof.is_final)

@@ -20,7 +20,7 @@ from vere_spec.bounds.batched.cones import Cone, ProductRule, Residual, Secant
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.bounds.compiled.sparse_state import LOWER_LINE_LOSS
-from vere_spec.operators import Activation, Product, Relu
+from vere_spec.operators import Activation, Curve, Product, Relu
 from vere_spec.operators.rowwise import Ball, Simplex
 from vere_spec.operators.stairs import Staircase
 
@@ -197,6 +197,13 @@ class Band(Bisected):
         below = torch.addcmul(self.lower_intercept, self.lower_slope, x)
         above = torch.addcmul(self.intercept, self.slope, x)
         return torch.lerp(above, below, rows.sign().clamp_(min=0)), self._dual_gradient(x, duals)
+
+
+class Strip(Band):
+    """Its lines are parallel."""
+
+    def offsets(self, activation: Activation | Product) -> Span:
+        return self.lower_intercept, self.intercept
 
 
 @dataclass(frozen=True, eq=False)
@@ -396,8 +403,11 @@ def given(activation: Activation | Product, beside: Sequence[Relaxation]) -> Act
     return Residual((beside[2].output_gap < first.gap + second.gap).to(first.gap.dtype))
 
 
-def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Relaxation:
-    """Only a ReLU's lower slope is optimised. Any other activation keeps the lines that it gives."""
+def relax(activation: Activation | Product, lower: Tensor, upper: Tensor, parallel: bool = False) -> Relaxation:
+    """Only a ReLU's lower slope is optimised. Any other activation keeps the lines that it gives.
+
+    With `parallel`, a curve gets a `Strip`. That takes a third of the work, and is as tight over short intervals.
+    """
     if isinstance(activation, ProductRule):
         remainder = activation.remainder(lower, upper)
         return Planes(lower, upper, activation.centre, 0 * remainder, 0 * lower, activation, remainder)
@@ -409,7 +419,8 @@ def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Rel
         return Levelled.over(activation, lower, upper)
     if isinstance(activation, Ball) and isinstance(activation.radius, Tensor):
         return Confined.over(activation, lower, upper)
-    below, bottom, above, top = activation.lines(lower, upper)
+    parallel = parallel and isinstance(activation, Curve)
+    below, bottom, above, top = (activation.parallel_lines if parallel else activation.lines)(lower, upper)
     if isinstance(activation, Cone):
         return Wedge(lower, upper, above, top, torch.zeros_like(lower), below, bottom)
     if isinstance(activation, Relu):
@@ -423,4 +434,4 @@ def relax(activation: Activation | Product, lower: Tensor, upper: Tensor) -> Rel
         return Stairs(lower, upper, above, top, gap, below, bottom, activation.cut(lower, upper))
     size = (above * middle).abs() + top.abs() if activation.may_fail else 1 + middle.abs()
     gap = (above - below) * middle + top - bottom - 4 * activation.error(size)
-    return Band(lower, upper, above, top, gap.clamp(min=0), below, bottom)
+    return (Strip if parallel else Band)(lower, upper, above, top, gap.clamp(min=0), below, bottom)

@@ -83,9 +83,9 @@ class Relaxed:
             narrower.relax(i, narrower.activation(i), span)
         return narrower
 
-    def relax(self, step: int, activation: Activation | Product, span: Span) -> None:
+    def relax(self, step: int, activation: Activation | Product, span: Span, parallel: bool = False) -> None:
         """A ReLU that nothing depends on gets no gap, so that no search splits or stores it."""
-        part, unread = relax(activation, *span), self.circuit.unread
+        part, unread = relax(activation, *span, parallel), self.circuit.unread
         is_unread = step in unread and isinstance(activation, Relu)
         self.relaxations[step] = replace(part, gap=part.gap.masked_fill(unread[step], 0)) if is_unread else part
 
@@ -227,7 +227,7 @@ def propagate(
 
 
 def propagate_forward(circuit: Circuit, known: Mapping[int, Span], narrow: Narrower) -> Propagated:
-    """As `propagate`, with `narrow` in place of any backward pass."""
+    """As `propagate`, with `narrow` in place of any backward pass, and parallel lines round curves."""
     return _propagate(circuit, known, None, 0, {}, False, None, narrow)
 
 
@@ -267,7 +267,7 @@ def _propagate(
                 span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
                 span = refiner(relaxed, i, span) if refiner else span
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
-            relaxed.relax(i, activation, span)
+            relaxed.relax(i, activation, span, parallel=bool(narrow))
             before, span = span, activation.interval(*span)
             if isinstance(activation, Product):
                 magnitude = activation.magnitude(_magnitude(before, rounding.floor)) + rounding.floor

@@ -8,7 +8,7 @@ some. A block is the same in every box until it passes an activation, and until 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.crown import Relaxed
 from vere_spec.bounds.batched.linear import Linear, Matrix, Span
 
-NEGLIGIBLE = 0.01
+NEGLIGIBLE = 0.03
 """An error gets no factor while it is under this share of how far a step's entries reach on average."""
 WORK = 2**24
 """The multiplications that the factors of one activation may cost in each box."""
@@ -33,19 +33,37 @@ class Form:
     """At least the sum of all terms' absolute values. Our own rounding is a share of it."""
 
 
-def most_factors(circuit: Circuit) -> dict[int, int]:
-    """For each activation in front of the last."""
-    *earlier, last = 0, *circuit.activations
-    rest = {i: circuit.costs[last] - circuit.costs[i] for i in earlier[1:]}
-    return {i: min(circuit.steps[i].size, WORK // cost) for i, cost in rest.items()}
+class Plan(NamedTuple):
+    """Which errors of one activation may get a factor."""
+
+    shared: Tensor
+    """[size]: flags the outputs that reach later neurons on several paths. On just one, an error cannot cancel."""
+    most: int
+
+
+def plan_factors(circuit: Circuit) -> dict[int, Plan]:
+    """For each activation that needs any."""
+    plans, paths, last = {}, dict[int, Tensor](), max(circuit.activations, default=0)
+    like = circuit.linears[circuit.last].weights[0]
+    for i in range(last, 0, -1):
+        step, counts = circuit.steps[i], paths.pop(i, like.new_zeros(1, circuit.steps[i].size))
+        if i in circuit.activations:
+            parts = [like.new_ones(1, circuit.neurons(i))]
+            if (shared := counts[0] > 1).any():
+                plans[i] = Plan(shared, min(int(shared.sum()), WORK // (circuit.costs[last] - circuit.costs[i])))
+        else:
+            parts = circuit.linears[i].mapped(lambda p: p.sign().abs()).transpose(counts, circuit.input_sizes(i))
+        for source, part in zip(step.inputs, parts, strict=False):
+            paths[source] = paths.get(source, 0) + part
+    return plans
 
 
 class Forms:
     """It follows one `propagate`, which gives it the relaxations and the rounding errors."""
 
-    def __init__(self, circuit: Circuit, box: Span, free: Tensor) -> None:
+    def __init__(self, circuit: Circuit, box: Span, free: Tensor, plans: dict[int, Plan]) -> None:
         """`free` has the indices of the inputs that get a factor."""
-        self.free, self._circuit, self._own = free, circuit, circuit.rounding.own
+        self.free, self._circuit, self._plans, self._own = free, circuit, plans, circuit.rounding.own
         centre, radius = (box[0] + box[1]) / 2, (box[1] - box[0]) / 2
         magnitude = centre.abs() + radius + circuit.rounding.floor
         self._forms = {0: Form(centre, {0: _units(free, centre)}, radius.index_fill(2, free, 0), magnitude)}
@@ -54,10 +72,6 @@ class Forms:
         self._reaches: dict[int, Tensor] = {}
         self.effort = 0
         """In multiplications, as `Circuit.effort`, without the fixed cost of steps."""
-
-    @cached_property
-    def _most(self) -> dict[int, int]:
-        return most_factors(self._circuit)
 
     def narrowed(self, relaxed: Relaxed, step: int, spans: list[Span], span: Span) -> Span:
         """The `span` of an affine step. It has to be asked for each in turn."""
@@ -104,13 +118,18 @@ class Forms:
         error = part.stretch(form.error) + (high - low) / 2 + self._own * magnitude
         generators = {i: part.tangent(block) for i, block in form.generators.items()}
         self._count(step, generators)
-        reach = part.stretch(self._reaches[source]) + error
-        shares = (error / reach.mean(-1, keepdim=True)).nan_to_num(0).amax((0, 1))
-        if count := min(self._most.get(step, 0), int((shares > NEGLIGIBLE).sum())):
-            index = shares.topk(count).indices
+        if len(index := self._worthwhile(step, error, part.stretch(self._reaches[source]) + error)):
             generators[step], self._radii[step] = _units(index, error), error[..., index]
             error = error.index_fill(2, index, 0)
         return Form(part.tangent(form.centre) + (low + high) / 2, generators, error, magnitude)
+
+    def _worthwhile(self, step: int, error: Tensor, reach: Tensor) -> Tensor:
+        """The entries whose errors are the largest in any box."""
+        if step not in self._plans:
+            return self.free[:0]
+        shared, most = self._plans[step]
+        shares = (error / reach.mean(-1, keepdim=True)).nan_to_num(0).amax((0, 1)) * shared
+        return shares.topk(min(most, int((shares > NEGLIGIBLE).sum()))).indices
 
     def _count(self, step: int, generators: dict[int, Tensor]) -> None:
         rows = sum(block.shape[:2].numel() for block in generators.values())

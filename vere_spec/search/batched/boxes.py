@@ -7,6 +7,7 @@ their best combination. Every such plane clips the box to the side on which the 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from vere_spec.bounds.batched.clipping import Cuts, clause_cuts
 from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Propagated, Relaxed, finite_or_lowest, propagate_forward
 from vere_spec.bounds.batched.extremes import Extremes, find_extremes
-from vere_spec.bounds.batched.forms import Forms, most_factors
+from vere_spec.bounds.batched.forms import Forms, Plan, plan_factors
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Goal
@@ -29,8 +30,10 @@ from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import Obligation, Proof
 from vere_spec.search.scheduler import Task
 
-ENTRIES, MOST_BOXES = 2**22, 2048
+ENTRIES, MOST_BOXES = 2**21, 2048
 """The numbers in the forms of one batch, and its most boxes."""
+MOST_OPEN = 2**23
+"""The free inputs of all open boxes together. Only a search that gets nowhere goes so deep."""
 PASSES = 12
 """The entrywise work on a box beside its forms, in backward passes."""
 CROWDING = 4
@@ -56,14 +59,20 @@ class _Boxes(NamedTuple):
         return _Boxes(lower, upper, self.clause.repeat_interleave(2))
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class View:
     """A circuit, with what is known of it throughout the region."""
 
     circuit: Circuit
     spans: dict[int, Span]
     free: Tensor
     """The places of the free inputs among its own."""
+    plans: dict[int, Plan]
     extremes: dict[int, Extremes]
+
+    @classmethod
+    def of(cls, circuit: Circuit, spans: dict[int, Span], free: Tensor) -> View:
+        return cls(circuit, spans, free, plan_factors(circuit), find_extremes(circuit))
 
     def inputs(self, free: Tensor, end: int = 0) -> Tensor:
         """[boxes, 1, inputs], where the fixed ones are at this end of their interval."""
@@ -71,7 +80,7 @@ class View(NamedTuple):
 
     def bounds(self, lower: Tensor, upper: Tensor, meter: Meter) -> tuple[Propagated, Forms]:
         box = self.inputs(lower), self.inputs(upper, 1)
-        forms = Forms(self.circuit, box, self.free)
+        forms = Forms(self.circuit, box, self.free, self.plans)
 
         def narrow(relaxed: Relaxed, step: int, spans: list[Span], span: Span) -> Span:
             span = forms.narrowed(relaxed, step, spans, span)
@@ -90,17 +99,17 @@ class BoxSplitting(BranchAndBound):
         self.obstacle_is_final, self._members = False, goal.clauses.members
         flags = goal.free | ~goal.free.any()  # a single point is a box too
         free, meter, clauses = flags.nonzero()[:, 0], self._meter, goal.clauses
-        self._view = self._source = View(goal.circuit, {0: goal.box}, free, find_extremes(goal.circuit))
+        self._view = self._source = View.of(goal.circuit, {0: goal.box}, free)
         lower, upper = (end[..., free] for end in goal.box)
         self._widths = (upper - lower).clamp(min=1e-300)
         bounds, _ = self._source.bounds(lower, upper, meter)
         if bounds.in_range.all():
             clauses = clauses.screened(bounds, meter.crown)
-            self._view = self._source = self._source._replace(spans=bounds.relaxed.spans)
+            self._view = self._source = replace(self._source, spans=bounds.relaxed.spans)
             if len(clauses.open) and not self._source.extremes:
                 small = condense(bounds.relaxed, flags, GAIN, meter)
                 if small.relaxed is not small.source:
-                    self._view = View(small.relaxed.circuit, small.relaxed.spans, torch.arange(len(free)).to(free), {})
+                    self._view = View.of(small.relaxed.circuit, small.relaxed.spans, torch.arange(len(free)).to(free))
         self._open = _Boxes(lower.repeat(count := len(clauses.open), 1, 1), upper.repeat(count, 1, 1), clauses.open)
         obligation.branches += 1
 
@@ -118,10 +127,9 @@ class BoxSplitting(BranchAndBound):
         return 0.0 if self.obstacle else 1 - float(volumes.sum()) / len(self._members)
 
     def _batch(self) -> int:
-        circuit = self._view.circuit
-        factors, entries, most = len(self._view.free) + self._members.shape[1] + PASSES, 0, most_factors(circuit)
-        for i, step in enumerate(circuit.steps):
-            entries, factors = entries + factors * step.size, factors + most.get(i - 1, 0) // 2
+        factors, entries, plans = len(self._view.free) + self._members.shape[1] + PASSES, 0, self._view.plans
+        for i, step in enumerate(self._view.circuit.steps):
+            entries, factors = entries + factors * step.size, factors + (plans[i].most // 2 if i in plans else 0)
         return min(MOST_BOXES, max(2, ENTRIES // entries))
 
     def _bound_and_branch(self) -> Round:
@@ -133,13 +141,14 @@ class BoxSplitting(BranchAndBound):
         points, margins = self._worst_points(boxes, cut.slopes)
         order = margins.nan_to_num(-math.inf).argsort(descending=True, stable=True)
         worst, widths = order[-1:], (boxes.upper - boxes.lower) / self._widths
-        is_narrow = not widths.amax(-1).min() > NARROWEST
-        is_close = is_narrow or not margins[worst] > CROWDING * cut.slack[worst]
+        scores = torch.where((cut.scores > 0).any(-1, keepdim=True), cut.scores, widths).nan_to_num(0)
+        narrowest = widths.gather(2, scores.argmax(-1, keepdim=True)).min()
+        is_stuck = not narrowest > NARROWEST or self._open.lower.numel() > MOST_OPEN
+        is_close = is_stuck or not margins[worst] > CROWDING * cut.slack[worst]
         if is_close and self._view is not self._source:
             self._view = self._source  # a condensed circuit keeps the rounding errors of the whole region
-        elif is_narrow or (is_close and self._stays_open(points[worst], boxes.clause[worst])):
-            self._give_up("rounding" if cut.slack.isfinite().all() else "overflow", at_once=True)
-        scores = torch.where((cut.scores > 0).any(-1, keepdim=True), cut.scores, widths).nan_to_num(0)
+        elif is_stuck or (is_close and self._stays_open(points[worst], boxes.clause[worst])):
+            self._give_up("overflow" if cut.slack.isinf().any() else "undecided" if is_stuck else "rounding", True)
         self._branch(boxes.take(order), scores[order], batch)
         x = self._source.inputs(points[order[-ATTACKED:].flip(0)])[:, 0].numpy(force=True)
         return Round(len(taken.clause), np.nan_to_num(x).clip(region.lower, region.upper), is_close)
