@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vere_spec.bounds.batched.activations import relax
 from vere_spec.bounds.batched.circuit import Meter
-from vere_spec.bounds.batched.crown import Objective, Relaxed
+from vere_spec.bounds.batched.crown import Objective, Relaxed, Trace
 
 NARROWING = 0.01
 """The share of a neuron's range over which a bound's effect is measured."""
@@ -17,6 +17,12 @@ FOLLOWED = 32
 """So many of a layer's bounds, those worth most, stand for all in what the layer asks of earlier ones."""
 FLOOR = 0.01
 """The share of a layer's worth that is spread evenly, so that no bound is passed over for ever."""
+
+
+def split_gains(relaxed: Relaxed, trace: Trace) -> Tensor:
+    """[rows]: about how far each bound on one box rises whenever its tree doubles."""
+    costs = [relaxed.relaxations[i].loss(rows)[0] for i, rows in trace.coefficients.items() if i]
+    return torch.cat([trace.bound.new_zeros(trace.bound.shape[1], DEPTH), *costs], -1).topk(DEPTH).values.mean(-1)
 
 
 def worths(relaxed: Relaxed, outputs: Tensor, start: int, dtype: torch.dtype, meter: Meter) -> dict[int, Tensor]:
@@ -33,14 +39,11 @@ def worths(relaxed: Relaxed, outputs: Tensor, start: int, dtype: torch.dtype, me
         """Adds the rows to the demands. Returns what a split would gain for their weighted sum."""
         meter(circuit.effort(max(objective.terms), 3 * len(weights)))
         trace, weights = rough.backward(objective.mapped(lambda tensor: tensor.to(dtype))), weights.to(dtype)
-        costs = [trace.bound.new_zeros(1, len(weights), DEPTH)]
         for i, rows in trace.coefficients.items():
-            if i:
-                costs.append(rough.relaxations[i].loss(rows))
             if i >= start:
                 parts = [weights @ part for part in (rows.clamp(min=0), rows.clamp(max=0))]
                 demands[i] = demands.get(i, 0) + torch.stack(parts, 1).double()
-        return weights @ torch.cat(costs, -1)[0].topk(DEPTH).values.mean(-1)
+        return weights @ split_gains(rough, trace)
 
     follow(Objective({circuit.last: outputs[None]}), outputs.new_ones(len(outputs)))
     found = {}

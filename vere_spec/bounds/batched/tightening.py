@@ -22,8 +22,8 @@ ROOT_PACE, BRANCH_PACE = 2.0, 0.6
 """The lengths of their steps, in units of the usual one."""
 SPREAD = 0.2
 """The share of a tree's leaves, the worst ones, that are split at once."""
-MOST_ENTRIES = 2**25
-"""About how many duals the trees that grow together may hold."""
+MOST_ENTRIES, NODE_ENTRIES = 2**25, 32
+"""About how many duals the trees that grow together may hold, and what a node counts for beside its duals."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Tightener:
         if not len(wanted):
             return span
         sample, ends = self._targets(relaxed, step, wanted[:1]), torch.cat([span[0], -span[1]]).ravel()
-        most = max(1, MOST_ENTRIES // (1 + 2 * len(sample.start)))
+        most = max(1, MOST_ENTRIES // (2 * (len(sample.start) + NODE_ENTRIES)))
         leaves = _whole(efforts[wanted] / sample.leaf_effort(BRANCH_STEPS), most)
         wanted, groups = wanted[: len(leaves)], leaves.cumsum(0) // most
         for group in groups.unique():

@@ -24,12 +24,10 @@ from vere_spec.search.scheduler import T, Task, take_turns
 
 FIRST_SWEEP = 0.02
 """The least work of the first sweep over the hidden bounds. It gets at least twice that of CROWN."""
-GROWTH = 2.5
+GROWTH = 2.0
 """Each sweep gets this many times the work of the last."""
 FIRST_SEARCH, LEAST_SEARCH, MOST_SEARCH = 1 / 2, 1 / 16, 16.0
 """The search's work before a sweep, for each unit of the sweep's: at first, and its range later."""
-SPLIT_GAIN = 0.7
-"""What `GROWTH` times the search would gain, in units of `Outlook.split`."""
 ATTEMPTS = 5
 """An obstacle that tighter bounds may overcome is reported after this many sweeps."""
 HEAD_START = 0.29
@@ -119,11 +117,11 @@ def _split_relus(goal: Goal, relus: Relaxed, clauses: Clauses, obligation: Oblig
 
 def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obligation, meter: Meter) -> Proof:
     """Search and sweep in turn. The two share the work in proportion to what more of each would gain."""
-    condensed = partial(condense, free=goal.free, gain=GAIN, meter=meter)
-    work, ratio, searched, sweeps = max(FIRST_SWEEP, 2 * meter.work), FIRST_SEARCH, 0.0, 0
-    search = NeuronSplitting(goal, condensed(root), clauses, obligation)
+    search = NeuronSplitting(goal, condense(root, goal.free, GAIN, meter), clauses, obligation)
+    work, sweeps = max(FIRST_SWEEP, 2 * meter.work), 0
+    allowed, searched = FIRST_SEARCH * work, 0.0
     while len(search.root.relaxations) > 1 and not obligation.budget.spent:
-        proof = _search_for_a_while(search, ratio * work)
+        proof = _search_for_a_while(search, allowed)
         if proof.status != "timeout" and (proof.is_final or sweeps >= ATTEMPTS):
             break
         obligation.budget.report("Tightening the neurons' bounds", obligation.share)
@@ -131,25 +129,25 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
         clauses = clauses if search.obstacle else search.open_clauses
         before = Outlook.of(goal, search.root, clauses, meter)
         refined = sweep(goal, search.root, before.outputs, work, search.kernel(work), meter)
-        after = Outlook.of(goal, refined, clauses, meter)
+        ratio = _search_ratio(before, Outlook.of(goal, refined, clauses, meter))
         bounds = propagate(root.circuit, search.condensed.source_spans(refined.spans), None)
         clauses = clauses.screened(bounds, meter.crown)
         if not len(clauses.open):
             return clauses.proof(goal.circuit)
-        small, searched = condensed(bounds.relaxed), searched + search.work
+        work, sweeps, searched = GROWTH * work, sweeps + 1, searched + search.work
+        allowed, small = ratio * work + min(0, allowed - search.work), condense(bounds.relaxed, goal.free, GAIN, meter)
         if searched < work:  # splits that were chosen under looser bounds are only worth keeping if they took long
             search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
         else:
             search = search.with_bounds(small, clauses)
-        gain, promise = after.next_gain(before), SPLIT_GAIN * after.split
-        ratio = max(LEAST_SEARCH, promise / gain) if gain * MOST_SEARCH > promise else MOST_SEARCH
-        work, sweeps = GROWTH * work, sweeps + 1
     return search.run()
 
 
 def _search_for_a_while(search: NeuronSplitting, work: float) -> Proof:
-    """For `work`, and for as much again each time that this proves over half of what was open."""
-    share, end = search.share, search.work + work
-    proof = search.run(lambda: search.work >= end and not search.obstacle)
-    is_close = proof.status == "timeout" and search.share - share > (1 - share) / 2
-    return _search_for_a_while(search, work) if is_close else proof
+    return search.run(lambda: search.work >= work and not search.obstacle)
+
+
+def _search_ratio(before: Outlook, after: Outlook) -> float:
+    """The next sweep is expected to take the same share off the shortfall as the last one did."""
+    gain = after.bound * (after.bound / before.bound - 1) if before.bound < after.bound < 0 else 0.0
+    return max(LEAST_SEARCH, after.split / gain) if gain * MOST_SEARCH > after.split else MOST_SEARCH

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vere_spec.bounds.batched.alpha_beta import Duals, joined, optimise
-from vere_spec.bounds.batched.branching import losses
 from vere_spec.bounds.batched.crown import Objective, Relaxed, propagate
-from vere_spec.bounds.batched.sensitivity import worths
+from vere_spec.bounds.batched.sensitivity import split_gains, worths
 from vere_spec.bounds.batched.sparse_crown import SparseCrown
 from vere_spec.bounds.batched.tightening import Tightener
 from vere_spec.search.batched.goal import Clauses, Goal
@@ -29,7 +28,7 @@ class Outlook(NamedTuple):
     bound: float
     """Of the very worst."""
     split: float
-    """What the relaxation of one neuron, the costliest, takes from that bound."""
+    """What a search gains on that bound whenever it doubles."""
     outputs: Tensor
     """[clauses, constraints]: the multipliers of each clause, scaled by how far it falls short."""
 
@@ -42,13 +41,9 @@ class Outlook(NamedTuple):
         found = optimise(rough, Objective({}), start, STEPS, meter, allowed[None])
         assert found.best.weights is not None
         bound, worst = found.bound[0].min(0)
-        split = max(float(loss[0, worst].max()) for loss in losses(rough, found.trace).values())
+        split = float(split_gains(rough, found.trace)[worst])
         scales = (found.bound[0] / bound).clamp(min=0).square().nan_to_num(1, 1) if bound < 0 else 1 + zeros[:, 0]
         return cls(float(bound), split, found.best.weights[0] * scales[:, None])
-
-    def next_gain(self, before: Outlook) -> float:
-        """Of another sweep, if it takes the same share off the shortfall as that which began at `before`."""
-        return self.bound * (self.bound / before.bound - 1) if before.bound < self.bound < 0 else 0.0
 
 
 def sweep(goal: Goal, root: Relaxed, outputs: Tensor, work: float, kernel: SparseCrown | None, meter: Meter) -> Relaxed:
