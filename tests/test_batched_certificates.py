@@ -7,14 +7,18 @@ import pytest
 from batched_networks import BUILDERS, chain
 from engines import batched, obligation
 from models import Graph
+from properties import region
 from test_branching import absolute_sum, cube, exact_minimum, searched_minimum
 
 from vere_spec.audit.certificate import INTERVALS, PASS, SPLIT, Proof
 from vere_spec.audit.model import read_model
 from vere_spec.audit.replay import Replay
 from vere_spec.bounds.batched import ledger
+from vere_spec.bounds.batched.crown import crown, propagate
 from vere_spec.errors import InputError
 from vere_spec.search.batched import sparse_rounds, splitting, strategy
+from vere_spec.search.batched.goal import Goal
+from vere_spec.search.proof import Settings
 
 
 def recorded(model, bad, arithmetic="float"):
@@ -116,3 +120,17 @@ def test_the_compiled_rounds_and_their_narrowing(seed, arithmetic, gain, tmp_pat
     tables = audited(model, cube(model, [[1]], [1e-3 - exact_minimum(model.network, np.ones(1))]), arithmetic)
     has_atom = np.repeat(tables["passes"][:, 0], tables["passes"][:, 3])[tables["entries"] > 30 + 4 * 6]
     assert (has_atom >= 0).any()
+
+
+def test_the_least_margin_that_is_proved_covers_the_auditors_rounding(tmp_path):
+    """At one point, nothing but the rounding errors of long sums takes from the margin."""
+    g = Graph([1, 200])
+    g.dense(g("Relu", g.dense("x", 200, 200)), 200, 1)
+    model, x = g.load(tmp_path), np.random.default_rng(0).normal(size=200).astype(np.float32).astype(float)
+    y, margins = model.network(x[None])[0, 0], np.geomspace(1e-4, 0.1, 70)
+    bad = region(x, x, np.ones((len(margins), 1)), margins - y, np.arange(len(margins))[:, None].tolist())
+    goal = Goal.of(model.network, bad, Settings(certify=True), crown)
+    goal = goal.counted(propagate(goal.circuit, {0: goal.box}, None).relaxed)
+    unproved = len(goal.clauses.screened(propagate(goal.circuit, {0: goal.box}, crown), crown).open)
+    assert 0 < unproved < len(margins)
+    audited(model, region(x, x, [[1]], [margins[unproved] - y]))

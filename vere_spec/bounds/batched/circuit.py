@@ -255,21 +255,22 @@ class Assembly:
     def circuit(self) -> Circuit:
         return Circuit(tuple(self.steps), self.rounding)
 
-    def counted(self, spans: Mapping[int, Span]) -> Circuit:
+    def counted(self, spans: Mapping[int, Span], recorder: Recorder | None = None) -> Circuit:
         """The circuit with each entry charged its own roundings, and not the most of any in its node.
 
         It holds where the activations' inputs are within `spans`, since a ReLU that is off adds nothing to a sum.
+        The auditor charges a sum that cancels like any other, and so must a circuit with a `recorder`.
         """
         network, steps, off = self._network, list(self.steps), {}
         for i, node in enumerate(network.nodes):
             if isinstance(node.operator, Relu) and not node.operator.leak and self.places[i] in spans:
                 off[i] = (spans[self.places[i]][1] <= 0).all(0)[0].numpy(force=True)
-        counts = network.entry_roundings(off), network.entry_roundings(off, adds=False)
+        counts = network.entry_roundings(off), network.entry_roundings(off, adds=bool(recorder))
         for step, i in self._settled.items():
             shares = np.minimum([each[i] for each in counts], counts[0][i]) / network.roundings[i]
             if shares.min() < 1:
                 steps[step] = replace(steps[step], shares=self.tensor(shares))
-        return Circuit(tuple(steps), self.rounding)
+        return Circuit(tuple(steps), self.rounding, recorder)
 
     def add(self, step: Step) -> int:
         self.steps.append(step)

@@ -82,7 +82,7 @@ class Goal:
 
     def counted(self, bounds: Relaxed) -> Goal:
         """With only the roundings that each entry can meet, given bounds over the whole box."""
-        return replace(self, circuit=replace(self.assembly.counted(bounds.spans), recorder=self.circuit.recorder))
+        return replace(self, circuit=self.assembly.counted(bounds.spans, self.circuit.recorder))
 
     def excludes(self, lower: Tensor, upper: Tensor) -> Tensor:
         """[boxes]: whether one of the region's constraints fails in all of a box."""
