@@ -17,7 +17,7 @@ from torch import Tensor
 from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
 from vere_spec.bounds.batched.circuit import Circuit, Meter, Step
 from vere_spec.bounds.batched.copies import Copies
-from vere_spec.bounds.batched.linear import Convolution, Matrix, Span, Sparse
+from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.patches import patch_bounds, suits_patches
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.tables import table_span
@@ -314,7 +314,7 @@ def _run_error(step: Step, rounding: Rounding, span: Span, magnitude: Tensor) ->
 
 def _mixes_twice(circuit: Circuit, step: int) -> bool:
     """Whether several layers in front of `step` add up entries. Behind only one, intervals are exact."""
-    return sum(isinstance(earlier.layer, Matrix | Convolution | Sparse) for earlier in circuit.steps[:step]) > 1
+    return sum(layer.mixes for i, layer in circuit.linears.items() if i < step) > 1
 
 
 def _magnitude(span: Span, floor: float) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ class Linear:
 
     weights: tuple[Tensor, ...] = field(default=(), kw_only=True)
     bias: Tensor | None = field(default=None, kw_only=True)
+    mixes: ClassVar[bool] = False
+    """Whether an output may read several entries of one input."""
 
     def apply(self, *x: Tensor) -> Tensor:
         return sum(x[1:], x[0])
@@ -60,6 +62,8 @@ class Linear:
 class Matrix(Linear):
     """One [outputs, inputs] matrix for each input."""
 
+    mixes = True
+
     def apply(self, *x: Tensor) -> Tensor:
         return super().apply(*(part @ weight.T for part, weight in zip(x, self.weights, strict=True)))
 
@@ -86,6 +90,7 @@ class Convolution(Linear):
     geometry: Conv
     windows: Tensor
     """The geometry's windows, flat and counted from one, so that zero is the padding."""
+    mixes = True
 
     def apply(self, *x: Tensor) -> Tensor:
         conv, (top, left, bottom, right) = self.geometry, self.geometry.pads
@@ -140,6 +145,7 @@ class Sparse(Linear):
     places: Tensor
     """[2, entries]: their rows and columns."""
     outputs: int
+    mixes = True
 
     def apply(self, *x: Tensor) -> Tensor:
         return self._product(x[0], self.places[1], self.places[0], self.outputs)

@@ -47,12 +47,14 @@ def _matrix(layer: Linear, size: int, sizes: list[int], rows: np.ndarray) -> spa
 
 def _convolution(layer: Convolution, rows: np.ndarray, inputs: int) -> sparse.csr_array:
     kernels, groups = layer.weights[0].flatten(1).numpy(), layer.geometry.groups
-    windows = layer.windows.numpy().reshape(groups, kernels.shape[1], -1).transpose(0, 2, 1).copy() - 1
+    windows = layer.geometry.windows.reshape(groups, kernels.shape[1], -1).transpose(0, 2, 1)
     channel, position = np.divmod(rows, windows.shape[1])
-    columns = windows[channel // (len(kernels) // groups), position]
-    inside = columns >= 0
-    starts = np.append(0, inside.sum(1).cumsum())
-    return sparse.csr_array((kernels[channel][inside], columns[inside], starts), (len(rows), inputs))
+    columns = windows.astype(np.int32, "C")[channel // (len(kernels) // groups), position].ravel()
+    entries, starts = kernels[channel].ravel(), np.arange(0, len(columns) + 1, kernels.shape[1], np.int32)
+    entries[columns < 0] = 0
+    matrix = sparse.csr_array((entries, columns.clip(0), starts), (len(rows), inputs))
+    matrix.eliminate_zeros()
+    return matrix
 
 
 def _alike_together(matrix: sparse.csr_array) -> np.ndarray:
@@ -72,6 +74,7 @@ class Wiring:
     """The nodes of a `Graph`: the inputs, and the entries that are needed of each step that settles.
 
     The affine steps between them are multiplied out, whose rounding `Rounding.own` covers as it does a backward pass.
+    Sums that a convolution reads get nodes too, since the product of the two has more entries than both.
     """
 
     def __init__(self, relaxed: Relaxed) -> None:
@@ -89,20 +92,37 @@ class Wiring:
             if isinstance(step.layer, Relu):
                 neurons.append(self._activate(i))
                 leaks.append(np.full(len(neurons[-1]), step.layer.leak))
-            elif step.settles and not self._feeds_one_relu(i):
-                self.outputs = self._add(i, self._value(i, np.arange(step.size)), self._error(i), np.ones(step.size))
+            elif (step.settles and not self._feeds_one_relu(i)) or self._is_convolved_sum(i):
+                factor = self._is_read(i).astype(float)
+                rows = np.flatnonzero(factor)
+                self.outputs = self._add(i, self._value(i, rows), self._error(i)[rows], factor)
         self.neurons, self.leaks = np.concatenate(neurons), np.concatenate(leaks)
         """The node and the leak of each unstable neuron, in the circuit's order."""
         matrices, biases, errors = zip(*self._layers, strict=True)
-        self.matrix = sparse.vstack(matrices, "csr")[:, : self.start[-1]]
+        stacked = sparse.vstack(matrices, "csr")
+        self.matrix = sparse.csr_array((stacked.data, stacked.indices, stacked.indptr), (self.start[-1],) * 2)
         self.bias, self.error = np.concatenate(biases), np.concatenate(errors)
 
     def _feeds_one_relu(self, step: int) -> bool:
         readers = self._readers[step] if step < len(self._readers) else []
         return len(readers) == 1 and readers[0] in self._relaxed.relaxations
 
+    def _is_convolved_sum(self, step: int) -> bool:
+        steps, linears = self._relaxed.circuit.steps, self._relaxed.circuit.linears
+        if step >= len(self._readers) or not any(isinstance(steps[i].layer, Convolution) for i in self._readers[step]):
+            return False
+        while step not in self._known and len(steps[step].inputs) == 1 and not linears[step].mixes:
+            (step,) = steps[step].inputs
+        return step not in self._known
+
+    def _is_read(self, step: int) -> np.ndarray:
+        """All entries, unless the circuit's relaxations leave out those that nothing depends on."""
+        circuit = self._relaxed.circuit
+        return _flat(circuit.reached[step]) if circuit.unread else np.ones(circuit.steps[step].size, bool)
+
     def _error(self, step: int) -> np.ndarray:
-        return _flat(self._relaxed.errors[step])
+        errors = self._relaxed.errors
+        return _flat(errors[step]) if step in errors else np.zeros(self._relaxed.circuit.steps[step].size)
 
     def _input_order(self) -> np.ndarray:
         """By what reads them in the first layer that has weights, if the steps before it keep their size."""
@@ -120,10 +140,15 @@ class Wiring:
         circuit = self._relaxed.circuit
         step, layer = circuit.steps[i], circuit.linears[i]
         for j in step.inputs:
-            if j not in self._known:
+            if j not in self._known and len(self._readers[j]) > 1:
                 self._known[j] = self._value(j, np.arange(circuit.steps[j].size))
-        matrices, biases = zip(*(self._known[j] for j in step.inputs), strict=True)
         own = _matrix(layer, step.size, circuit.input_sizes(i), rows)
+        is_used = np.zeros(own.shape[1], bool)
+        is_used[own.indices] = True
+        used = np.split(is_used, np.cumsum(circuit.input_sizes(i))[:-1])
+        matrices, biases = zip(*map(self._value, step.inputs, map(np.flatnonzero, used)), strict=True)
+        columns = (is_used.cumsum(dtype=own.indices.dtype) - 1)[own.indices]
+        own = sparse.csr_array((own.data, columns, own.indptr), (len(rows), is_used.sum()))
         bias = own @ np.concatenate(biases) + (0 if layer.bias is None else _flat(layer.bias)[rows])
         return _Affine(own @ sparse.vstack(matrices, "csr"), bias)
 
@@ -131,9 +156,7 @@ class Wiring:
         """The nodes of its unstable neurons. A stable neuron's slope goes into the weights that read it."""
         part, source = self._relaxed.relaxations[i], self._relaxed.circuit.steps[i].inputs[0]
         unstable = _flat(part.gap) > 0
-        factor = np.where(unstable, 1, _flat(part.slope))
-        if i in self._relaxed.circuit.unread:
-            factor[_flat(self._relaxed.circuit.unread[i])] = 0
+        factor = np.where(unstable, 1, _flat(part.slope)) * self._is_read(i)
         live = np.flatnonzero(factor)
         error = self._error(source)[live] * (source not in self._known)
         return self._add(i, self._value(source, live), error, factor)[unstable[live]]
