@@ -1,5 +1,7 @@
 """The compiled passes over receptive fields give the bounds of those in torch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from test_operators import FORMS, examples
 from vere_spec.bounds.batched import circuit as circuits
 from vere_spec.bounds.batched import patches
 from vere_spec.bounds.batched.circuit import Assembly
+from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Crown, crown, propagate, tighten
 from vere_spec.network.rounding import Rounding
 
@@ -73,6 +76,34 @@ def test_the_bounds_hold_sampled_runs(tmp_path, monkeypatch):
     corners = np.random.default_rng(1).random((300, 180)) < 0.5
     y = model.runtime.replay(np.where(corners, *(end.numpy()[0] for end in boxes[0])))
     assert (lower <= y).all() and (y <= upper).all() and np.median((upper - lower) / np.ptp(y, axis=0)) < 5
+
+
+@pytest.mark.parametrize("radius", [0.0, 0.003, 0.1])
+def test_one_pass_for_each_stable_neuron_holds_it_from_both_sides(radius, tmp_path, monkeypatch):
+    circuit, boxes = circuit_and_boxes(encoder_decoder().load(tmp_path).network, [radius])
+    relaxed, corners = propagate(circuit, boxes, crown).relaxed, np.random.default_rng(1).random((300, 180)) < 0.5
+    values = circuit.values(torch.where(torch.from_numpy(corners), *(end[0] for end in boxes[0])), circuit.last)
+    monkeypatch.setattr(circuits, "SLOW", 0)
+    for step in relaxed.errors:
+        wide, both = torch.full_like(values[step][None, :1], 1e9), torch.from_numpy(passes(relaxed, step))
+        span = values[step][0] - wide, values[step][0] + wide
+        lower, upper = tighten(relaxed, step, span, wide > 0, crown, by_sign=True)
+        assert (lower <= values[step]).all() and (values[step] <= upper).all()
+        assert ((lower >= 0) >= (both[:, 0] >= 0)).all() and ((upper <= 0) >= (both[:, 1] <= 0)).all()
+        assert (upper - lower).sum() <= 3 * (both[:, 1] - both[:, 0]).sum()
+
+
+@pytest.mark.parametrize("build", [encoder_decoder, *(partial(BUILDERS[name], 1) for name in BUILDERS)])
+def test_a_circuit_is_condensed_alike(build, tmp_path, monkeypatch):
+    circuit, boxes = circuit_and_boxes(build().load(tmp_path).network, [0.05])
+    free = torch.arange(circuit.steps[0].size) > 0
+    relaxed, found = propagate(circuit, boxes, crown).relaxed, []
+    for least in (np.inf, 0):
+        monkeypatch.setattr(circuits, "SLOW", least)
+        small = condense(relaxed, free, 0, crown.meter).relaxed
+        assert small is not relaxed
+        found.append([small.circuit(small.upper), *small.errors.values()])
+    torch.testing.assert_close(*found, rtol=1e-7, atol=1e-9)
 
 
 def test_a_meter_can_stop_the_passes(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.bounds.compiled.sparse_state import LOWER_LINE_LOSS
 from vere_spec.operators import Activation, Curve, Product, Relu
+from vere_spec.operators.activation import Lines
 from vere_spec.operators.rowwise import Ball, Simplex
 from vere_spec.operators.stairs import Staircase
 
@@ -51,6 +52,11 @@ class Relaxation:
     def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
         parts = ((part.name, getattr(self, part.name)) for part in fields(self))
         return replace(self, **{name: change(value) for name, value in parts if isinstance(value, Tensor)})
+
+    @property
+    def lines(self) -> Lines | None:
+        """Those that `backward` takes without duals, if it treats each neuron by itself."""
+        return None
 
     @property
     def output_gap(self) -> Tensor:
@@ -114,6 +120,10 @@ class Triangle(Relaxation):
     """-1 for an active neuron, 1 for an inactive one, else 0: `side * x <= 0`."""
     leak: Tensor
     lower_slope: Tensor
+
+    @property
+    def lines(self) -> Lines:
+        return Lines(self.lower_slope, 0.0, self.slope, self.intercept)
 
     @cached_property
     def start(self) -> Tensor:
@@ -183,6 +193,10 @@ class Band(Bisected):
 
     lower_slope: Tensor
     lower_intercept: Tensor
+
+    @property
+    def lines(self) -> Lines:
+        return Lines(self.lower_slope, self.lower_intercept, self.slope, self.intercept)
 
     def units(self, rows: Tensor) -> Tensor:
         return (rows * (self.slope + self.lower_slope)).square().mean(-1, keepdim=True).sqrt().expand_as(rows)

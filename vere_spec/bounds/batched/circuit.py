@@ -101,6 +101,11 @@ class Circuit:
         return [i for i, layer in self.activations.items() if isinstance(layer, Residual)]
 
     @cached_property
+    def contests(self) -> set[int]:
+        """The ReLUs that choose the larger of two values."""
+        return {step.inputs[1] for step in self.steps if isinstance(step.layer, Larger)}
+
+    @cached_property
     def is_trained(self) -> bool:
         """Whether gradients are wanted for some of its parameters."""
         parameters = (part for layer in self.linears.values() for part in (*layer.weights, layer.bias))

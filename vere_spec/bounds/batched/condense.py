@@ -13,9 +13,11 @@ from vere_spec.bounds.batched.activations import Relaxation, dot
 from vere_spec.bounds.batched.circuit import NEURON_COST, Circuit, Meter, Step
 from vere_spec.bounds.batched.crown import Relaxed, propagate
 from vere_spec.bounds.batched.linear import Convolution, Linear, Matrix, Span
+from vere_spec.bounds.batched.patches import Patches, suits_patches
 from vere_spec.bounds.batched.remainders import Anchored
 from vere_spec.bounds.batched.sparse_crown import suits_sparse
 from vere_spec.operators import Operator, Product, Relu
+from vere_spec.operators.activation import Lines
 from vere_spec.operators.rowwise import Ball, Rowwise, Simplex
 
 MOST_ENTRIES = 2**24
@@ -30,6 +32,10 @@ Kept = dict[int, Tensor]
 @dataclass(frozen=True, eq=False)
 class _Folded(Relaxation):
     """`slope * x + intercept`, give or take `gap`. All three are zero for a neuron that stays."""
+
+    @property
+    def lines(self) -> Lines:
+        return Lines(self.slope, self.intercept - self.gap, self.slope, self.intercept + self.gap)
 
     def backward(self, rows: Tensor, duals: Tensor | None) -> tuple[Tensor, Tensor]:
         return rows * self.slope, dot(rows, self.intercept)
@@ -174,9 +180,28 @@ def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
 
 def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int, int], meter: Meter) -> Step:
     """The entries `index` of `step` as an affine function of what stays, with the error of all that does not."""
+    columns = {i: _outputs(folded.circuit.steps[i].layer, kept[i]) for i in places}
+    passes = _by_patches if suits_patches(folded, step, len(index)) else _by_rows
+    matrices, bias, error = passes(folded, step, index, columns, meter)
+    matrices = {places[i]: matrix for i, matrix in matrices.items() if matrix.any()} or {0: matrices[0]}
+    layer = Matrix(weights=tuple(matrices.values()), bias=bias)
+    return Step(layer, tuple(matrices), len(index), settles=True, error=error * (1 + folded.circuit.rounding.own))
+
+
+_Affine = tuple[dict[int, Tensor], Tensor, Tensor]
+"""Matrices on the `columns` of some steps, a bias and an error."""
+
+
+def _by_patches(folded: Relaxed, step: int, index: Tensor, columns: Kept, meter: Meter) -> _Affine:
+    lower, upper, coefficients = Patches(folded, step, meter, columns)(index, index < 0)
+    matrices = (part.contiguous() for part in coefficients.split([int(flags.sum()) for flags in columns.values()], 1))
+    bias = (lower + upper) / 2
+    return dict(zip(columns, matrices, strict=True)), bias, torch.maximum(upper - bias, bias - lower)
+
+
+def _by_rows(folded: Relaxed, step: int, index: Tensor, columns: Kept, meter: Meter) -> _Affine:
     blocks: dict[int, list[Tensor]] = {}
     biases, errors = [], []
-    columns = {i: _outputs(folded.circuit.steps[i].layer, kept[i]) for i in places}
     for chunk in index.split(folded.circuit.capacity(step)):
         meter(folded.circuit.effort(step, len(chunk)))
         trace = folded.backward(folded.neurons(step, chunk, (1,)))
@@ -184,11 +209,8 @@ def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int
         error = trace.slack + dot(trace.coefficients[0].abs(), folded.radius)
         for i, rows in trace.coefficients.items():
             error = error + dot(rows.abs(), folded.relaxations[i].gap) if i else error
-            if i in places:
-                blocks.setdefault(i, []).append(rows[0] if kept[i].all() else rows[0][:, columns[i]])
+            if i in columns:
+                blocks.setdefault(i, []).append(rows[0] if columns[i].all() else rows[0][:, columns[i]])
         biases.append(bias[0])
-        errors.append(error[0] * (1 + folded.circuit.rounding.own))
-    matrices = {i: torch.cat(parts) for i, parts in blocks.items()}
-    matrices = {places[i]: matrix for i, matrix in matrices.items() if matrix.any()} or {0: matrices[0]}
-    layer = Matrix(weights=tuple(matrices.values()), bias=torch.cat(biases))
-    return Step(layer, tuple(matrices), len(index), settles=True, error=torch.cat(errors))
+        errors.append(error[0])
+    return {i: torch.cat(parts) for i, parts in blocks.items()}, torch.cat(biases), torch.cat(errors)

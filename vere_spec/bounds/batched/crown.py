@@ -18,7 +18,7 @@ from vere_spec.bounds.batched.activations import Relaxation, dot, given, relax
 from vere_spec.bounds.batched.circuit import Circuit, Meter, Step
 from vere_spec.bounds.batched.copies import Copies
 from vere_spec.bounds.batched.linear import Span
-from vere_spec.bounds.batched.patches import patch_bounds, suits_patches
+from vere_spec.bounds.batched.patches import Patches, suits_patches
 from vere_spec.bounds.batched.signs import least_value
 from vere_spec.bounds.batched.tables import table_span
 from vere_spec.bounds.batched.zonotope import Zonotope, suits_products, suits_zonotope
@@ -262,9 +262,12 @@ def _propagate(
             if bounder and i >= start and (relaxed.relaxations or activation.may_fail or _mixes_twice(circuit, i)):
                 wanted, method = activation.is_unstable(*span), bounder if relaxed.relaxations else plain
                 wanted = wanted & ~skipped[i] if i in skipped else wanted
+                if i in circuit.contests:  # a pass cannot take a rounding error off a difference with an exact zero
+                    wanted = wanted & (torch.minimum(-span[0], span[1]) > 2 * relaxed.errors[source])
                 if zonotope and (circuit.has_products or not suits_patches(relaxed, source, 2 * step.size)):
                     wanted = zonotope.doubtful(source, wanted, activation)
-                span = tighten(relaxed, source, span, copies.loose(source, wanted), method)
+                by_sign = isinstance(activation, Relu) and not circuit.recorder
+                span = tighten(relaxed, source, span, copies.loose(source, wanted), method, by_sign)
                 span = refiner(relaxed, i, span) if refiner else span
                 copies.record(i, wanted, span, relaxed.errors[source], spans)
             relaxed.relax(i, activation, span, parallel=bool(narrow))
@@ -321,14 +324,18 @@ def _magnitude(span: Span, floor: float) -> Tensor:
     return torch.maximum(span[0].abs(), span[1].abs()).detach() + floor
 
 
-def tighten(relaxed: Relaxed, step: int, span: Span, wanted: Tensor, bounder: Bounder) -> Span:
-    """`span`, with `bounder`'s bounds on the entries of `step` that are `wanted` in any box."""
+def tighten(relaxed: Relaxed, step: int, span: Span, wanted: Tensor, bounder: Bounder, by_sign: bool = False) -> Span:
+    """`span`, with `bounder`'s bounds on the entries of `step` that are `wanted` in any box.
+
+    With `by_sign`, an entry that is shown to keep its sign may get a looser bound on its far side.
+    """
     index = wanted.any(0)[0].nonzero()[:, 0]
     if not len(index):
         return span
     if isinstance(bounder, Crown) and suits_patches(relaxed, step, 2 * len(index)):
-        boxes = enumerate(wanted.expand(len(relaxed.lower), 2, -1))
-        bounds = [patch_bounds(relaxed.boxes(slice(i, i + 1)), step, flags, bounder.meter) for i, flags in boxes]
+        boxes = (Patches(relaxed.boxes(slice(i, i + 1)), step, bounder.meter) for i in range(len(relaxed.lower)))
+        flags, middles = (part.expand(len(relaxed.lower), 1, -1)[:, 0] for part in (wanted, span[0] + span[1]))
+        bounds = [patches.bounds(flags[i], middles[i] if by_sign else None) for i, patches in enumerate(boxes)]
         found = finite_or_lowest(torch.stack(bounds)[..., index])
     else:
         chunks = index.split(max(1, relaxed.circuit.capacity(step) // (2 * len(relaxed.lower))))

@@ -92,6 +92,10 @@ class Convolution(Linear):
     """The geometry's windows, flat and counted from one, so that zero is the padding."""
     mixes = True
 
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.geometry.output_shape
+
     def apply(self, *x: Tensor) -> Tensor:
         conv, (top, left, bottom, right) = self.geometry, self.geometry.pads
         images = functional.pad(x[0].reshape(-1, *conv.input_shape), (left, right, top, bottom))
@@ -129,6 +133,10 @@ class Convolution(Linear):
 
 @dataclass(frozen=True, eq=False)
 class TransposedConvolution(Convolution):
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.geometry.input_shape
+
     def apply(self, *x: Tensor) -> Tensor:
         return super().transpose(x[0], [math.prod(self.geometry.input_shape)])[0]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vere_spec.bounds.batched.activations import Band, Triangle
 from vere_spec.bounds.batched.circuit import Circuit, Meter
 from vere_spec.bounds.batched.linear import (
     Convolution,
@@ -23,15 +23,18 @@ from vere_spec.bounds.batched.linear import (
     TransposedConvolution,
     Winner,
 )
-from vere_spec.bounds.compiled.stencils import EMPTY, ROWS, ZERO, Stencils
+from vere_spec.bounds.compiled.stencils import COLUMN, DISTANCE, EMPTY, FIELDS, ROWS, ZERO, Stencils
 from vere_spec.budget import Budget
 from vere_spec.operators import Activation
+from vere_spec.operators.activation import Lines
 
 if TYPE_CHECKING:
     from vere_spec.bounds.batched.crown import Relaxed
 
 TURN = 10**8
 """The work of one call of the kernel: some tens of milliseconds."""
+STRIP = 4
+"""Neurons are taken in strips of an image that are so many positions high, so that their patches overlap most."""
 PRICE = 8
 """Of the kernel's unit of work, in the multiplications of `Circuit.effort`."""
 
@@ -41,8 +44,8 @@ def suits_patches(relaxed: Relaxed, step: int, rows: int) -> bool:
     circuit = relaxed.circuit
     if not circuit.is_slow(step, rows) or not relaxed.lower.is_cpu or circuit.is_trained:
         return False
-    parts = (relaxed.relaxations.get(i, each.layer) for i, each in enumerate(circuit.steps[: step + 1]))
-    return all(isinstance(part, Linear | Triangle | Band) and not isinstance(part, Sparse) for part in parts)
+    has_lines = all(part.lines for i, part in relaxed.relaxations.items() if i < step)
+    return has_lines and not any(isinstance(layer, Sparse) for i, layer in circuit.linears.items() if i <= step)
 
 
 class _Link(NamedTuple):
@@ -95,8 +98,12 @@ class _Layout:
             links = [_Link(link.taps.copy(), link.weight.copy(), link.plane) for link in _links(circuit, i)]
             if isinstance(step.layer, Gather):
                 places = np.concatenate([*(self.places[j] for j in step.inputs), [0]])[step.layer.index.numpy()]
-            elif isinstance(step.layer, Convolution | Matrix):
-                places = np.arange(step.size) % len(links[0].taps)
+            elif isinstance(step.layer, Convolution):
+                _, height, width = step.layer.output_shape
+                y, x = np.divmod(np.arange(step.size) % (height * width), width)
+                places = (y // STRIP * width + x) * STRIP + y % STRIP
+            elif isinstance(step.layer, Matrix):
+                places = np.arange(step.size)
             else:
                 places = self.places[step.inputs[0]]
             self.links.append(links)
@@ -125,67 +132,110 @@ class _Layout:
 _layouts: WeakKeyDictionary[Circuit, _Layout] = WeakKeyDictionary()
 
 
-def _lines(relaxed: Relaxed, last: int) -> Tensor:
-    """[entries, 4], as in `Stencils`, over one box. An input lies between two level lines."""
-    steps = relaxed.circuit.steps[: last + 1]
-    lines = relaxed.lower.new_empty(sum(step.size for step in steps), 4)
-    for i, own in enumerate(lines.split([step.size for step in steps])):
-        if i in relaxed.relaxations:
-            activation, part = relaxed.activation(i), relaxed.relaxations[i]
-            assert isinstance(activation, Activation)
-            columns = tuple(activation.lines(part.lower, part.upper))
+def _lines(relaxed: Relaxed, last: int, columns: Mapping[int, Tensor]) -> Tensor:
+    """[entries, FIELDS], over one box. An input lies between two level lines."""
+    sizes, count = [step.size for step in relaxed.circuit.steps[: last + 1]], 0
+    table = relaxed.lower.new_zeros(sum(sizes), FIELDS)
+    for i, own in enumerate(table.split(sizes)):
+        if (part := relaxed.relaxations.get(i)) and (lines := part.lines):
+            tilts = ((lines.upper_slope - lines.lower_slope) * end for end in (part.lower, part.upper))
+            distance = torch.maximum(*tilts) + lines.upper_offset - lines.lower_offset
         elif i:
             bias, error = relaxed.circuit.linears[i].bias, relaxed.errors.get(i, 0.0)
-            bias = lines.new_zeros(()) if bias is None else bias
-            columns = 1.0, bias - error, 1.0, bias + error
+            bias = table.new_zeros(()) if bias is None else bias
+            lines, distance = Lines(1.0, bias - error, 1.0, bias + error), 2 * error
         else:
-            columns = 0.0, relaxed.lower, 0.0, relaxed.upper
-        for place, column in enumerate(columns):
-            own[None, None, :, place] = column
-    return lines
+            lines, distance = Lines(0.0, relaxed.lower, 0.0, relaxed.upper), relaxed.upper - relaxed.lower
+        for place, values in enumerate((*lines, distance)):
+            own[None, None, :, place] = values
+        if i in columns:
+            own[columns[i], COLUMN] = count + columns[i].cumsum(0)[columns[i]].double()
+            count += int(columns[i].sum())
+    table[:, DISTANCE].abs_()  # in case the bounds are empty
+    return table
 
 
-def _workspace(fields: dict[str, np.ndarray], lines: Tensor, wanted: np.ndarray) -> Stencils:
-    """Of the slots, only the pages that a pass needs at once are ever touched."""
-    entries, window = len(lines), int((fields["channels"] * fields["width"]).max())
-    sizes = {"done": 2, "spare": entries + 2, "pending": entries, "waiting": len(fields["start"])}
-    sizes |= {"outputs": 2 * int(fields["filters"].max()), "inputs": 2 * window + 2}
-    return Stencils(
-        **fields,
-        **{name: np.zeros(size, np.int64) for name, size in sizes.items()},
-        lines=lines.numpy(),
-        wanted=wanted,
-        bounds=np.full(len(wanted) + ROWS, -math.inf),
-        slots=lines.new_empty(entries, ROWS).numpy(),
-        slot=np.where(lines.numpy().any(1), EMPTY, ZERO),
-    )
+class Enclosed(NamedTuple):
+    """Each row lies between `lower` and `upper`, beside `coefficients` [rows, columns] times the entries flagged."""
+
+    lower: Tensor
+    upper: Tensor
+    """Where the relaxations are loose, a pass for the row's negative gives a better one."""
+    coefficients: Tensor
 
 
-def patch_bounds(relaxed: Relaxed, step: int, wanted: Tensor, meter: Meter) -> Tensor:
-    """[2, entries]: lower bounds over one box on the entries of `step`, and on their negatives, where `wanted`."""
-    from vere_spec.bounds.compiled.native import load_search
-    from vere_spec.bounds.compiled.searcher import table_of
+class Patches:
+    """Passes from one step, over one box. `columns` flags, for some steps, entries whose coefficients are wanted.
 
-    circuit, layout = relaxed.circuit, _layouts.setdefault(relaxed.circuit, _Layout())
-    layout.extend(circuit, step)
-    fields, lines = layout.fields(circuit, step), _lines(relaxed, step)
-    entry, side = np.nonzero(wanted.numpy().T)
-    order = np.argsort(layout.places[step][entry], kind="stable")
-    entry, side = entry[order], side[order]
-    rows = np.where(side, ~(fields["start"][step] + entry), fields["start"][step] + entry)
+    Those must have lines that are zero, so that the passes end there.
+    """
 
-    share = ROWS * max(1, math.ceil(len(rows) / ROWS / torch.get_num_threads()))
-    parts = [_workspace(fields, lines, part) for part in np.split(rows, range(share, len(rows), share))]
-    kernel, tables = load_search(Budget(), "patches"), [table_of(part) for part in parts]
+    def __init__(self, relaxed: Relaxed, step: int, meter: Meter, columns: Mapping[int, Tensor] | None = None) -> None:
+        circuit, layout = relaxed.circuit, _layouts.setdefault(relaxed.circuit, _Layout())
+        layout.extend(circuit, step)
+        self._fields, self._places = layout.fields(circuit, step), layout.places[step]
+        self._lines = _lines(relaxed, step, columns or {})
+        self._step, self._meter, self._own = step, meter, circuit.rounding.own
+        self._columns = int(self._lines[:, COLUMN].max())
 
-    def advance(part: Stencils, table: np.ndarray) -> int:
-        kernel(table.ctypes.data, step, len(part.wanted), TURN)
-        return int(part.done[1])
+    def __call__(self, entries: Tensor, is_negated: Tensor) -> Enclosed:
+        """For some entries of the step, or their negatives."""
+        order = np.argsort(self._places[entries.numpy()], kind="stable")
+        rows = self._fields["start"][self._step] + entries.numpy()
+        rows = np.where(is_negated.numpy(), ~rows, rows)[order]
+        share = ROWS * max(1, math.ceil(len(rows) / ROWS / torch.get_num_threads()))
+        parts = [self._workspace(part) for part in np.split(rows, range(share, len(rows), share))]
+        self._run(parts)
+        results = np.concatenate([part.results for part in parts]).transpose(0, 2, 1).reshape(-1, 2 + self._columns)
+        found = torch.from_numpy(results[np.argsort(order)])
+        lower, distance = found[:, 0], found[:, 1]
+        return Enclosed(lower, lower + distance + self._own * (lower.abs() + distance), found[:, 2:])
 
-    with ThreadPoolExecutor(len(parts)) as executor:
-        while any(part.done[0] < len(part.wanted) for part in parts):
-            works = executor.map(advance, parts, tables) if len(parts) > 1 else map(advance, parts, tables)
-            meter(PRICE * sum(works))
-    bounds = np.full(wanted.shape, -math.inf)
-    bounds[side, entry] = np.concatenate([part.bounds[: len(part.wanted)] for part in parts])
-    return torch.from_numpy(bounds)
+    def _workspace(self, wanted: np.ndarray) -> Stencils:
+        """Of the slots, only the pages that a pass needs at once are ever touched."""
+        fields, entries = self._fields, len(self._lines)
+        window = int((fields["channels"] * fields["width"]).max())
+        sizes = {"done": 2, "spare": entries + 2, "pending": entries, "waiting": len(fields["start"])}
+        sizes |= {"outputs": 2 * int(fields["filters"].max()), "inputs": 2 * window + 2}
+        return Stencils(
+            **fields,
+            **{name: np.zeros(size, np.int64) for name, size in sizes.items()},
+            lines=self._lines.numpy(),
+            wanted=wanted,
+            columns=self._columns,
+            results=self._lines.new_zeros(math.ceil(len(wanted) / ROWS), 2 + self._columns, ROWS).numpy(),
+            slots=self._lines.new_empty(entries, ROWS).numpy(),
+            slot=np.where(self._lines.any(1).numpy(), EMPTY, ZERO),
+        )
+
+    def _run(self, parts: list[Stencils]) -> None:
+        """Each part on a thread of its own."""
+        from vere_spec.bounds.compiled.native import load_search
+        from vere_spec.bounds.compiled.searcher import table_of
+
+        kernel, tables = load_search(Budget(), "patches"), [table_of(part) for part in parts]
+
+        def advance(part: Stencils, table: np.ndarray) -> int:
+            kernel(table.ctypes.data, self._step, len(part.wanted), TURN)
+            return int(part.done[1])
+
+        with ThreadPoolExecutor(len(parts)) as executor:
+            while any(part.done[0] < len(part.wanted) for part in parts):
+                works = executor.map(advance, parts, tables) if len(parts) > 1 else map(advance, parts, tables)
+                self._meter(PRICE * sum(works))
+
+    def bounds(self, wanted: Tensor, signs: Tensor | None) -> Tensor:
+        """[2, size]: lower bounds on the entries that are `wanted`, and on their negatives.
+
+        `signs` are those that the entries are expected to keep. One pass is then enough for each that does.
+        """
+        found, index = wanted.new_full((2, len(wanted)), -math.inf, dtype=torch.float64), wanted.nonzero()[:, 0]
+        if signs is None:
+            index, side = index.repeat(2), torch.arange(2).repeat_interleave(len(index))
+        else:
+            side = (signs[index] < 0).long()
+            lower, upper, _ = self(index, side > 0)
+            found[side, index], found[1 - side, index] = lower, -upper
+            index, side = index[~(lower >= 0)], 1 - side[~(lower >= 0)]
+        found[side, index] = torch.fmax(found[side, index], self(index, side > 0).lower)
+        return found

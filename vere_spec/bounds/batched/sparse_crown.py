@@ -92,7 +92,9 @@ class SparseCrown:
         first = np.searchsorted(node, self._start)
         self.depths = torch.from_numpy(np.searchsorted(self._start, wiring.neurons, "right"))
         """[unstable]: the layer of each."""
-        blocks = [matrix.tobsr((BLOCK, 1)).sorted_indices() for matrix in (wiring.matrix, wiring.matrix.T.tocsr())]
+        blocks = [matrix.tobsr((BLOCK, 1)) for matrix in (wiring.matrix, wiring.matrix.T.tocsr())]
+        for part in blocks:
+            part.sort_indices()
         read, reader = ((part.indptr.astype(np.int64), part.indices.astype(np.int64)) for part in blocks)
 
         def graph(kind: type[np.floating], lanes: int) -> Graph:

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from vere_spec.bounds.compiled.lanes import Lanes, if_less, kernel, load, multiply_add, skip, splat, store
+from vere_spec.bounds.compiled.lanes import Lanes, absolute, if_less, kernel, load, multiply_add, skip, splat, store
 from vere_spec.bounds.compiled.state import Floats
-from vere_spec.bounds.compiled.stencils import EMPTY, ROWS, ZERO, Stencils
+from vere_spec.bounds.compiled.stencils import (
+    COLUMN,
+    DISTANCE,
+    EMPTY,
+    FIELDS,
+    LOWER_OFFSET,
+    LOWER_SLOPE,
+    ROWS,
+    UPPER_OFFSET,
+    UPPER_SLOPE,
+    ZERO,
+    Stencils,
+)
 
 Rows = tuple[Lanes, Lanes, Lanes, Lanes]
 
@@ -58,24 +70,27 @@ def _slot_of(s: Stencils, step: int, entry: int) -> int:
 
 
 @kernel
-def _relax(rows: Floats, lines: Floats, constant: Floats) -> None:
+def _relax(rows: Floats, lines: Floats, results: Floats) -> None:
     """A negative coefficient takes the upper line, and any other the lower."""
+    if lines[COLUMN]:
+        _store(results, 1 + int(lines[COLUMN]), _load(rows, 0))
     for block in range(4):
         each, zero = load(rows, block), splat(0.0)
-        intercept = if_less(each, zero, splat(lines[3]), splat(lines[1]))
-        store(constant, block, multiply_add(each, intercept, load(constant, block)))
-        store(rows, block, each * if_less(each, zero, splat(lines[2]), splat(lines[0])))
+        offset = if_less(each, zero, splat(lines[UPPER_OFFSET]), splat(lines[LOWER_OFFSET]))
+        store(results, block, multiply_add(each, offset, load(results, block)))
+        store(results, 4 + block, multiply_add(absolute(each), splat(lines[DISTANCE]), load(results, 4 + block)))
+        store(rows, block, each * if_less(each, zero, splat(lines[UPPER_SLOPE]), splat(lines[LOWER_SLOPE])))
 
 
 @kernel
-def _take_outputs(s: Stencils, step: int, first: int, constant: Floats) -> int:
+def _take_outputs(s: Stencils, step: int, first: int, results: Floats) -> int:
     """Relax and list the entries that have coefficients, among the filters from the entry `first` on."""
     count = 0
     for place in range(s.filters[step]):
         entry = first + place * s.positions[step]
         slot = s.slot[entry]
         if slot >= 0:
-            _relax(skip(s.slots, ROWS * slot), skip(s.lines, 4 * entry), constant)
+            _relax(skip(s.slots, ROWS * slot), skip(s.lines, FIELDS * entry), results)
             s.outputs[2 * count], s.outputs[2 * count + 1], s.slot[entry] = slot, place, EMPTY
             count += 1
     return count
@@ -124,11 +139,11 @@ def _spread(s: Stencils, source: int, outputs: int, inputs: int) -> None:
 
 
 @kernel
-def _pass_window(s: Stencils, step: int, entry: int, constant: Floats) -> None:
+def _pass_window(s: Stencils, step: int, entry: int, results: Floats) -> None:
     """Move the coefficients of all filters that read the same window as `entry` to the step's sources."""
     positions, filters = s.positions[step], s.filters[step]
     position, group = (entry - s.start[step]) % positions, (entry - s.start[step]) // (positions * filters)
-    outputs = _take_outputs(s, step, s.start[step] + group * filters * positions + position, constant)
+    outputs = _take_outputs(s, step, s.start[step] + group * filters * positions + position, results)
     for link in range(s.first_link[step], s.first_link[step + 1]):
         inputs = _list_inputs(s, link, group, position, filters)
         _spread(s, s.source[link], outputs, inputs)
@@ -144,14 +159,13 @@ def bound(s: Stencils, last: int, rows: int, work: int) -> None:
     """Go on with the wanted rows of the step `last`, until all are bounded or so much work is done."""
     s.done[1] = 0
     while s.done[0] < rows and s.done[1] < work:
-        first, constant = s.done[0], skip(s.bounds, s.done[0])
+        first, results = s.done[0], skip(s.results, s.done[0] * (2 + s.columns))
         s.done[0] = min(rows, first + ROWS)
-        _store(constant, 0, _zeros())
         for row in range(first, s.done[0]):
             slot = _slot_of(s, last, max(s.wanted[row], ~s.wanted[row]))
             s.slots[ROWS * slot + row - first] = 1.0 if s.wanted[row] >= 0 else -1.0
         for step in range(last, -1, -1):
             for i in range(s.start[step], s.start[step] + s.waiting[step]):
                 if s.slot[s.pending[i]] >= 0:
-                    _pass_window(s, step, s.pending[i], constant)
+                    _pass_window(s, step, s.pending[i], results)
             s.waiting[step] = 0

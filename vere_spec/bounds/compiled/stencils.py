@@ -8,6 +8,8 @@ from vere_spec.bounds.compiled.state import LANES, Floats, Integers
 
 ROWS = 4 * LANES
 """So many bounds are taken back together."""
+LOWER_SLOPE, LOWER_OFFSET, UPPER_SLOPE, UPPER_OFFSET, DISTANCE, COLUMN = range(FIELDS := 6)
+"""Of an entry: the lines below and above it, in what it reads; the most that they are apart; its column, from one."""
 EMPTY, ZERO = -1, -2
 """In place of a slot: the entry has no coefficients yet, or it is always zero and needs none."""
 
@@ -35,11 +37,12 @@ class Stencils(NamedTuple):
     taps: Integers  # negative for padding
     weight: Floats
 
-    lines: Floats  # [entries, 4] slope and intercept of a line below the entry, and of one above, in what it reads
+    lines: Floats  # [entries, FIELDS]
 
     # The task.
     wanted: Integers  # [rows] an entry of the last step, or its complement for its negative
-    bounds: Floats  # [rows, rounded up to ROWS] lower bounds
+    columns: int
+    results: Floats  # [rows / ROWS, 2 + columns, ROWS] a lower bound, how far above it a row may be, its coefficients
     done: Integers  # [2] how many rows are bounded, and the work: about how many vector instructions
 
     # Scratch. A slot holds one entry's coefficients in all ROWS rows.
