@@ -50,7 +50,7 @@ def _convolution(layer: Convolution, rows: np.ndarray, inputs: int) -> sparse.cs
     windows = layer.geometry.windows.reshape(groups, kernels.shape[1], -1).transpose(0, 2, 1)
     channel, position = np.divmod(rows, windows.shape[1])
     columns = windows.astype(np.int32, "C")[channel // (len(kernels) // groups), position].ravel()
-    entries, starts = kernels[channel].ravel(), np.arange(0, len(columns) + 1, kernels.shape[1], np.int32)
+    entries, starts = kernels[channel].ravel(), np.arange(0, len(columns) + 1, kernels.shape[1], dtype=np.int32)
     entries[columns < 0] = 0
     matrix = sparse.csr_array((entries, columns.clip(0), starts), (len(rows), inputs))
     matrix.eliminate_zeros()

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from vere_spec.bounds.batched.circuit import STEP_COST, Meter
-from vere_spec.bounds.batched.linear import Span
+from vere_spec.bounds.batched.linear import Convolution, Span
 from vere_spec.bounds.batched.remainders import anchored
 from vere_spec.operators import Activation, Product
 
@@ -172,6 +172,8 @@ class Zonotope:
         count, negligible = min(WORK // (circuit.costs[-1] - circuit.costs[step] + 1), ENTRIES // largest), NEGLIGIBLE
         if circuit.has_products:  # which square what is lost
             count, negligible = min(count, max(0, MOST_ENTRIES // largest - self._factors)), NEGLIGIBLE**2
+        elif self._relaxed.lower.is_cpu and any(isinstance(each, Convolution) for each in circuit.linears.values()):
+            count = 0  # the patches bound what this leaves unstable for less than more generators would cost
         return form.radius.topk(min(count, int((form.radius > negligible * form.reach.mean()).sum()))).indices
 
     def _promoted(self, form: _Form, index: Tensor) -> _Form:
