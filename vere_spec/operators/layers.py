@@ -67,7 +67,9 @@ class Dense(Weighted):
 
     def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
         """Adding a term of zero is exact."""
-        return most - np.count_nonzero((self.weight == 0) | is_zero, axis=1)
+        if self.sparse is None:
+            return most - np.count_nonzero((self.weight == 0) | is_zero, axis=1)
+        return most - len(is_zero) + (self.sparse != 0) @ (1.0 - is_zero)
 
     def assemble(self, into: Assembler, *sources: int) -> int:
         if self.sparse is None:
