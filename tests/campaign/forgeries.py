@@ -209,6 +209,14 @@ def dropped_branches(rng, proof):
     _without_steps(proof, np.isin(np.arange(len(proof["steps"])), forks[_some(rng, len(forks))]))
 
 
+def dropped_cases(rng, proof):
+    if "cases" in proof:
+        steps, dropped = proof["steps"], _some(rng, len(proof["cases"]))
+        forks = np.flatnonzero(steps[:, 1] == CASES)
+        np.subtract.at(steps[:, 2], np.repeat(forks, steps[forks, 2])[dropped], 1)
+        proof["cases"] = proof["cases"][~dropped]
+
+
 def dropped_clauses(rng, proof):
     """They are still listed, but ask for every atom."""
     proof["clauses"][_some(rng, len(proof["clauses"]))] = True
@@ -256,6 +264,7 @@ ALTERATIONS = {
     "none": unaltered,
     "dropped leaves": dropped_leaves,
     "dropped branches": dropped_branches,
+    "dropped cases": dropped_cases,
     "dropped clauses": dropped_clauses,
     "scaled multipliers": _multipliers(lambda rng, m: m * (1 + rng.normal(size=len(m)) * 10 ** rng.uniform(-4, 0))),
     "negative multipliers": _multipliers(lambda rng, m: -np.abs(m) - rng.choice([0, 1])),
