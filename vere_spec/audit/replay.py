@@ -32,8 +32,7 @@ class Replay:
         numbers = sum(node.size for node in model.nodes) + len(proof.atoms)
         self.rounding = Rounding(None if arithmetic == "real" else model.kind, numbers)
         self.spans = [slice(*ends) for ends in pairwise(model.start)]
-        self.floor = np.zeros(self.size)  # a variable's activated value is the greater of itself and this
-        self.floor[self.spans[0]] = self.floor[self.spans[-1]] = -np.inf
+        self.floor = np.repeat([-np.inf, 0, -np.inf], np.diff([0, model.inputs, model.start[-2], self.size]))
         self.order, kind = np.argsort(proof.steps[:, 0], kind="stable"), proof.steps[:, 1]
         self.nodes, self.top = proof.steps[self.order, 0], proof.last_layers(model.start)
         self.turn = np.select([kind == CASES, kind == SPLIT], [2**40, 2**41], 2 * self.top + kind)
@@ -43,6 +42,7 @@ class Replay:
         """Why the proof does not stand; None if it does."""
         if not self.proof.fits(self.model.start):
             return "it is for a model of another shape"
+        np.empty(4 * 10**6)  # once it has freed this, glibc keeps the batches' memory instead of mapping it each time
         bounds, errors = np.full((1, self.flags + len(self.proof.clauses)), -np.inf), np.zeros((1, self.size))
         # The box's ends are the float64 nearest to exact numbers, and the model gets its inputs cast to its own type.
         lower, upper = np.nextafter(self.proof.box, [[-np.inf], [np.inf]]).astype(self.rounding.type)
@@ -114,7 +114,7 @@ class Replay:
 
         The model computes each layer as `z = affine(h) + e`, so `c @ (affine(h) + e - z)` is zero whatever `c` is. Add
         that for each layer to the target, and add the weighted atoms, which are at most zero. Sorted by variable, each
-        term is `a * activated(z) - c * z`, which is least at an end of its bounds or at zero.
+        term is `a * max(z, floor) - c * z`, which is least at an end of its bounds or at zero.
         """
         proof, spans, own, inputs, end = self.proof, self.spans, self.rounding.own, self.spans[0], self.spans[top].stop
         lower, upper, floor = bounds[owners, :end], -bounds[owners, self.size : self.size + end], self.floor[:end]
@@ -160,6 +160,7 @@ class Replay:
             corner = np.where(plane > 0, lower[at], -negated[at])
             least = np.vecdot(plane, corner) + constants[turns == turn]
             bounds[at[least > 0], self.flags :] = 1
-            reach = np.nextafter(-least[:, None] / np.abs(plane), np.inf)  # negative only in an empty domain
+            at, plane, corner, least = (part[least <= 0] for part in (at, plane, corner, least))
+            reach = np.nextafter(-least[:, None] / np.abs(plane), np.inf)
             lower[at] = np.fmax(lower[at], np.where(plane < 0, np.nextafter(corner - reach, -np.inf), -np.inf))
             negated[at] = np.fmax(negated[at], np.where(plane > 0, np.nextafter(-corner - reach, -np.inf), -np.inf))

@@ -38,8 +38,7 @@ def branches(text: str, model: Model) -> list[Branch]:
                 _accept(command[:1] == ["set-logic"] and "".join(command[1:]).isidentifier(), command)
     choices, width = _multiplied_out(["and", *asserts], names), model.inputs + model.outputs + 1
     require(len(choices) * width <= MOST_NUMBERS, "it has too many branches")
-    found = [branch for atoms in choices if (branch := _branch(atoms, model.inputs, width))]
-    require(found, "its input region is empty")
+    require(found := [b for atoms in choices if (b := _branch(atoms, model.inputs, width))], "its region is empty")
     return found
 
 
