@@ -49,9 +49,9 @@ class TorchTargets:
         self.names = recorder.targets(step)[places.tolist()] if recorder else np.zeros(0, int)
         """Of the bounds, in the record for a certificate."""
 
-    def leaf_effort(self, steps: int) -> float:
-        """Of two subproblems with so many `steps`, and one pass in float64."""
-        return (2 * STEP_PASSES * (1 + steps) + CERTIFYING_PASSES) * self._root.circuit.costs[self._step]
+    def leaf_effort(self, nodes: int, steps: int) -> float:
+        """Of optimising so many `nodes` for so many `steps`, and one pass in float64."""
+        return (nodes * STEP_PASSES * (1 + steps) + CERTIFYING_PASSES) * self._root.circuit.costs[self._step]
 
     def optimise(self, problems: Subproblems, steps: int, pace: float) -> Estimates:
         rough, objective, duals = self._posed(self._rough, problems)
@@ -94,8 +94,8 @@ class CompiledTargets:
         self.batch, self.record = 4 * kernel.capacity, recorder.under(root, kept) if recorder else None
         self.names = recorder.targets(step)[places.tolist()] if recorder else np.zeros(0, int)
 
-    def leaf_effort(self, steps: int) -> float:
-        return self._kernel.effort(int(self._targets[0]), 2 * (PREPARING + 1 + steps) + CERTIFYING)
+    def leaf_effort(self, nodes: int, steps: int) -> float:
+        return self._kernel.effort(int(self._targets[0]), nodes * (PREPARING + 1 + steps) + CERTIFYING)
 
     def optimise(self, problems: Subproblems, steps: int, pace: float) -> Estimates:
         found = self._kernel.optimise(self._posed(problems), steps, self._meter, pace)

@@ -45,7 +45,8 @@ class Tightener:
             return span
         sample, ends = self._targets(relaxed, step, wanted[:1]), torch.cat([span[0], -span[1]]).ravel()
         most = max(1, MOST_ENTRIES // (2 * (len(sample.start) + NODE_ENTRIES)))
-        leaves = _whole(efforts[wanted] / sample.leaf_effort(BRANCH_STEPS), most)
+        leaf, root = sample.leaf_effort(2, BRANCH_STEPS), sample.leaf_effort(1, ROOT_STEPS)
+        leaves = _whole(efforts[wanted] / leaf, root / leaf - 1, most)
         wanted, groups = wanted[: len(leaves)], leaves.cumsum(0) // most
         for group in groups.unique():
             places = wanted[groups == group]
@@ -60,10 +61,13 @@ class Tightener:
         return TorchTargets(relaxed, step, places, self.dtype, self.meter)
 
 
-def _whole(leaves: Tensor, most: int) -> Tensor:
-    """Rounded up, for as many of the first trees as the sum allows. In a wide layer most have less than one leaf."""
+def _whole(leaves: Tensor, extra: float, most: int) -> Tensor:
+    """Rounded up, for as many of the first trees as the sum allows. In a wide layer most have less than one leaf.
+
+    A tree's root costs as much as `extra` more leaves.
+    """
     sizes = leaves.ceil().clamp(max=most)
-    return sizes[sizes.cumsum(0) - sizes < leaves.sum()].long()
+    return sizes[(sizes + extra).cumsum(0) - (sizes + extra) < leaves.sum()].long()
 
 
 class Trees:
