@@ -4,7 +4,7 @@ import torch
 from batched_networks import BUILDERS
 from models import Graph
 
-from vere_spec.bounds.batched.circuit import Assembly
+from vere_spec.bounds.batched.circuit import Assembly, Circuit
 from vere_spec.bounds.batched.crown import crown, propagate
 from vere_spec.bounds.batched.sensitivity import worths
 from vere_spec.bounds.batched.sparse_crown import SparseCrown, suits_sparse
@@ -69,6 +69,19 @@ def test_trees_close_in_on_the_true_range_and_never_pass_it(is_compiled, seed, t
 
     assert (excess(narrow) >= 0).all() and (excess(narrow) <= excess(root)).all()
     assert excess(narrow).sum() < 0.7 * excess(root).sum()
+
+
+@both_ways
+def test_a_neuron_that_nothing_reads_gets_no_other_neurons_bound(is_compiled, tmp_path, monkeypatch):
+    monkeypatch.setattr(Circuit, "is_slow", lambda *_: True)
+    g, rng = Graph([1, 4], 0), np.random.default_rng(0)
+    hidden = g("Relu", g.dense(g("Relu", g.dense("x", 4, 12)), 12, 12))
+    g("MatMul", hidden, [[-1.0], [0.0]] * 6)
+    root = root_over(g.load(tmp_path).network, -np.ones(4), np.ones(4))
+    assert root.circuit.unread
+    seen = extremes(root, rng.uniform(-2, 2, (2000, 4)).clip(-1, 1))
+    for i, part in tightened(root, is_compiled, rng).relaxations.items():
+        assert (part.lower <= seen[i].min).all() and (seen[i].max <= part.upper).all()
 
 
 def test_worths_on_a_network_solved_by_hand(tmp_path):

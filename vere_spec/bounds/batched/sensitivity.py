@@ -61,6 +61,7 @@ def worths(relaxed: Relaxed, outputs: Tensor, start: int, dtype: torch.dtype, me
 def _worth(relaxed: Relaxed, step: int, demand: Tensor) -> Tensor:
     part, activation = relaxed.relaxations[step], relaxed.activation(step)
     move, unstable = NARROWING * (part.upper - part.lower), activation.is_unstable(part.lower, part.upper)[0]
+    unstable = unstable & ~relaxed.circuit.unread[step] if step in relaxed.circuit.unread else unstable
     narrower = (part.lower + move, part.upper), (part.lower, part.upper - move)
     savings = torch.cat([(part.loss(demand) - relax(activation, *span).loss(demand)).sum(1) for span in narrower])
     worth = (savings / NARROWING).nan_to_num(0, 0, 0).clamp(min=0) * unstable

@@ -81,6 +81,12 @@ class TorchTargets:
         return root, objective, Duals(problems.duals[:, None])
 
 
+def columns(root: Relaxed, step: int, kernel: SparseCrown) -> Tensor:
+    """[neurons]: the kernel's number for each neuron of the activation `step`; -1 if it is stable or unread there."""
+    first = sum(map(root.circuit.neurons, root.relaxations))
+    return (kernel.unstable.cumsum(0) * kernel.unstable - 1)[first : first + root.circuit.neurons(step)]
+
+
 class CompiledTargets:
     """As `TorchTargets`, with only those neurons that are unstable for `kernel`, which the targets must be too."""
 
@@ -89,7 +95,9 @@ class CompiledTargets:
         lower, upper, start = (joined(root, part).ravel() for part in parts)
         kept, size, recorder = kernel.unstable[: len(start)], root.circuit.neurons(step), root.circuit.recorder
         self._lower, self._upper, self.start = lower[kept], upper[kept], start[kept].float()
-        self._targets = kernel.unstable.cumsum(0)[len(start) + places % size] - 1
+        self._targets = columns(root, step, kernel)[places % size]
+        if (self._targets < 0).any():
+            raise ValueError("the kernel cannot bound a neuron that it has folded")
         self._signs, self._kernel, self._meter = 1.0 - 2 * (places // size), kernel, meter
         self.batch, self.record = 4 * kernel.capacity, recorder.under(root, kept) if recorder else None
         self.names = recorder.targets(step)[places.tolist()] if recorder else np.zeros(0, int)

@@ -14,7 +14,8 @@ from vere_spec.bounds.batched.circuit import Meter
 from vere_spec.bounds.batched.crown import Relaxed
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.bounds.batched.sparse_crown import SparseCrown
-from vere_spec.bounds.batched.targets import CompiledTargets, Subproblems, Targets, TorchTargets
+from vere_spec.bounds.batched.targets import CompiledTargets, Subproblems, Targets, TorchTargets, columns
+from vere_spec.operators import Relu
 
 ROOT_STEPS, BRANCH_STEPS = 12, 1
 """Of Adam. A child starts from its parent's duals, and so needs fewer."""
@@ -39,7 +40,10 @@ class Tightener:
     def __call__(self, relaxed: Relaxed, step: int, span: Span) -> Span:
         if step not in self.efforts or not relaxed.relaxations:
             return span
-        efforts = (self.efforts[step] * relaxed.activation(step).is_unstable(*span)[0]).ravel()
+        activation = relaxed.activation(step)
+        efforts = (self.efforts[step] * activation.is_unstable(*span)[0]).ravel()
+        if self.kernel:
+            efforts = efforts * (columns(relaxed, step, self.kernel) >= 0).repeat(2)
         wanted = efforts.argsort(descending=True, stable=True)[: int((efforts > 0).sum())]
         if not len(wanted):
             return span
@@ -48,9 +52,10 @@ class Tightener:
         leaf, root = sample.leaf_effort(2, BRANCH_STEPS), sample.leaf_effort(1, ROOT_STEPS)
         leaves = _whole(efforts[wanted] / leaf, root / leaf - 1, most)
         wanted, groups = wanted[: len(leaves)], leaves.cumsum(0) // most
+        enough = 0.0 if isinstance(activation, Relu) else torch.inf
         for group in groups.unique():
             places = wanted[groups == group]
-            found = Trees(self._targets(relaxed, step, places), leaves[groups == group]).grow()
+            found = Trees(self._targets(relaxed, step, places), leaves[groups == group], enough).grow()
             ends[places] = torch.maximum(ends[places], found)
         lower, negated = ends.view(2, 1, 1, -1)
         return lower, -negated
@@ -71,13 +76,13 @@ def _whole(leaves: Tensor, extra: float, most: int) -> Tensor:
 
 
 class Trees:
-    """One search tree for each of the `targets`, with at most `most` leaves. A leaf above zero is not split.
+    """One search tree for each of the `targets`, with at most `most` leaves. A leaf above `enough` is not split.
 
     The nodes of all trees lie in the first `size` rows of the tables, the roots first.
     """
 
-    def __init__(self, targets: Targets, most: Tensor) -> None:
-        self.targets, self.most, self.size = targets, most, len(most)
+    def __init__(self, targets: Targets, most: Tensor, enough: float) -> None:
+        self.targets, self.most, self.enough, self.size = targets, most, enough, len(most)
         start, room = targets.start, 2 * int(most.sum())
         self.rows, self.parents = torch.arange(room, device=most.device).repeat(2, 1)
         """Each node's tree and parent. A root is its own."""
@@ -109,7 +114,7 @@ class Trees:
         first = sizes.cumsum(0) - sizes
         wanted = torch.minimum(self.most - sizes, (SPREAD * sizes).ceil().long()) * (self.choices[leaves[first]] >= 0)
         leaves = leaves[torch.arange(len(leaves), device=rows.device) < (first + wanted)[rows]]
-        return leaves[(self.estimates[leaves] < 0) & (self.choices[leaves] >= 0)]
+        return leaves[(self.estimates[leaves] < self.enough) & (self.choices[leaves] >= 0)]
 
     def _split(self, leaves: Tensor) -> Tensor:
         """Returns the children: each leaf's below its cut, and then that above."""
