@@ -33,7 +33,9 @@ def first_atom(network: Network) -> int:
 
 
 class Evidence:
-    def __init__(self) -> None:
+    def __init__(self, deflates: bool = False) -> None:
+        self.deflates = deflates
+        """Whether its tables were made slowly enough to repay compressing them."""
         self._parts: dict[str, list[np.ndarray]] = defaultdict(list)
         self._rows: Counter[str] = Counter()
         self._nodes = 1

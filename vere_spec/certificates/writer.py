@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 
@@ -61,11 +62,19 @@ class Writer:
             if len(decision.proofs) < len(prop.regions):
                 raise RuntimeError(f"a proof of {prop.title} left no evidence")
         proofs = [proved for decision in decisions.values() for proved in decision.proofs]
-        arrays: dict[str, Any] = {"version": VERSION, "arithmetic": proofs[0].arithmetic}
-        for number, proved in enumerate(proofs):
-            tables = proof_tables(proved, model, self._audited(model))
-            arrays |= {f"{number}/{name}": rows for name, rows in tables.items()}
-        np.savez(archive := io.BytesIO(), **arrays)
-        if len(arrays) > MOST_ARRAYS or archive.tell() > MOST_BYTES:
+        with ZipFile(content := io.BytesIO(), "w", compresslevel=1) as archive:
+            _add(archive, "", {"version": VERSION, "arithmetic": proofs[0].arithmetic})
+            for number, proved in enumerate(proofs):
+                archive.compression = ZIP_DEFLATED if proved.evidence and proved.evidence.deflates else ZIP_STORED
+                _add(archive, f"{number}/", proof_tables(proved, model, self._audited(model)))
+        members = archive.infolist()
+        if len(members) > MOST_ARRAYS or sum(member.file_size for member in members) > MOST_BYTES:
             raise InputError(f"{self.path}: every property holds, but the proofs are too large for one certificate.")
-        return archive.getvalue()
+        return content.getvalue()
+
+
+def _add(archive: ZipFile, prefix: str, arrays: Mapping[str, Any]) -> None:
+    """As `np.savez` does, which has no quick level of compression."""
+    for name, array in arrays.items():
+        with archive.open(f"{prefix}{name}.npy", "w", force_zip64=True) as member:
+            np.save(member, array, allow_pickle=False)

@@ -17,7 +17,7 @@ from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 
 ROOT = 0
-FIRST_PRUNING, MOST_BYTES = 2**25, 2**29
+FIRST_PRUNING, MOST_BYTES = 2**25, 2**30
 """Unneeded steps are dropped at the first size, and whenever it has doubled. Above the second, recording stops."""
 
 
@@ -69,7 +69,7 @@ class Passes(NamedTuple):
     def take(self, rows: np.ndarray) -> Passes:
         (used, line), kept = np.unique(self.line[rows], return_inverse=True), rows[self.owner]
         lines = self.columns, self.slopes[used], self.chords if len(self.chords) == 1 else self.chords[used]
-        entries = (rows.cumsum() - 1)[self.owner[kept]], self.entries[kept], self.values[kept]
+        entries = (rows.cumsum(dtype=np.int32) - 1)[self.owner[kept]], self.entries[kept], self.values[kept]
         return Passes(self.node[rows], self.target[rows], line, *lines, *entries, self.stop)
 
     def write(self, evidence: Evidence) -> None:
@@ -122,7 +122,7 @@ class Ledger:
         """From the node that refutes each clause."""
         if self._is_full:
             raise InputError(f"the proof is too large for a certificate: it takes over {MOST_BYTES >> 20} MB")
-        evidence, layer_of = Evidence(), np.zeros(self._nodes, int)
+        evidence, layer_of = Evidence(deflates=True), np.zeros(self._nodes, int)
         evidence.new_nodes(self._nodes - 1)
         layer_of[self._lemmas] = np.tile(np.searchsorted(self.starts, np.arange(self.variables), "right") - 1, 2)
         layer_of[ROOT] = 0
@@ -141,7 +141,7 @@ class Ledger:
         beaten = np.setdiff1d(np.concatenate([self._lemmas, *self._offered]), self._lemmas)
         self._batches, self._offered = list(self._reached(beaten, False)), [self._lemmas.copy()]
         self._bytes = sum(map(_size, self._batches))
-        self._next_pruning = max(FIRST_PRUNING, min(2 * self._bytes, self._bytes + MOST_BYTES // 2))
+        self._next_pruning = max(FIRST_PRUNING, min(2 * self._bytes, self._bytes + MOST_BYTES // 4))
         if self._bytes > MOST_BYTES:
             self._batches, self._is_full = [], True
 

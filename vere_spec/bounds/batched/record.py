@@ -126,7 +126,7 @@ class Recorder:
 
 
 def _coarse(slopes: np.ndarray) -> np.ndarray:
-    return np.rint(GRID * slopes).astype(np.uint8)
+    return np.rint(GRID * slopes.clip(0, 1)).astype(np.uint8)
 
 
 class SearchRecorder:
@@ -200,10 +200,8 @@ class SearchRecorder:
         domains, targets, scales = problems.domain[rows], None, torch.ones(len(rows), dtype=torch.float64)
         if problems.target is not None and problems.scale is not None:
             scales, places = problems.scale[rows], _array(problems.target[rows])
-            is_upper = _array(scales < 0)
-            targets = (
-                self._variables[places] + self._ledger.variables * is_upper if names is None else names[_array(rows)]
-            )
+            side = self._ledger.variables * _array(scales < 0)
+            targets = self._variables[places] + side if names is None else names[_array(rows)]
         tables = [problems.lower[domains], problems.upper[domains], sound.duals[rows], sound.outer[rows]]
         self._passes(problems.nodes[domains], targets, tables, problems.members[rows], sound.weights[rows], scales)
 
@@ -219,29 +217,39 @@ class SearchRecorder:
         """Passes whose lower slopes were on the grid. `atoms` and their `weights` are [rows, constraints].
 
         The `tables` are [rows, neurons] each: lower and upper bounds, duals as `Triangle` has them, and the
-        coefficients on the neurons' outputs. A neuron gets an entry of its own where the root's chord will not do.
+        coefficients on the neurons' outputs.
         """
+        if not len(nodes):
+            return
         lower, upper, duals, outer = map(_array, tables)
-        slopes = np.rint(GRID * (duals + self._chords.astype(duals.dtype)).clip(0, 1)).astype(np.uint8)
-        row, neuron = np.nonzero((lower != self._lower) | (upper != self._upper) | (~self._unstable & (duals != 0)))
-        positive, negative = upper[row, neuron].clip(min=0), lower[row, neuron].clip(max=0)
-        dual, sign, unstable = duals[row, neuron], np.sign(outer[row, neuron]), (positive > 0) & (negative < 0)
-        chord = positive / np.where(positive > 0, positive - negative, 1)
-        slopes[row, neuron] = _coarse(chord + unstable * dual)
-        slope = np.where(sign > 0, slopes[row, neuron] / GRID, chord)
-        multiplier = np.where(unstable, 0, np.where(positive > 0, -dual, dual))
-        needed = (multiplier != 0) | (sign < 0)
-
+        slopes = _coarse(duals + self._chords.astype(duals.dtype))
+        row, neuron, on_neurons = self._entries(lower, upper, duals, outer, slopes)
         owner, place = np.nonzero(_array(weights) > 0)
-        owners = np.concatenate([row[needed], owner])
-        entries = np.concatenate(
-            [self._variables[neuron[needed]], self._ledger.variables + _array(atoms)[owner, place]]
-        )
-        on_atoms = np.column_stack([np.zeros(len(owner)), _array(weights)[owner, place]])
-        values = np.concatenate([np.column_stack([slope, multiplier])[needed], on_atoms])
+        owners = np.concatenate([row, owner], dtype=np.int32)
+        named = self._variables[neuron], self._ledger.variables + _array(atoms)[owner, place]
+        values = np.concatenate([on_neurons, np.column_stack([0 * owner, _array(weights)[owner, place]])])
         values[:, 1] /= np.abs(_array(scales))[owners]
         order, listed = owners.argsort(kind="stable"), np.flatnonzero(self._unstable & outer.any(0))
         slopes *= outer > 0  # the others are not used, and zeros compress well
         rows = _array(nodes).copy(), np.full(len(nodes), NO_TARGET) if targets is None else targets
         lines = np.arange(len(nodes)), self._variables[listed], slopes.take(listed, 1), self._chords[None, listed]
-        self._ledger.add(Passes(*rows, *lines, owners[order], entries[order], values[order]))
+        entries = owners[order], np.concatenate(named, dtype=np.int32)[order], values[order]
+        self._ledger.add(Passes(*rows, *lines, *entries))
+
+    def _entries(
+        self, lower: np.ndarray, upper: np.ndarray, duals: np.ndarray, outer: np.ndarray, slopes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row, neuron, slope and multiplier wherever a pass used a multiplier, or a chord that is not the root's.
+
+        The lower `slopes` of the neurons that have such a chord are corrected in place.
+        """
+        differs = (lower != self._lower) | (upper != self._upper) | (~self._unstable & (duals != 0))
+        at = np.flatnonzero(differs)
+        positive, negative = upper.take(at).clip(min=0), lower.take(at).clip(max=0)
+        dual, sign, unstable = duals.take(at), outer.take(at), (positive > 0) & (negative < 0)
+        chord = positive / np.where(positive > 0, positive - negative, 1)
+        slopes.put(at, own := _coarse(chord + unstable * dual))
+        multiplier = np.where(unstable, 0, np.where(positive > 0, -dual, dual))
+        needed = np.flatnonzero((multiplier != 0) | (sign < 0))
+        row, neuron = np.divmod(at[needed], lower.shape[1])
+        return row, neuron, np.column_stack([np.where(sign > 0, own / GRID, chord)[needed], multiplier[needed]])
