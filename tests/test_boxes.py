@@ -28,6 +28,7 @@ def check_cuts(model, rng, arithmetic):
     network, count, kind = model.network, 12, model.runtime.input_type
     inputs, rows = network.inputs, rng.standard_normal((2, network.outputs))
     centre, radius = rng.uniform(-1, 1, (count, 1, inputs)), 10 ** rng.uniform(-4, 0, (count, 1, 1))
+    radius[:3] = 0  # where all that is left of a bound is its allowance for rounding
     lower, upper = ((centre + sign * radius * rng.random(centre.shape)).astype(kind).astype(float) for sign in (-1, 1))
     x = np.clip(lower + rng.uniform(-0.4, 1.4, (count, 40, inputs)) * (upper - lower), lower, upper)
     x = x.astype(kind).astype(float)
@@ -70,6 +71,17 @@ def test_cuts_lie_below_executions_of_two_layers(name, dtype, arithmetic):
         x = attempt(STEPS[name], g, dense(g, attempt(STEPS[name], g, dense(g, g.input, 4)), 4))
         checked += check_cuts(g.model(dense(g, x, 2)), rng, arithmetic)
     assert checked > 20
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arithmetic", "shift", "mismatch"), [(np.float32, "float", 1e4, 0), (np.float64, "real", 0, 1e-9)]
+)
+def test_cuts_lie_below_executions_of_a_nearly_exact_absolute_value(dtype, arithmetic, shift, mismatch):
+    """Its ReLUs err by far more than their values suggest, or only nearly mirror each other."""
+    g = Graph(rng := np.random.default_rng(0), (1, 2), dtype)
+    weight = g.constant([[1.1, -1.1], [-1.1, 1.1 + mismatch]])
+    hidden = g.node("Relu", g.node("MatMul", g.node("Add", g.input, g.constant(shift)), weight))
+    assert check_cuts(g.model(g.node("MatMul", hidden, g.constant([[1.0], [1.0]]))), rng, arithmetic)
 
 
 def quadratic_model(rng, inputs):
@@ -115,6 +127,26 @@ def test_a_deep_lattice_is_bounded_as_its_minima_and_maxima(is_sparse, monkeypat
     assert engines._suits_boxes(model.network, task.region) == is_sparse
     assert (engines.prove if is_sparse else boxes)(model.network, task).status == "proved" and task.branches < 200
     assert len(find_extremes(Goal.of(model.network, task.region, task.settings, crown).circuit)) == 8
+
+
+def test_a_margin_below_the_rounding_error_of_the_whole_region_is_proved():
+    """The values, and so the errors, are large only far from where the margin is small."""
+    g = Graph(None, (1, 2))
+    square = g.node("Mul", x := g.node("Mul", g.input, g.constant([1e3, 1])), x)
+    for _ in range(4):
+        square = g.node("Add", g.node("Identity", square), g.constant([0.0, 0.0]))
+    network = g.model(g.node("MatMul", square, g.constant(np.ones((2, 1))))).network
+    assert boxes(network, obligation(at_most([1], -1e-3, [-1, -1], [2, 2]))).status == "proved"
+
+
+def test_a_jump_that_no_box_resolves_is_left_to_the_other_searches():
+    g = Graph(None, (1, 2))
+    total = g.node("MatMul", g.input, g.constant([[1.0], [0.0]]))
+    network = g.model(
+        g.node("Sub", g.node("Floor", total), g.node("Floor", g.node("Neg", g.node("Neg", total))))
+    ).network
+    proof = boxes(network, obligation(at_most([1], -0.1, [-0.7, -1], [0.6, 1])))
+    assert proof.status in ("undecided", "rounding") and not proof.is_final
 
 
 def test_boxes_are_split_until_a_root_is_defined():

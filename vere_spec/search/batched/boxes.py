@@ -96,20 +96,22 @@ class BoxSplitting(BranchAndBound):
 
     def __init__(self, goal: Goal, obligation: Obligation) -> None:
         super().__init__(obligation)
-        self.obstacle_is_final, self._members = False, goal.clauses.members
+        self.obstacle_is_final, self._goal, self._members = False, goal, goal.clauses.members
         flags = goal.free | ~goal.free.any()  # a single point is a box too
         free, meter, clauses = flags.nonzero()[:, 0], self._meter, goal.clauses
         self._view = self._source = View.of(goal.circuit, {0: goal.box}, free)
         lower, upper = (end[..., free] for end in goal.box)
         self._widths = (upper - lower).clamp(min=1e-300)
         bounds, _ = self._source.bounds(lower, upper, meter)
-        if bounds.in_range.all():
+        self._root = bounds.relaxed if bounds.in_range.all() else None
+        """Until the search has had to go on with the least rounding errors."""
+        if self._root:
             clauses = clauses.screened(bounds, meter.crown)
-            self._view = self._source = replace(self._source, spans=bounds.relaxed.spans)
-            if len(clauses.open) and not self._source.extremes:
-                small = condense(bounds.relaxed, flags, GAIN, meter)
-                if small.relaxed is not small.source:
-                    self._view = View.of(small.relaxed.circuit, small.relaxed.spans, torch.arange(len(free)).to(free))
+            self._view = self._source = replace(self._source, spans=self._root.spans)
+        if self._root and len(clauses.open) and not self._source.extremes:
+            small = condense(self._root, flags, GAIN, meter).relaxed
+            if small is not self._root:
+                self._view = View.of(small.circuit, small.spans, torch.arange(len(free)).to(free))
         self._open = _Boxes(lower.repeat(count := len(clauses.open), 1, 1), upper.repeat(count, 1, 1), clauses.open)
         obligation.branches += 1
 
@@ -145,8 +147,8 @@ class BoxSplitting(BranchAndBound):
         narrowest = widths.gather(2, scores.argmax(-1, keepdim=True)).min()
         is_stuck = not narrowest > NARROWEST or self._open.lower.numel() > MOST_OPEN
         is_close = is_stuck or not margins[worst] > CROWDING * cut.slack[worst]
-        if is_close and self._view is not self._source:
-            self._view = self._source  # a condensed circuit keeps the rounding errors of the whole region
+        if is_close and self._root:  # a condensed circuit keeps the rounding errors of the whole region
+            self._view, self._root = replace(self._source, circuit=self._goal.counted(self._root).circuit), None
         elif is_stuck or (is_close and self._stays_open(points[worst], boxes.clause[worst])):
             self._give_up("overflow" if cut.slack.isinf().any() else "undecided" if is_stuck else "rounding", True)
         self._branch(boxes.take(order), scores[order], batch)
