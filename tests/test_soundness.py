@@ -244,6 +244,16 @@ def test_a_possible_overflow_is_never_proved(engine, factor, reach):
     assert ENGINES[engine](model.network, obligation(region)).status == "overflow"
 
 
+@pytest.mark.parametrize(("dtype", "x"), [(np.float16, 100), (np.float64, 800)])
+def test_a_softplus_that_onnxruntime_lets_overflow_is_not_proved(dtype, x):
+    g = Graph(None, (1, 1), dtype, opset=18)
+    network = g.model(g.node("Softplus", g.input)).network
+    wide, narrow = (at_most([-1], -2 * x, [0], [end]) for end in (x, 5))
+    assert batched(network, obligation(wide)).status == "overflow"
+    assert batched(network, obligation(wide, arithmetic="real")).status == "proved"
+    assert batched(network, obligation(narrow)).status == "proved"
+
+
 def test_a_slice_of_the_campaign_on_rules_finds_no_fault(tmp_path):
     total = Tally()
     for number in range(4):

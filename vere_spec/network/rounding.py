@@ -19,7 +19,7 @@ from typing import Literal
 import numpy as np
 
 from vere_spec.network.graph import Network
-from vere_spec.operators import Affine
+from vere_spec.operators import Affine, Curve
 from vere_spec.operators.base import DOUBLE_UNIT
 
 Arithmetic = Literal["float", "real"]
@@ -71,7 +71,8 @@ class Rounding:
                 error = np.where(magnitude < self.ceiling, self.relative(node.operator.roundings) * magnitude, np.nan)
             else:
                 magnitude, error = np.abs(value), np.array(NONLINEAR_ERROR * (self.unit + DOUBLE_UNIT))
-                error = error * magnitude if node.operator.may_fail else error
+                grows = isinstance(node.operator, Curve) and node.operator.grows
+                error = error * magnitude if node.operator.may_fail and not grows else error
             errors.append(error)
             magnitudes.append(magnitude)
         return errors

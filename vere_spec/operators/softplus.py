@@ -48,6 +48,24 @@ class Softplus(Curve):
         return replace(computed, absolute_error=computed.absolute_error + math.exp(-self.threshold))
 
 
+@dataclass(frozen=True, eq=False)
+class _Expanded(Softplus):
+    """Computed as its formula is written, so that the `exp` may overflow."""
+
+    limit: float
+    """No argument below this does."""
+    may_fail = True
+
+    def as_computed(self, unit: float, own: float) -> Self:
+        return replace(super().as_computed(unit, own), limit=self.limit if unit else math.inf)
+
+    def interval(self, lower: Array, upper: Array) -> tuple[Array, Array]:
+        low, high = super().interval(lower, upper)
+        return low, library(high).where(upper < self.limit, high, math.inf)
+
+
 @imports("Softplus")
 def plain_softplus(builder: Builder, call: Call) -> Variable:
-    return builder.add(Softplus(), call.variable())
+    """In opset 18, onnxruntime runs the operator's definition for any type but float32."""
+    is_expanded = builder.opset == 18 and any(kind != np.float32 for kind in builder.types)
+    return builder.add(_Expanded(math.log(builder.format.max) - 1) if is_expanded else Softplus(), call.variable())
