@@ -6,10 +6,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from vere_spec.audit import model as auditor
 from vere_spec.audit.certificate import Proof
@@ -64,12 +65,18 @@ def require_onnx_file(model: Model, written: Path | None) -> None:
 
 def audited_model(model: Model) -> auditor.Model:
     with _refusing(model.path, partial(_advice, model)):
-        audited = auditor.Model(model.stored.proto)
+        audited = _read(model.stored.content or model.stored.proto.SerializeToString())
     if not isinstance(model.graph, Network):
         raise _refusal(model.path, f"it has {model.graph}")
     if model.rewritten:
         raise _refusal(model.path, "onnxruntime may drop some of its nodes, or compute its constants differently")
     return audited
+
+
+@lru_cache(1)
+def _read(content: bytes) -> auditor.Model:
+    """The rows of a batch often share their model."""
+    return auditor.Model(onnx.load_from_string(content))
 
 
 def _advice(model: Model, cause: str) -> str:

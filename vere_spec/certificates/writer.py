@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
@@ -31,7 +31,6 @@ class Writer:
     def __init__(self, path: Path) -> None:
         """An earlier certificate is removed at once, so that it cannot pass for this run's. Any other file is kept."""
         self.path, self._is_written = path, False
-        self._audited = cache(audited_model)
         check_output(path, ())
         with writing(path):
             if path.is_file() and not is_stream(path):
@@ -45,9 +44,10 @@ class Writer:
         """Raise an error that names what cannot be certified. `written` is the file that a repair is to write."""
         if written and os.path.realpath(written) == os.path.realpath(self.path):
             raise InputError(f"{self.path}: is named for both the model and its certificate.")
-        checks: list[Callable[[], object]] = [partial(require_onnx_file, model, written), partial(self._audited, model)]
+        checks: list[Callable[[], object]] = [partial(require_onnx_file, model, written), partial(audited_model, model)]
         require_all([*checks, *(partial(require_plain, prop) for prop in properties)])
-        require_all([partial(require_covered, prop, self._audited(model)) for prop in by_point(properties)])
+        audited = audited_model(model)
+        require_all([partial(require_covered, prop, audited) for prop in by_point(properties)])
 
     def write(self, model: Model, decisions: Mapping[Property, Decision]) -> Path:
         """For decisions that all hold. A second call only returns the path."""
@@ -62,11 +62,12 @@ class Writer:
             if len(decision.proofs) < len(prop.regions):
                 raise RuntimeError(f"a proof of {prop.title} left no evidence")
         proofs = [proved for decision in decisions.values() for proved in decision.proofs]
+        audited = audited_model(model)
         with ZipFile(content := io.BytesIO(), "w", compresslevel=1) as archive:
             _add(archive, "", {"version": VERSION, "arithmetic": proofs[0].arithmetic})
             for number, proved in enumerate(proofs):
                 archive.compression = ZIP_DEFLATED if proved.evidence and proved.evidence.deflates else ZIP_STORED
-                _add(archive, f"{number}/", proof_tables(proved, model, self._audited(model)))
+                _add(archive, f"{number}/", proof_tables(proved, model, audited))
         members = archive.infolist()
         if len(members) > MOST_ARRAYS or sum(member.file_size for member in members) > MOST_BYTES:
             raise InputError(f"{self.path}: every property holds, but the proofs are too large for one certificate.")

@@ -129,7 +129,8 @@ class Verification:
         replay = Replay.of(model, prop, settings.seed)
         if not rest.regions or isinstance(model.graph, Guarded):
             return self._decide_guarded(rest, replay)
-        covered = prop if settings.certify else covering(prop, replay.y, model.output_limit)
+        as_stated = settings.certify and not prop.declared  # the auditor moves no strict atom
+        covered = prop if as_stated else covering(prop, replay.y, model.output_limit)
         if covered is not prop and (witness := self._attack(covered)):
             return self._violated(witness)
         if not isinstance(model.graph, Network):
@@ -175,8 +176,9 @@ class Verification:
     def _earlier(self, version: Model, region: Region) -> Proof | None:
         """A finished proof that need not be repeated."""
         found = self._proved and self._proved.get(ProvedRegion(version.network, region, self._settings.arithmetic))
-        is_enough = found and (found.evidence is not None or not self._settings.certify)
-        return Proof("proved", evidence=found.evidence) if found and is_enough else None
+        if not found or (self._settings.certify and found.evidence is None):
+            return None
+        return Proof("proved", evidence=found.evidence)
 
     def _attacker(self, version: Model, prop: Property) -> Attacker:
         return Attacker(version, prop, self._settings, self._budget, pair=self._pair)

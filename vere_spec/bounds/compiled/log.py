@@ -6,6 +6,8 @@ offsets from zero in each call, and names neurons and atoms by its own numbers.
 
 from __future__ import annotations
 
+import mmap
+
 import numpy as np
 
 from vere_spec.bounds.compiled.problem import Problem
@@ -29,14 +31,15 @@ BEST = STACK + MAX_DEPTH
 """Floats: each lane's best interval bound, and then the layer that it was met at."""
 HEADER = BEST + 2 * LANES
 
-FIRST_ROOM = 2**18
+FIRST_ROOM = 2**20
 _CONVERTED = {"coarse": np.uint8}
 
 
 class Log:
     def __init__(self, problem: Problem, room: int = FIRST_ROOM) -> None:
         self.room = max(room, 8 * int(problem.start[-1]))
-        self.memory = np.zeros(HEADER + len(NAMES) * self.room, np.int64)
+        # NumPy would ask for huge pages, and clearing one for each table takes longer than a small proof.
+        self.memory = np.frombuffer(mmap.mmap(-1, 8 * (HEADER + len(NAMES) * self.room), access=mmap.ACCESS_COPY), "i8")
         self.memory[ROOM] = self.room
         rooms = self.memory[HEADER:].reshape(len(NAMES), -1)
         self._rooms = [*rooms[:CUTS], *rooms[CUTS:].view(float)]
