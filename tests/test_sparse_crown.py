@@ -4,15 +4,22 @@ import numpy as np
 import pytest
 import torch
 from batched_networks import BUILDERS, chain
+from engines import obligation, run_rounds
+from models import Graph
 from test_branching import absolute_sum, cube, exact_minimum, outcome
 from test_operators import FORMS, examples
 from test_patches import circuit_and_boxes
 
+from vere_spec.bounds.batched import sparse_crown
 from vere_spec.bounds.batched.alpha_beta import Duals, by_step, certify, joined
+from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Objective, crown, propagate
 from vere_spec.bounds.batched.sparse_crown import Problems, SparseCrown, suits_sparse
+from vere_spec.bounds.batched.threads import torch_threads
 from vere_spec.budget import Budget
 from vere_spec.search.batched import sparse_rounds, splitting
+from vere_spec.search.batched.domains import Domains
+from vere_spec.search.batched.goal import Goal
 
 ROWS = 41
 OF_RELUS = ["affine", "relu", "many inputs", "final relu", "leaky", "convolution", "residual", "max pool"]
@@ -96,6 +103,18 @@ def test_bounds_hold_at_sampled_points(name, tmp_path):
         assert (kernel.certify(aimed, found._replace(scale=sign * torch.nan), rows, unmetered) == -torch.inf).all()
 
 
+def test_no_result_depends_on_the_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(sparse_crown, "THREAD_COST", 1)
+    root = propagate(*circuit_and_boxes(BUILDERS["residual"](2).load(tmp_path).network, [1.0]), crown).relaxed
+    kernel, results = SparseCrown(root, Budget()), []
+    problems, _, _ = random_problems(root, kernel, np.random.default_rng(1))
+    for threads in (1, 3):
+        with torch_threads(threads):
+            found = kernel.optimise(problems, 5, unmetered)
+            results.append([*found, kernel.certify(problems, found, problems.domain, unmetered)])
+    assert all(map(torch.equal, *results))
+
+
 @pytest.fixture
 def compiled_rounds(monkeypatch):
     """From the first round on, with every domain narrowed."""
@@ -120,3 +139,27 @@ def test_input_constraints_and_conjunctions(shift, status, tmp_path):
     half_space = cube(model, [[1]], [shift - 0.5], normals=[-a - b], limits=[-0.5])
     band = cube(model, [[1], [-1]], [shift - 1, 1])
     assert [outcome(model, bad).status for bad in (half_space, band)] == [status] * 2
+
+
+@pytest.mark.usefixtures("compiled_rounds")
+@pytest.mark.parametrize("leak", [0.0, 0.2])
+@pytest.mark.parametrize("seed", range(3))
+def test_narrowed_domains_cover_every_violation(seed, leak, tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting.NeuronSplitting, "_is_obstacle", lambda *_: False)
+    g, hidden = Graph([1, 5], seed), "x"
+    for width in (5, 12, 12, 12):
+        hidden = g("LeakyRelu", g.dense(hidden, width, 12), alpha=leak)
+    g.dense(hidden, 12, 1)
+    model, x = g.load(tmp_path), np.random.default_rng(seed).uniform(-1.5, 1.5, (20_000, 5)).clip(-1, 1)
+    y = model.network(x)[:, 0]
+    task = obligation(cube(model, [[1]], [-np.quantile(y, 0.02)]))
+    goal = Goal.of(model.network, task.region, task.settings, crown)
+    root = propagate(goal.circuit, {0: goal.box}, crown).relaxed
+    search = splitting.NeuronSplitting(goal, condense(root, goal.free, np.inf, unmetered), goal.clauses, task)
+    run_rounds(search, 8)
+    domains = Domains.joined(list(search._stack.drain(999)))
+    values = root.circuit.values(torch.from_numpy(x), root.circuit.last)
+    inner = torch.cat([values[root.circuit.steps[i].inputs[0]] for i in root.circuit.activations], -1)
+    violating = inner[y < np.quantile(y, 0.02)]
+    assert ((domains.lower <= violating) & (violating <= domains.upper)).all(-1).any(0).all()
+    assert ((domains.lower > joined(root, lambda part: part.lower)) & (domains.lower != 0)).any()

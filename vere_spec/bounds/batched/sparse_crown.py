@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +27,10 @@ NEURON_COST, CALL_COST = 25, 2_000_000
 """In the unit of `Circuit.effort`: one step on one neuron, and the work in Python around a call."""
 PREPARING, CERTIFYING = 1.5, 2.5
 """In steps: what a row costs before its first step, and in the float64 pass."""
+THREAD_COST = 20_000_000
+"""The least effort that repays a thread."""
+
+Tables = tuple[Tensor, ...]
 
 
 def suits_sparse(root: Relaxed) -> bool:
@@ -102,12 +108,11 @@ class SparseCrown:
                 np.ascontiguousarray(part, kind)
                 for part in (wiring.leaks[place], wiring.bias, wiring.error, blocks[0].data, blocks[1].data)
             )
-            sizes = len(bias), FIELDS * len(node), len(first)
-            scratch = (aligned(size * lanes).view(kind) for size in sizes)
-            fields = self._start, first, node, place, leak, bias, error, *read, forward, *reader, backward, *scratch
+            fields = self._start, first, node, place, leak, bias, error, *read, forward, *reader, backward
             return Graph(lanes, len(first) - 1, *fields)
 
         self._graphs = graph(np.float32, SINGLE_LANES), graph(np.float64, LANES)
+        self._workspaces: list[tuple[list[Graph], np.ndarray]] = []
         self._costs = 2 * read[0][self._start // BLOCK] + NEURON_COST * first + self._start
         self.capacity = SINGLE_LANES * int(np.clip(2**22 // self._costs[-1], 1, 4))
         """How many rows to bound at once."""
@@ -145,7 +150,7 @@ class SparseCrown:
     def _run(
         self, problems: Problems, source: Tensor, steps: int, meter: Meter, pace: float = 1, trust: Tensor | None = None
     ) -> Found:
-        count, neurons, taken = len(source), problems.lower.shape[1], torch.zeros(1, dtype=torch.int64)
+        count, neurons = len(source), problems.lower.shape[1]
         target, scale = torch.full((count,), NO_NODE), torch.zeros(count)
         if problems.target is not None and problems.scale is not None:
             target, scale = self._neurons[problems.target], problems.scale
@@ -155,14 +160,41 @@ class SparseCrown:
         if neurons < len(self.depths) and self.depths[neurons] < layers:
             raise ValueError("the tables lack neurons that the bounds pass")
         trust = torch.ones(neurons, 2) if trust is None else trust
-        given = problems.domain, problems.lower.double(), problems.upper.double(), source, problems.duals.float()
         duals, outer = weights.new_zeros(2, 0 if steps == CERTIFY else count, neurons)
         bound, choice = torch.empty(count, dtype=torch.float64), torch.empty_like(target)
         results = bound, duals, outer, choice, weights.new_empty(count, 2), weights.new_empty(count)
-        arrays = (part.contiguous().numpy() for part in (*given, nodes, weights, trust.float(), *results, taken))
-        rows = Rows(count, nodes.shape[1], layers, neurons, aligned(nodes.shape[1] * FIELDS * SINGLE_LANES), *arrays)
-        table = table_of((*self._graphs[0], *self._graphs[1], *rows))
-        self._kernel(table.ctypes.data, steps, 0, pace)
-        passes = int(taken) * SINGLE_LANES + count * (CERTIFYING if steps < 0 else PREPARING)
-        meter(int(self._costs[layers] * passes) + CALL_COST)
+        shared = problems.lower.double(), problems.upper.double(), problems.duals.float(), trust.float()
+        self._launch(layers, neurons, shared, (problems.domain, source, nodes, weights, *results), steps, pace, meter)
         return Found(*results, weights[:, 1:], weights[:, 0])
+
+    def _launch(
+        self, layers: int, width: int, shared: Tables, by_row: Tables, steps: int, pace: float, meter: Meter
+    ) -> None:
+        """The tables are those of `Rows`. Threads take whole groups of lanes, so no result depends on their number."""
+        common, own = ([table.contiguous().numpy() for table in tables] for tables in (shared, by_row))
+        (count, terms), cost = own[2].shape, int(self._costs[layers])
+        threads = min(torch.get_num_threads(), max(1, cost * count * (abs(steps) + 2) // THREAD_COST))
+        share = SINGLE_LANES * max(1, math.ceil(count / SINGLE_LANES / threads))
+        starts = range(0, count, share)
+        self._workspaces += [self._workspace() for _ in starts[len(self._workspaces) :]]
+
+        def run(thread: int) -> int:
+            tables, taken = [table[starts[thread] :][:share] for table in own], np.zeros(1, np.int64)
+            scratch = aligned(terms * FIELDS * SINGLE_LANES)
+            rows = Rows(len(tables[0]), terms, layers, width, scratch, taken, *common, *tables)
+            table = np.append(self._workspaces[thread][1], table_of(rows))
+            self._kernel(table.ctypes.data, steps, 0, pace)
+            return int(taken[0])
+
+        with ThreadPoolExecutor(threads) as executor:
+            taken = sum((executor.map if len(starts) > 1 else map)(run, range(len(starts))))
+        meter(int(cost * (taken * SINGLE_LANES + count * (CERTIFYING if steps < 0 else PREPARING))) + CALL_COST)
+
+    def _workspace(self) -> tuple[list[Graph], np.ndarray]:
+        """For one thread: the graphs with scratch memory of their own, and their table."""
+        graphs = []
+        for graph in self._graphs:
+            sizes = {"value": len(graph.bias), "neuron": FIELDS * len(graph.node), "typical": graph.layers}
+            scratch: dict[str, Any] = {name: aligned(size * graph.lanes) for name, size in sizes.items()}
+            graphs.append(graph._replace(**scratch))
+        return graphs, table_of((*graphs[0], *graphs[1]))

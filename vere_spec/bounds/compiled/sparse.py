@@ -87,18 +87,18 @@ def _limited(own: Reals, leak: float, dual: Lanes) -> Lanes:
 @kernel
 def _relax(graph: Graph, rows: Rows, row: int) -> None:
     """Fill the lanes from `row` on. Spare lanes repeat the last row."""
-    lanes, neurons, terms = graph.lanes, rows.width, retyped(rows.term, graph.value)
+    lanes, terms = graph.lanes, retyped(rows.term, graph.value)
     for k in range(lanes):
         r = min(row + k, rows.size - 1)
-        lower, upper = skip(rows.lower, rows.domain[r] * neurons), skip(rows.upper, rows.domain[r] * neurons)
-        duals = skip(rows.duals, rows.source[r] * neurons)
-        for n in range(_end(graph, rows, rows.layers)):
-            own, place = skip(_fields(graph, graph.neuron, n), k), graph.place[n]
-            own[SLOPE * lanes], own[INTERCEPT * lanes], own[SIDE * lanes] = lower[place], upper[place], duals[place]
         for t in range(rows.terms):
             _fields(graph, terms, t)[DUAL * lanes + k] = rows.weight[r * rows.terms + t]
     for n in range(_end(graph, rows, rows.layers)):
         own, leak = _fields(graph, graph.neuron, n), graph.leak[n]
+        for k in range(lanes):
+            r = min(row + k, rows.size - 1)
+            at, source = rows.domain[r] * rows.width + graph.place[n], rows.source[r] * rows.width + graph.place[n]
+            own[SLOPE * lanes + k], own[INTERCEPT * lanes + k] = rows.lower[at], rows.upper[at]
+            own[SIDE * lanes + k] = rows.duals[source]
         negative, positive, dual = least(0.0, load(own, SLOPE)), most(0.0, load(own, INTERCEPT)), load(own, SIDE)
         width = positive - negative
         share = positive / if_less(0.0, width, width, 1.0)
@@ -177,10 +177,7 @@ def certify(graph: Graph, rows: Rows, records: bool) -> None:
         for k in range(min(graph.lanes, rows.size - row)):
             rows.bound[row + k] = lane(bound, k)
             for n in range(_end(graph, rows, rows.layers) if records else 0):
-                own, at = (
-                    skip(_fields(graph, graph.neuron, n), k),
-                    (row + k) * rows.width + graph.place[n],
-                )
+                own, at = skip(_fields(graph, graph.neuron, n), k), (row + k) * rows.width + graph.place[n]
                 rows.best[at], rows.outer[at] = own[DUAL * graph.lanes], own[OUTER * graph.lanes]
 
 

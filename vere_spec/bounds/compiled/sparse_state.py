@@ -49,9 +49,9 @@ class Graph(NamedTuple):
     reader: Integers
     reader_weight: Reals
 
-    value: Reals  # [nodes, lanes] scratch: coefficients on the way back, and values on the way forward
-    neuron: Reals  # [neurons, FIELDS, lanes] scratch
-    typical: Reals  # [layers, lanes] scratch: the size of a coefficient on each layer's neurons
+    value: Reals = 0  # [nodes, lanes] scratch: coefficients on the way back, and values on the way forward
+    neuron: Reals = 0  # [neurons, FIELDS, lanes] scratch
+    typical: Reals = 0  # [layers, lanes] scratch: the size of a coefficient on each layer's neurons
 
 
 class Rows(NamedTuple):
@@ -62,19 +62,19 @@ class Rows(NamedTuple):
     layers: int  # how many of them the terms reach
     width: int  # how many neurons the tables have: all, or at least those in front of the last of these layers
     term: Floats  # [terms, FIELDS, lanes] scratch, in either precision
-    domain: Integers  # [size] its row in `lower` and `upper`
-    lower: Floats  # [domains, neurons]
+    steps: Integers  # [1] how many were taken, by all groups of lanes together
+    lower: Floats  # [domains, width]
     upper: Floats
+    duals: Singles  # [sources, width]
+    trust: Singles  # [width, 2] pseudo-costs
+
+    domain: Integers  # [size] its row in `lower` and `upper`
     source: Integers  # [size] its row in `duals`
-    duals: Singles  # [sources, neurons]
     node: Integers  # [size, terms]
     weight: Singles  # [size, terms] to start from, and then the best
-    trust: Singles  # [neurons, 2] pseudo-costs
-
     bound: Floats  # [size]
-    best: Singles  # [size, neurons] duals
-    outer: Singles  # [size, neurons] their coefficients on the values after activation
+    best: Singles  # [size, width] duals
+    outer: Singles  # [size, width] their coefficients on the values after activation
     choice: Integers  # [size] as in `Found`
     gains: Singles  # [size, 2]
     slack: Singles  # [size]
-    steps: Integers  # [1] how many were taken, by all groups of lanes together

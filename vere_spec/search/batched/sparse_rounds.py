@@ -123,7 +123,10 @@ class SparseRounds:
         duals[far] = torch.where(after.isnan(), duals[far] * before.isnan(), duals[far] + before - after).float()
 
     def _worthiest(self, domains: Domains, found: Found, far: Tensor, gains: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """In batches: domains, the numbers of their bounds, and what each would gain by moving a whole width."""
+        """In batches: domains, the numbers of their bounds, and what each would gain by moving a whole width.
+
+        The best bounds of all domains come first, so that the later ones build on them.
+        """
         negative, positive = domains.lower[far, 0].float().clamp(max=0), domains.upper[far, 0].float().clamp(min=0)
         outer = found.outer[far]
         size = torch.maximum(-outer, outer / LOWER_LINE_LOSS) * (negative * positive < 0) / (positive - negative)
