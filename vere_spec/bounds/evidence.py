@@ -62,7 +62,7 @@ class Evidence:
 
     def add(self, fragment: Tables, nodes: np.ndarray) -> None:
         """Append tables that count their nodes and offsets from zero. Their node `k` is `nodes[k]` here."""
-        moved = {name: rows.astype(np.int64) if name in _WITH_OFFSETS else rows for name, rows in fragment.items()}
+        moved = {name: rows.astype(np.int32) if name in _WITH_OFFSETS else rows for name, rows in fragment.items()}
         for name, columns in _WITH_NODES.items():
             if name in moved:
                 moved[name][:, columns] = nodes[moved[name][:, columns]]

@@ -32,7 +32,7 @@ BEST = STACK + MAX_DEPTH
 HEADER = BEST + 2 * LANES
 
 FIRST_ROOM = 2**20
-_CONVERTED = {"coarse": np.uint8}
+_CONVERTED = {"coarse": np.uint8, "steps": np.int32, "passes": np.int32}
 
 
 class Log:
