@@ -99,6 +99,10 @@ class Stack:
         return sum(float(part.share.sum()) for part in self._parts)
 
     @property
+    def worst(self) -> float:
+        return min((float(part.bound.min()) for part in self._parts if part.size), default=0.0)
+
+    @property
     def clauses(self) -> Tensor:
         return torch.cat([part.clause for part in self._parts]).unique()
 

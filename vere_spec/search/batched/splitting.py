@@ -88,6 +88,11 @@ class NeuronSplitting(BranchAndBound):
         return 0.0 if self.obstacle else 1 - self._stack.share
 
     @property
+    def worst(self) -> float:
+        """The lowest estimate of any open domain."""
+        return self._stack.worst
+
+    @property
     def open_clauses(self) -> Clauses:
         """Only meaningful before the search is finished, and with no obstacle."""
         return replace(self.clauses, open=self._stack.clauses)

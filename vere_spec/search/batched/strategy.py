@@ -28,6 +28,8 @@ GROWTH = 2.0
 """Each sweep gets this many times the work of the last."""
 FIRST_SEARCH, LEAST_SEARCH, MOST_SEARCH = 1 / 2, 1 / 16, 16.0
 """The search's work before a sweep, for each unit of the sweep's: at first, and its range later."""
+PROGRESS = 0.5
+"""A search gets another turn before the next sweep while each cuts its worst shortfall to under this share."""
 ATTEMPTS = 5
 """An obstacle that tighter bounds may overcome is reported after this many sweeps."""
 HEAD_START = 0.29
@@ -119,7 +121,7 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
     """Search and sweep in turn. The two share the work in proportion to what more of each would gain."""
     search = NeuronSplitting(goal, condense(root, goal.free, GAIN, meter), clauses, obligation)
     work, sweeps = max(FIRST_SWEEP, 2 * meter.work), 0
-    allowed, searched = FIRST_SEARCH * work, 0.0
+    allowed, searched, worst = FIRST_SEARCH * work, 0.0, -math.inf
     while len(search.root.relaxations) > 1 and not obligation.budget.spent:
         proof = _search_for_a_while(search, allowed)
         if proof.status != "timeout" and (proof.is_final or sweeps >= ATTEMPTS):
@@ -128,13 +130,16 @@ def _split_neurons(goal: Goal, root: Relaxed, clauses: Clauses, obligation: Obli
         # A search that has met an obstacle drops subproblems without refuting them.
         clauses = clauses if search.obstacle else search.open_clauses
         before = Outlook.of(goal, search.root, clauses, meter)
+        if not search.obstacle and PROGRESS * max(before.bound, worst) < (worst := search.worst) < 0:
+            allowed = search.work + min(work, 2 * search.work)
+            continue
         refined = sweep(goal, search.root, before.outputs, work, search.kernel(work), meter)
         ratio = _search_ratio(before, Outlook.of(goal, refined, clauses, meter))
         bounds = propagate(root.circuit, search.condensed.source_spans(refined.spans), None)
         clauses = clauses.screened(bounds, meter.crown)
         if not len(clauses.open):
             return clauses.proof(goal.circuit)
-        work, sweeps, searched = GROWTH * work, sweeps + 1, searched + search.work
+        work, sweeps, searched, worst = GROWTH * work, sweeps + 1, searched + search.work, -math.inf
         allowed, small = ratio * work + min(0, allowed - search.work), condense(bounds.relaxed, goal.free, GAIN, meter)
         if searched < work:  # splits that were chosen under looser bounds are only worth keeping if they took long
             search, searched = NeuronSplitting(goal, small, clauses, obligation), 0.0
