@@ -196,7 +196,12 @@ class Trial(BaseTrial):
         """`bad` are inputs that are known to violate, and `exact` is the MILP's least margin over the outputs' size."""
         price = 0 if self.chance(FOLDED_SHARE) else problem.FOLD_PRICE
         large = splitting.LARGE_CIRCUIT * (self.tally.counts["cases"] % 2)  # else no circuit here gets the kernel
-        with mock.patch.object(problem, "FOLD_PRICE", price), mock.patch.object(splitting, "LARGE_CIRCUIT", large):
+        slow = circuit.SLOW * (self.tally.counts["cases"] % 4 // 2)  # nor the patches
+        with (
+            mock.patch.object(problem, "FOLD_PRICE", price),
+            mock.patch.object(splitting, "LARGE_CIRCUIT", large),
+            mock.patch.object(circuit, "SLOW", slow),
+        ):
             self.judge(formula, arithmetic, bad, why_unsafe, exact)
 
     def judge(self, formula, arithmetic, bad, why_unsafe, exact):

@@ -1,4 +1,4 @@
-"""Plain CROWN by the compiled kernel, for the neurons of large circuits. The bounds are those of a pass in torch."""
+"""Plain CROWN by the compiled kernel, for the neurons of large circuits. A lower bound is that of a pass in torch."""
 
 from __future__ import annotations
 
@@ -40,9 +40,9 @@ PRICE = 8
 
 
 def suits_patches(relaxed: Relaxed, step: int, rows: int) -> bool:
-    """On the CPU, without gradients, and where every step up to `step` is affine or lies between two lines."""
-    circuit = relaxed.circuit
-    if not circuit.is_slow(step, rows) or not relaxed.lower.is_cpu or circuit.is_trained:
+    """In float64 on the CPU, without gradients, and where each step up to `step` is affine or between two lines."""
+    circuit, box = relaxed.circuit, relaxed.lower
+    if not (circuit.is_slow(step, rows) and box.is_cpu and box.dtype == torch.float64) or circuit.is_trained:
         return False
     has_lines = all(part.lines for i, part in relaxed.relaxations.items() if i < step)
     return has_lines and not any(isinstance(layer, Sparse) for i, layer in circuit.linears.items() if i <= step)
@@ -91,11 +91,13 @@ class _Layout:
         self.links: list[list[_Link]] = [[]]
         self.places: list[np.ndarray] = []
         """For each step's entries, where in the image they lie. Those that lie close share most of their passes."""
+        self.taps, self.weight = np.zeros(0, np.int64), np.zeros(0)
+        """Those of all links, laid end to end."""
 
     def extend(self, circuit: Circuit, last: int) -> None:
         self.places = self.places or [np.arange(circuit.steps[0].size)]
-        for i, step in enumerate(circuit.steps[len(self.links) : last + 1], len(self.links)):
-            links = [_Link(link.taps.copy(), link.weight.copy(), link.plane) for link in _links(circuit, i)]
+        first = len(self.links)
+        for i, step in enumerate(circuit.steps[first : last + 1], first):
             if isinstance(step.layer, Gather):
                 places = np.concatenate([*(self.places[j] for j in step.inputs), [0]])[step.layer.index.numpy()]
             elif isinstance(step.layer, Convolution):
@@ -106,8 +108,11 @@ class _Layout:
                 places = np.arange(step.size)
             else:
                 places = self.places[step.inputs[0]]
-            self.links.append(links)
+            self.links.append(_links(circuit, i))
             self.places.append(places)
+        if added := [link for each in self.links[first:] for link in each]:
+            self.taps = np.concatenate([self.taps, *(link.taps for link in added)], axis=None)
+            self.weight = np.concatenate([self.weight, *(link.weight for link in added)], axis=None)
 
     def fields(self, circuit: Circuit, last: int) -> dict[str, np.ndarray]:
         steps, by_step = circuit.steps[: last + 1], self.links[: last + 1]
@@ -123,10 +128,9 @@ class _Layout:
             "width": [link.taps.shape[1] for link in links],
             "first_tap": np.cumsum([0, *(link.taps.size for link in links)]),
             "first_weight": np.cumsum([0, *(link.weight.size for link in links)]),
-            "taps": np.concatenate([link.taps.ravel() for link in links]),
+            "taps": self.taps,
         }
-        weight = np.concatenate([link.weight.ravel() for link in links], dtype=np.float64)
-        return {name: np.asarray(values, np.int64) for name, values in numbers.items()} | {"weight": weight}
+        return {name: np.asarray(values, np.int64) for name, values in numbers.items()} | {"weight": self.weight}
 
 
 _layouts: WeakKeyDictionary[Circuit, _Layout] = WeakKeyDictionary()
