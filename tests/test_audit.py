@@ -4,6 +4,7 @@ import gzip
 import io
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -140,6 +141,28 @@ def test_what_is_not_understood_is_refused_by_name(named, build, options, tmp_pa
         read_model(built(build, tmp_path, **options))
 
 
+@pytest.mark.parametrize(
+    ("shape", "is_true"),
+    [(true, True) for true in ([2, 3], ["a", -1], None)] + [(lie, False) for lie in ([2, 2], ["n", 3], [2, 0], [2])],
+)
+def test_a_stated_shape_must_be_the_true_one(shape, is_true, tmp_path):
+    """Behind an open dimension, onnxruntime folds a Shape to what the file states."""
+    g = Graph(["n", 6])
+    halves = g("Reshape", "x", [2, -1])
+    g("Transpose", g("Reshape", "x", g("Concat", g("Gather", g("Shape", halves), [1]), [-1], axis=0)), perm=[1, 0])
+    g("Reshape", g.nodes[-1].output[0], [6])
+    proto = onnx.load(path := g.save(tmp_path / "model.onnx"))
+    del proto.graph.value_info[:]
+    proto.graph.value_info.append(helper.make_tensor_value_info(halves, onnx.TensorProto.FLOAT, shape))
+    onnx.save(proto, path)
+    if is_true:
+        layer, x = read_model(path).layers[1], np.arange(6, dtype=np.float32)[None]
+        assert (layer.forward({0: x})[layer.end] == executed(path, x)).all()
+    else:
+        with pytest.raises(Refusal, match="not the stated one"):
+            read_model(path)
+
+
 def declared(body, inputs=1):
     return "".join(f"(declare-const X_{i} Real)" for i in range(inputs)) + f"(declare-fun Y_0 () Real)\n{body}"
 
@@ -157,7 +180,7 @@ def model(tmp_path):
 def test_a_formula_is_multiplied_out_exactly(model):
     body = """(set-logic QF_LRA) ; (assert (<= X_0 0))
         (assert (or (< (- 1) (* X_0 4) 1e0) (= X_0 (/ 1 3)) (and (> X_0 2) (< X_0 1))))
-        (assert (or (>= (- Y_0 X_0 0.1 .2) -3/10) (<= (* 2 (+ Y_0 1) 0.5) 0))) (check-sat) (assert (> 0 1))"""
+        (assert (or (>= (- Y_0 X_0 0.1 .2) -3/10) (<= (* 2 (+ Y_0 1) 0.5) 0))) (check-sat) (get-model)"""
     found = [(box.ravel().tolist(), atoms.tolist()) for box, atoms in branches(declared(body), model)]
     assert found == [(box, [atom]) for box in ([-0.25, 0.25], [1 / 3, 1 / 3]) for atom in ([1, -1, 0], [0, 1, 1])]
 
@@ -174,6 +197,7 @@ def test_a_formula_is_multiplied_out_exactly(model):
         ("1e99999", "(assert (<= 0 X_0 1e99999))"),
         ("nan", "(assert (<= 0 X_0 nan))"),
         ("push", "(push 1)"),
+        ("follows check-sat", "(assert (<= 0 X_0 1)) (check-sat) (reset-assertions) (assert (<= 0 X_0 2))"),
         ("set-logic", "(set-logic |) (assert (<= 0 X_0 1)) (set-logic |)"),
         ("bracket", "(assert (<= 0 X_0 1)"),
         ("bracket", ")"),
@@ -254,6 +278,13 @@ def test_adding_zero_is_no_rounding(weight, is_proved, tmp_path):
     model = read_model(built(lambda g: g("MatMul", "x", np.c_[[1.0, *[weight] * 99]]), tmp_path, 100))
     tables = one_pass(np.ones(200), [[0] * 100 + [-1, 1 + 1e-6]], variables=101)
     assert accepts(model, tables) == is_proved
+
+
+@pytest.mark.parametrize("arithmetic", ["float", "real"])
+def test_a_coefficient_that_overflows_proves_nothing(arithmetic, tmp_path):
+    model = read_model(built(lambda g: g("Mul", "x", 1e10), tmp_path, 1, np.float64))
+    tables = one_pass([1e-120, 2e-120], [[0, -1, 0]], entries=[1], values=[[0, 1e299]])
+    assert not accepts(model, tables, arithmetic)
 
 
 def random_tables(rng, model, atoms, clauses):
@@ -367,6 +398,24 @@ def test_a_damaged_or_oversized_file_is_refused(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(certificate, "MOST_BYTES", 1000)
     assert main(SAMPLE) == 2
     assert "larger than the limit" in capsys.readouterr().err
+
+
+def test_a_small_file_cannot_ask_for_much_memory(model, tmp_path):
+    with zipfile.ZipFile(tmp_path / "proof.npz", "w", zipfile.ZIP_BZIP2) as archive:  # unpacked without a limit
+        archive.writestr("version.npy", b"")
+    with pytest.raises(Refusal, match="deflate"):
+        certificate.read_certificate(tmp_path / "proof.npz")
+    with pytest.raises(Refusal, match="clauses or atoms"):
+        Proof({"clauses": np.zeros((2**25, 0), bool)})
+    wide = {"steps": [[0, PASS, 1, 0, 1000, 0]], "columns": [1] * 1000, "slopes": np.ones(1000)}
+    assert "another shape" in Replay(model, Proof(one_pass([1, 2], [[0, -1, 5]], **wide)), "float").failure()
+    count = 2**12
+    rows = {"steps": [[0, PASS, count, 0, 0, 0]], "passes": [[NO_TARGET, 0, 0, 1]] * count, "entries": [4] * count}
+    tables = one_pass([1, 2], [[0, -1, 5]] * count, [1] * count, **rows)
+    tracemalloc.start()
+    is_accepted, (_, peak) = accepts(model, tables), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert is_accepted and peak < 2**26
 
 
 def test_a_tree_that_is_too_deep_is_refused(model):

@@ -7,7 +7,7 @@ import numpy as np
 
 from vere_spec.audit.files import reading, require
 
-VERSION, MOST_BYTES, MOST_ARRAYS, MOST_ROWS, NO_TARGET = 1, 2**31, 2**18, 2**25, -1
+VERSION, MOST_BYTES, MOST_ARRAYS, MOST_ROWS, MOST_CLAUSES, NO_TARGET = 1, 2**31, 2**18, 2**25, 2**16, -1
 INTERVALS, PASS, SPLIT, CASES = range(4)
 
 
@@ -47,6 +47,7 @@ class Proof:
         tables = (self.passes, self.splits, self.cuts, self.cases, self.entries, self.values)
         require(stated == list(map(len, tables)) and not arrays, "its tables are not those that its steps state")
         require(self.clauses.shape[1] == len(self.atoms), "its clauses do not fit its atoms")
+        require(max(self.clauses.shape) <= MOST_CLAUSES, f"a proof has over {MOST_CLAUSES:,} clauses or atoms")
         require((self.cases[:, 0] < len(self.clauses)).all(), "a case names no clause")
         require((first + width <= len(self.columns)).all(), "a step reads beyond the columns")
         for at, size in ((upper, width), (lower, np.repeat(width, counts[:, PASS]))):
@@ -58,9 +59,9 @@ class Proof:
 
     def fits(self, start: list[int]) -> bool:
         """Whether it names only what a model has whose layers start at these variables."""
-        size, layers = start[-1], self.steps[self.steps[:, 1] == INTERVALS, 2]
+        size, layers, widths = start[-1], np.unique(self.steps[self.steps[:, 1] == INTERVALS, 2]), self.steps[:, 4]
         named = self.columns, self.splits[:, 0], self.passes[:, 0] // 2, self.entries.astype(int) - len(self.atoms)
-        return all((index < size).all() for index in named) and bool(((layers > 0) & (layers < len(start) - 1)).all())
+        return all((i < size).all() for i in (*named, widths - 1)) and all(0 < k < len(start) - 1 for k in layers)
 
     def last_layers(self, start: list[int]) -> np.ndarray:
         """The one that each step bounds, or that its passes start from."""
@@ -104,6 +105,7 @@ def read_certificate(path: Path | str) -> list[Proof]:
         is_small = len(members) <= MOST_ARRAYS and sum(member.file_size for member in members) <= MOST_BYTES
         require(is_small, f"it is larger than the limit of {MOST_BYTES:,} bytes or {MOST_ARRAYS:,} arrays")
         for member in members:
+            require(member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED), "it is not packed by deflate")
             group, _, name = member.filename.removesuffix(".npy").rpartition("/")
             groups.setdefault(group, {})[name] = np.lib.format.read_array(archive.open(member), allow_pickle=False)
         version = groups.pop("", {}).get("version", np.zeros(0))

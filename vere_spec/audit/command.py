@@ -27,9 +27,9 @@ def audit(model: Path | str, properties: list, certificate: Path | str, arithmet
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("vere-spec-audit", description=__doc__)
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("properties", metavar="PROP", nargs="+")
-    parser.add_argument("certificate", metavar="FILE")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument("properties", metavar="PROP", nargs="+", help="VNN-LIB 1.0; `vere-spec export` converts rules")
+    parser.add_argument("certificate", metavar="FILE", help="what --certificate wrote")
     parser.add_argument("--arithmetic", choices=("float", "real"), default="float", help="real leaves out rounding")
     given = parser.parse_args(arguments)
     try:

@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
 
 
 def read_model(path: Path | str) -> "Model":
-    with reading(path):
+    with reading(f"{path} is no usable ONNX model"):
         proto = onnx.load_model_from_string(content_of(Path(path), MOST_BYTES))
         onnx.load_external_data_for_model(proto, str(Path(path).parent))
         return Model(proto)
@@ -70,6 +70,13 @@ class Model:
         for node in graph.node:
             with reading(f"{node.op_type} {node.name or node.output[0]!r}"):
                 self.values[node.output[0]] = self._read(node, *(self.values[x] if x else None for x in node.input))
+        operands, sizes = {name for node in graph.node for name in node.input}, dict[str, int]()
+        for port in (*graph.input, *graph.value_info, *graph.output):  # onnxruntime's optimiser trusts stated shapes
+            if port.name in operands and port.type.tensor_type.HasField("shape"):
+                axes, shape = port.type.tensor_type.shape.dim, getattr(x := self.values[port.name], "array", x).shape
+                said = [(a, n) for a, n in zip(axes, shape, strict=False) if a.WhichOneof("value") and a.dim_value >= 0]
+                fits = all(n == (sizes.setdefault(a.dim_param, n) if a.dim_param else a.dim_value) for a, n in said)
+                require(fits and len(axes) == len(shape), f"{port.name!r} has the shape {shape}, not the stated one")
         self.Relu(self.Concat(*(moved(np.ravel, self.values[y.name]) for y in graph.output)))  # only its operand counts
         self.inputs, self.outputs, self.variables = self.start[1], self.start[-1] - self.start[-2], self.start[-1]
 
@@ -78,8 +85,7 @@ class Model:
         rule: Any = LAYOUT.get(kind) or (kind[0].isupper() and getattr(self, kind, None))
         is_standard = node.domain in (("ai.onnx.ml",) if kind == "Scaler" else ("", "ai.onnx"))
         require(rule and is_standard and (len(node.output) == 1 or kind == "Dropout"), "it is not supported")
-        for name in attributes:
-            require(name in (rule.__kwdefaults__ or ()), f"its attribute {name} is not supported")
+        require(not (rest := attributes.keys() - (rule.__kwdefaults__ or ())), f"attributes {rest} are not supported")
         may_be_constant = kind in (*LAYOUT, "Constant", "Cast", "Concat")  # onnxruntime computes others in its own way
         require(may_be_constant or any(isinstance(x, Tensor) for x in operands), "it computes a constant")
         return moved(rule, *operands, **attributes) if kind in LAYOUT else rule(*operands, **attributes)
@@ -120,7 +126,7 @@ class Model:
         gain = node.gain * (len(map_) if map_.ndim == 2 else 1) * float(np.abs(map_).max(initial=1))
         return self._add(*shape, maps=((source, map_),), roundings=node.roundings + roundings, gain=gain)
 
-    def _sum(self, *parts: Value, overlap: bool = True) -> Tensor:
+    def Add(self, *parts: Value, overlap: bool = True) -> Tensor:
         """A runtime may start one part's sum from the other's result, so their roundings count together."""
         tensors = list(map(self._tensor, parts))
         indices = np.broadcast_arrays(*(x.array for x in tensors))
@@ -133,9 +139,6 @@ class Model:
         self.layers[len(self.layers) + 1] = Layer(self.nodes, self._node(x))
         self.start.append(self.start[-1] + x.array.size)
         return self._add(*x.array.shape, layer=len(self.layers))
-
-    def Add(self, a: Value, b: Value) -> Tensor:
-        return self._sum(a, b)
 
     def Sub(self, a: Value, b: Value) -> Tensor:
         return self.Add(a, self._scaled(b, -1, 0) if isinstance(b, Tensor) else np.asarray(-b))
@@ -157,12 +160,11 @@ class Model:
         require(b.array.ndim == 2 or (b.array.ndim == 1 and not self.transposes), "its shapes are not supported")
         return moved(np.transpose, self._product(moved(np.transpose, b), self._weights(a).T))
 
-    def Gemm(
-        self, a: Value, b: Value, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
-    ) -> Tensor:
+    def Gemm(self, a: Value, b: Value, c: Any = None, *, alpha: float = 1, beta: float = 1,
+             transA: int = 0, transB: int = 0) -> Tensor:  # fmt: skip
         y = self.MatMul(moved(np.transpose, a) if transA else a, moved(np.transpose, b) if transB else b)
         y = y if alpha == 1 else self._scaled(y, alpha)
-        return y if c is None else self._sum(y, c if beta == 1 else self._scaled(c, beta))
+        return y if c is None else self.Add(y, c if beta == 1 else self._scaled(c, beta))
 
     def _windows(self, x: Tensor, kernel: Any, strides: Any, pads: Any, dilations: Any = None) -> Tensor:
         """[1, *positions, channels, entries of the kernel]"""
@@ -176,35 +178,30 @@ class Model:
         require(windows.size <= MOST_ENTRIES, "it is too large")
         return Tensor(x.node, windows.reshape(*windows.shape[:-rank], -1))
 
-    def Conv(
-        self, x: Tensor, weight: Any, bias: Any = None, *, auto_pad: bytes = b"NOTSET", group: int = 1,
-        kernel_shape: Any = None, strides: Any = None, pads: Any = None, dilations: Any = None,
-    ) -> Tensor:  # fmt: skip
+    def Conv(self, x: Tensor, weight: Any, bias: Any = None, *, auto_pad: bytes = b"NOTSET", group: int = 1,
+             kernel_shape: Any = None, strides: Any = None, pads: Any = None,
+             dilations: Any = None) -> Tensor:  # fmt: skip
         require(auto_pad == b"NOTSET" and kernel_shape in (None, [*weight.shape[2:]]), "auto_pad is not supported")
         x, terms = self._windows(x, weight.shape[2:], strides, pads, dilations), weight[0].size
         blocks = np.einsum("gft,gh->gthf", self._weights(weight).reshape(group, -1, terms), np.eye(group))
         y = self._product(moved(lambda a: a.reshape(*a.shape[:-2], -1), x), blocks.reshape(-1, len(weight)))
-        return moved(np.moveaxis, y if bias is None else self._sum(y, bias), -1, 1)
+        return moved(np.moveaxis, y if bias is None else self.Add(y, bias), -1, 1)
 
-    def AveragePool(
-        self, x: Tensor, *, auto_pad: bytes = b"NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
-        kernel_shape: Any = None, strides: Any = None, pads: Any = None,
-    ) -> Tensor:  # fmt: skip
+    def AveragePool(self, x: Tensor, *, auto_pad: bytes = b"NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,
+                    kernel_shape: Any = None, strides: Any = None, pads: Any = None) -> Tensor:  # fmt: skip
         require(auto_pad == b"NOTSET" and not ceil_mode, "auto_pad and ceil_mode are not supported")
         require(count_include_pad or not any(pads or ()), "padding without count_include_pad is not supported")
         y = self._product(self._windows(x, kernel_shape, strides, pads), np.ones((math.prod(kernel_shape), 1)))
         return moved(lambda a: np.moveaxis(a[..., 0], -1, 1), self._scaled(y, 1 / math.prod(kernel_shape), 2))
 
-    def BatchNormalization(
-        self, x: Tensor, *parameters: Any, epsilon: float = float(np.float32(1e-5)), momentum: float = 0,
-        spatial: int = 1, training_mode: int = 0,
-    ) -> Tensor:  # fmt: skip
+    def BatchNormalization(self, x: Tensor, *parameters: Any, epsilon: float = float(np.float32(1e-5)),
+                           momentum: float = 0, spatial: int = 1, training_mode: int = 0) -> Tensor:  # fmt: skip
         gamma, beta, mean, variance = (p.reshape(x.array.shape[1], *[1] * (x.array.ndim - 2)) for p in parameters)
         spread = self._weights(variance) + epsilon
         require(spatial and not training_mode and epsilon >= 0, "its mode is not supported")
         require(((variance >= 0) & (spread > 1e-20) & (spread < 1e30)).all(), "its variance is too small or too large")
-        normal = self._scaled(self._sum(x, -mean), spread**-0.5, 8)  # for a sum, a root, a reciprocal and a product
-        return self._sum(self._scaled(normal, self._weights(gamma)), beta)
+        normal = self._scaled(self.Add(x, -mean), spread**-0.5, 8)  # for a sum, a root, a reciprocal and a product
+        return self.Add(self._scaled(normal, self._weights(gamma)), beta)
 
     def Constant(self, *, value: Any = None) -> np.ndarray:
         return numpy_helper.to_array(value)
@@ -227,4 +224,4 @@ class Model:
         index = np.concatenate([x.array for x in tensors], axis)
         owner = np.concatenate([np.full(x.array.shape, k) for k, x in enumerate(tensors)], axis)
         padded = (Tensor(x.node, np.where(owner == k, index, -1)) for k, x in enumerate(tensors))
-        return self._sum(*padded, overlap=False)
+        return self.Add(*padded, overlap=False)

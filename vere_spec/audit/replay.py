@@ -58,7 +58,7 @@ class Replay:
         """Narrow each node's domain by its steps, the lowest turn first. An empty one ends with infinite bounds."""
         require(depth <= DEEPEST, f"the certificate's tree is deeper than the limit of {DEEPEST}")
         at, end = np.searchsorted(self.nodes, nodes), np.searchsorted(self.nodes, nodes, "right")
-        children = 1 + DOMAIN_BATCH // bounds.shape[1] // (2 + depth // 16)
+        children, stated = 1 + DOMAIN_BATCH // bounds.shape[1] // (2 + depth // 16), sum(self.proof.clauses.shape)
         while len(live := np.flatnonzero((at < end) & ~bounds[:, self.flags :].all(axis=1))):
             turns = self.turn[self.order[at[live]]]
             steps = self.order[at[live := live[turns == turns.min()]]]
@@ -69,7 +69,7 @@ class Replay:
             which, place = ragged(self.proof.steps[steps, 2])
             owners, rows = live[which], self.proof.first_row[steps][which] + place
             if kind == PASS:
-                for batch in batches(16 + PASS_BATCH // self.spans[top].stop, owners, steps[which], rows):
+                for batch in batches(16 + PASS_BATCH // (self.spans[top].stop + stated), owners, steps[which], rows):
                     self._passes(bounds, errors, top, *batch)
             elif kind == SPLIT:
                 for batch in batches(children, owners, rows):
@@ -146,7 +146,7 @@ class Replay:
         least = np.minimum(least, 1e300 * ((lower >= 0) | (upper <= 0)))  # at most zero, where z may be zero
         total += least[:, inputs.stop :].sum(axis=1) - slack
         bound = total + least[:, inputs].sum(axis=1)
-        is_sound = (slack < 1e200) & np.isfinite(bound)  # the slack grows with every term, so none has overflowed
+        is_sound = (slack < 1e200) & (np.abs(bound) < 1e299)  # then no term has overflowed, or been cut to 1e300
         narrows, clips = is_sound & (target != NO_TARGET), is_sound & (target == NO_TARGET)
         np.maximum.at(bounds, (owners[narrows], target[narrows]), bound[narrows])
         self._clip(bounds, owners[clips], a[clips, inputs], total[clips])

@@ -19,13 +19,13 @@ Branch = tuple[np.ndarray, np.ndarray]  # a box [2, inputs] and atoms [atoms, in
 
 
 def read_property(path: Path | str, model: Model) -> list[Branch]:
-    with reading(path):
+    with reading(f"{path} is no usable VNN-LIB file"):
         return branches(content_of(Path(path), MOST_BYTES).decode("utf-8-sig"), model)
 
 
 def branches(text: str, model: Model) -> list[Branch]:
-    names, asserts = dict[str, int](), []
-    for command in takewhile(lambda command: command != ["check-sat"], _parse(text)):
+    names, asserts, commands = dict[str, int](), [], iter(_parse(text))
+    for command in takewhile(lambda command: command != ["check-sat"], commands):
         match command:
             case ["declare-const", str(name), "Real"] | ["declare-fun", str(name), [], "Real"]:
                 first, size = (0, model.inputs) if name[0] == "X" else (model.inputs, model.outputs)
@@ -36,6 +36,7 @@ def branches(text: str, model: Model) -> list[Branch]:
                 asserts.append(formula)
             case _:
                 _accept(command[:1] == ["set-logic"] and "".join(command[1:]).isidentifier(), command)
+    require(all(command[:1] != ["assert"] for command in commands), "an assert follows check-sat")
     choices, width = _multiplied_out(["and", *asserts], names), model.inputs + model.outputs + 1
     require(len(choices) * width <= MOST_NUMBERS, "it has too many branches")
     require(found := [b for atoms in choices if (b := _branch(atoms, model.inputs, width))], "its region is empty")
