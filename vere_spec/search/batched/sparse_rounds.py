@@ -16,6 +16,8 @@ from vere_spec.search.batched.leaves import NEARLY_LINEAR
 
 FIRST_STEPS, STEPS, NARROWING_STEPS = 20, 4, 5
 """Of Adam. A half starts from its parent's duals, and so needs few."""
+SETTLING_STEPS = 60
+"""For a bound that falls short by more than the relaxations explain, so that the duals may be to blame."""
 PACE = 0.4
 """The length of a half's steps, as a share of a root's."""
 FAR, SPACING = 2.5, 2
@@ -50,15 +52,23 @@ class SparseRounds:
         found, is_open = self._bound(domains, steps, pace, meter)
         self._splits.learn(domains.split, domains.forecast, found.bound - domains.bound)
         domains = domains._replace(neurons=found.duals[:, None], weights=found.weights[:, None])
+
+        def go_on(rows: Tensor, steps: int) -> Tensor:
+            """What more steps gain. The domains share their duals and weights with `found`."""
+            before = found.bound[rows]
+            again, is_open[rows] = self._bound(domains.take(rows), steps, PACE, meter)
+            for table, part in zip(found, again, strict=True):
+                table[rows] = part
+            return again.bound - before
+
+        if len(unsettled := (is_open & (found.bound < -found.slack)).nonzero()[:, 0]):
+            go_on(unsettled, SETTLING_STEPS)
         is_due = (domains.share * len(self._members)).log2().round() % SPACING == 0
         far, gains = self._far(found, (is_open & is_due).nonzero()[:, 0])
         while len(far):
             self._narrow(domains, found, far, gains, meter)
-            again, is_open[far] = self._bound(domains.take(far), 2 * STEPS, PACE, meter)
-            pays = is_open[far] & (again.bound - found.bound[far] > REPEAT * gains)
-            for table, part in zip(found, again, strict=True):
-                table[far] = part  # also in the domains, which share the duals and the weights
-            far, gains = self._far(found, far[pays])
+            gained = go_on(far, 2 * STEPS)
+            far, gains = self._far(found, far[is_open[far] & (gained > REPEAT * gains)])
         domains, order = domains._replace(bound=found.bound.float()), found.bound.argsort(descending=True, stable=True)
         order = order[(is_open & ~(found.bound > enough))[order]]
         is_linear = ((found.slack < -NEARLY_LINEAR * found.bound) | (found.choice < 0))[order]
