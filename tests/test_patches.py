@@ -93,7 +93,15 @@ def test_one_pass_for_each_stable_neuron_holds_it_from_both_sides(radius, tmp_pa
         assert (upper - lower).sum() <= 3 * (both[:, 1] - both[:, 0]).sum()
 
 
-@pytest.mark.parametrize("build", [encoder_decoder, *(partial(BUILDERS[name], 1) for name in BUILDERS)])
+def crossed_branches():
+    """The ReLU that comes last reads the layer that comes first."""
+    g = Graph([1, 4], 0)
+    first, second = (g("MatMul", "x", g.random(4, 40)) for _ in range(2))
+    g.dense(g("Add", g("Relu", second), g("Relu", first)), 40, 2)
+    return g
+
+
+@pytest.mark.parametrize("build", [encoder_decoder, crossed_branches, *(partial(BUILDERS[name], 1) for name in BUILDERS)])
 def test_a_circuit_is_condensed_alike(build, tmp_path, monkeypatch):
     circuit, boxes = circuit_and_boxes(build().load(tmp_path).network, [0.05])
     free = torch.arange(circuit.steps[0].size) > 0

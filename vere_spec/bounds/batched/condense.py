@@ -180,7 +180,7 @@ def _folded(relaxed: Relaxed, kept: Kept) -> Relaxed:
 
 def _run(folded: Relaxed, step: int, index: Tensor, kept: Kept, places: dict[int, int], meter: Meter) -> Step:
     """The entries `index` of `step` as an affine function of what stays, with the error of all that does not."""
-    columns = {i: _outputs(folded.circuit.steps[i].layer, kept[i]) for i in places}
+    columns = {i: _outputs(folded.circuit.steps[i].layer, kept[i]) for i in places if i < step}
     passes = _by_patches if suits_patches(folded, step, len(index)) else _by_rows
     matrices, bias, error = passes(folded, step, index, columns, meter)
     matrices = {places[i]: matrix for i, matrix in matrices.items() if matrix.any()} or {0: matrices[0]}
