@@ -310,6 +310,30 @@ def test_a_sum_that_cancels_is_covered_in_its_worst_order():
     assert lower <= np.add.accumulate(weights)[-1] == 0 and upper - lower < 2 * 44 * 2.0**-11
 
 
+def test_a_running_mean_is_rounded_even_at_entries_of_zero():
+    """Welford's, over one ReLU that is on and many that are off."""
+    x, count = np.linspace(1, 2, 1025, dtype=np.float32), 4096
+
+    def build(g, x):
+        return g.node("ReduceMean", g.node("Relu", g.node("MatMul", x, g.constant(2 * np.eye(1, count) - 1))), axes=[1])
+
+    means = x.copy()
+    for seen in range(2, count + 1):
+        means -= means / seen
+    worst = np.argmax(abs(means * count / x - 1))
+    lower, upper = output_bounds(model_of(build, (1, 1)).network, x[[worst]], x[[worst]])
+    assert lower <= means[worst] <= upper
+
+
+def test_remainders_are_not_kept_from_a_box_that_is_out_of_range():
+    """Smaller boxes are bounded with the circuit that it gives."""
+    network = model_of(lambda g, x: g.node("MatMul", g.node("Reciprocal", x), g.reshape(x, 2, 1))).network
+    for lower in (1, -1):
+        goal = Goal.of(network, region([lower] * 2, [2] * 2, [[1]], [0]), Settings(), crown)
+        root, _, in_range = propagate(goal.circuit, {0: goal.box}, crown, anchors=True)
+        assert (root.circuit is not goal.circuit) == bool(in_range) == (lower > 0)
+
+
 def test_only_the_products_that_an_open_clause_reads_stay():
     def build(g, x):
         return g.node("Mul", g.node("Sin", x), g.node("Cos", x))

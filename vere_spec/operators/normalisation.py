@@ -12,6 +12,7 @@ from onnx import TensorProto
 from vere_spec.operators.activation import Activation, Array, Lines, library
 from vere_spec.operators.arithmetic import Add, Scale, plus, times
 from vere_spec.operators.builder import Builder
+from vere_spec.operators.layers import Conv
 from vere_spec.operators.pooling import groups, summed
 from vere_spec.operators.power import Power
 from vere_spec.operators.rowwise import Ball
@@ -54,6 +55,13 @@ class Roundoff(Activation):
     parallel_lines = lines
 
 
+class _RunningSum(Conv):
+    """Of a mean. A running mean is rounded at every entry, even at one that is zero."""
+
+    def entry_roundings(self, most: int, before: list[np.ndarray], is_zero: np.ndarray) -> np.ndarray:
+        return np.array(most)
+
+
 @imports("ReduceMean")
 def reduce_mean(builder: Builder, call: Call) -> Variable:
     return _mean(builder, call.variable(), groups(call))
@@ -67,7 +75,7 @@ def _mean(builder: Builder, x: Variable, index: np.ndarray) -> Variable:
     """
     count, centre = index.shape[-1], _centre(builder, x)
     roundings = 2 * count.bit_length() if centre is None else 4 * count + 16
-    mean = builder.scale(summed(builder, x, index), 1 / count, roundings=roundings)
+    mean = builder.scale(summed(builder, x, index, _RunningSum), 1 / count, roundings=roundings)
     if centre is None:
         return mean
     squared = builder.add(Power(2), builder.select(index[..., 0], centre))

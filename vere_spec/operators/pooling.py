@@ -103,10 +103,10 @@ def groups(call: Call) -> np.ndarray:
     return np.moveaxis(x.entries, axes, range(-len(axes), 0)).reshape(*shape, -1)
 
 
-def summed(builder: Builder, x: Variable, index: np.ndarray) -> Variable:
+def summed(builder: Builder, x: Variable, index: np.ndarray, kind: type[Conv] = Conv) -> Variable:
     """The sum of `x[index]` along the last axis."""
     count = index.shape[-1]
-    layer = Conv(np.ones((1, 1, 1, count)), np.zeros(1), (1, index.size // count, count), roundings=count)
+    layer = kind(np.ones((1, 1, 1, count)), np.zeros(1), (1, index.size // count, count), roundings=count)
     return builder.add(layer, builder.select(index, x), shape=index.shape[:-1])
 
 

@@ -217,8 +217,8 @@ def propagate(
     `start` are not tightened. Nor are the neurons of a large circuit that the last step does not depend on, unless
     their intervals then allow an overflow.
 
-    With `anchors`, a zonotope may go through the products of one box. The result's circuit then has their remainders,
-    and holds only within that box.
+    With `anchors`, a zonotope may go through the products of one box. If that is in range, the result's circuit then
+    has their remainders, and holds only within that box.
     """
     bounds = _propagate(circuit, known, bounder, start, circuit.unread, anchors, refiner)
     if bounder and circuit.unread and not bounds.in_range.all():
@@ -294,7 +294,7 @@ def _propagate(
             magnitude = _magnitude(span, rounding.floor) if step.settles else magnitude
         spans.append(span)
         magnitudes.append(magnitude)
-    if products:
+    if products and in_range.all():
         relaxed = replace(relaxed, circuit=circuit.with_layers(products))
     if circuit.recorder and in_range.all():
         circuit.recorder.follow_region(relaxed, known)
