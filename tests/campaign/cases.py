@@ -26,6 +26,7 @@ from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.search.attacks import Attacker
 from vere_spec.search.batched import splitting
+from vere_spec.search.batched.strategy import batched_task
 from vere_spec.search.compiled import applies, splits_neurons
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
@@ -226,7 +227,8 @@ class Trial(BaseTrial):
         if has_few_inputs and "batched" in verdicts:  # beside the boxes, the other batched searches seldom finish first
             verdicts["boxes"] = self.verdict_alone(boxes, "batched", prop, arithmetic)
             if not compiled:
-                verdicts["batched alone"] = self.verdict_alone(batched, "batched", prop, arithmetic)
+                make = partial(batched_task, splits_inputs=self.tally.counts["cases"] % 3 > 0)  # else as with many
+                verdicts["batched alone"] = self.verdict_alone(partial(batched, make=make), "batched", prop, arithmetic)
         if all(splits_neurons(self.network, region) for region in prop.regions):
             search = neurons_after_lemmas if self.tally.counts["cases"] % 2 else neurons
             verdicts["neuron"] = self.verdict_alone(search, "compiled", prop, arithmetic)

@@ -35,6 +35,13 @@ def lattice(g, x, exact=False):
     return g.node("MatMul", hidden, g.constant(second))
 
 
+def table(g, x):
+    """A linear spline of each entry."""
+    knots = g.pick(2, 3, 5)
+    shifted = g.node(g.pick("Add", "Sub"), g.reshape(x, 1, x.size, 1), g.weights(knots))
+    return g.node("MatMul", g.node("Relu", shifted), g.weights(knots, g.pick(1, 2)))
+
+
 def gemm(g, x):
     rows = g.pick(*(n for n in (1, 1, 2, 3) if x.size % n == 0))
     inner, size, left, flip, flip_weight = x.size // rows, g.pick(1, 2, 4), *g.integers(0, 1, 3)
@@ -334,6 +341,7 @@ STEPS = CHAIN_STEPS | {
     "Pad": pad,
     "PRelu": functools.partial(with_constant, "PRelu"),
     "Resize": resize,
+    "table": table,
     "Tile": lambda g, x: g.node("Tile", x, g.index([1] * (len(x.shape) - 1) + [2])),
     **_each(branches, "Add", "Concat", "Max", "Mean", "Min", "Sub", "Sum"),
     **_each(plain, "Abs", "Sigmoid", "Tanh"),
