@@ -101,7 +101,9 @@ def crossed_branches():
     return g
 
 
-@pytest.mark.parametrize("build", [encoder_decoder, crossed_branches, *(partial(BUILDERS[name], 1) for name in BUILDERS)])
+@pytest.mark.parametrize(
+    "build", [encoder_decoder, crossed_branches, *(partial(BUILDERS[name], 1) for name in BUILDERS)]
+)
 def test_a_circuit_is_condensed_alike(build, tmp_path, monkeypatch):
     circuit, boxes = circuit_and_boxes(build().load(tmp_path).network, [0.05])
     free = torch.arange(circuit.steps[0].size) > 0
