@@ -17,7 +17,7 @@ from torch import Tensor
 from vere_spec.bounds.batched.circuit import Circuit
 from vere_spec.bounds.batched.clipping import Cuts, clause_cuts
 from vere_spec.bounds.batched.condense import condense
-from vere_spec.bounds.batched.crown import Propagated, Relaxed, finite_or_lowest, propagate_forward
+from vere_spec.bounds.batched.crown import Propagated, Relaxed, finite_or_lowest, propagate, propagate_forward
 from vere_spec.bounds.batched.extremes import Extremes, find_extremes
 from vere_spec.bounds.batched.forms import Forms, Plan, plan_factors
 from vere_spec.bounds.batched.linear import Span
@@ -30,7 +30,7 @@ from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import Obligation, Proof
 from vere_spec.search.scheduler import Task
 
-ENTRIES, MOST_BOXES = 2**21, 2048
+ENTRIES, MOST_BOXES = 2**22, 2048
 """The numbers in the forms of one batch, and its most boxes."""
 MOST_OPEN = 2**23
 """The free inputs of all open boxes together. Only a search that gets nowhere goes so deep."""
@@ -90,28 +90,32 @@ class View:
         meter(forms.effort + PASSES * self.circuit.effort(self.circuit.last, len(lower)))
         return found, forms
 
+    def condensed(self, flags: Tensor, meter: Meter) -> View:
+        """For a region that is in range, and whose free inputs are flagged. Itself, if that is no cheaper."""
+        root = propagate(self.circuit, self.spans, None).relaxed
+        small = condense(root, flags, GAIN, meter).relaxed
+        return (
+            self if small is root else View.of(small.circuit, small.spans, torch.arange(len(self.free)).to(self.free))
+        )
+
 
 class BoxSplitting(BranchAndBound):
     """It leaves every obstacle to the searches that split neurons."""
 
     def __init__(self, goal: Goal, obligation: Obligation) -> None:
         super().__init__(obligation)
-        self.obstacle_is_final, self._goal, self._members = False, goal, goal.clauses.members
+        self.obstacle_is_final, self._members = False, goal.clauses.members
         flags = goal.free | ~goal.free.any()  # a single point is a box too
         free, meter, clauses = flags.nonzero()[:, 0], self._meter, goal.clauses
         self._view = self._source = View.of(goal.circuit, {0: goal.box}, free)
         lower, upper = (end[..., free] for end in goal.box)
         self._widths = (upper - lower).clamp(min=1e-300)
         bounds, _ = self._source.bounds(lower, upper, meter)
-        self._root = bounds.relaxed if bounds.in_range.all() else None
-        """Until the search has had to go on with the least rounding errors."""
-        if self._root:
-            clauses = clauses.screened(bounds, meter.crown)
-            self._view = self._source = replace(self._source, spans=self._root.spans)
-        if self._root and len(clauses.open) and not self._source.extremes:
-            small = condense(self._root, flags, GAIN, meter).relaxed
-            if small is not self._root:
-                self._view = View.of(small.circuit, small.spans, torch.arange(len(free)).to(free))
+        if bounds.in_range.all() and len((clauses := clauses.screened(bounds, meter.crown)).open):
+            circuit = goal.counted(bounds.relaxed).circuit if goal.circuit.rounding.unit else goal.circuit
+            self._view = self._source = replace(self._source, circuit=circuit, spans=bounds.relaxed.spans)
+            if not self._source.extremes:
+                self._view = self._source.condensed(flags, meter)
         self._open = _Boxes(lower.repeat(count := len(clauses.open), 1, 1), upper.repeat(count, 1, 1), clauses.open)
         obligation.branches += 1
 
@@ -147,8 +151,8 @@ class BoxSplitting(BranchAndBound):
         narrowest = widths.gather(2, scores.argmax(-1, keepdim=True)).min()
         is_stuck = not narrowest > NARROWEST or self._open.lower.numel() > MOST_OPEN
         is_close = is_stuck or not margins[worst] > CROWDING * cut.slack[worst]
-        if is_close and self._root:  # a condensed circuit keeps the rounding errors of the whole region
-            self._view, self._root = replace(self._source, circuit=self._goal.counted(self._root).circuit), None
+        if is_close and self._view is not self._source:
+            self._view = self._source  # a condensed circuit keeps the rounding errors of the whole region
         elif is_stuck or (is_close and self._stays_open(points[worst], boxes.clause[worst])):
             self._give_up("overflow" if cut.slack.isinf().any() else "undecided" if is_stuck else "rounding", True)
         self._branch(boxes.take(order), scores[order], batch)
