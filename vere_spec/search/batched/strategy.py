@@ -26,7 +26,7 @@ FIRST_SWEEP = 0.02
 """The least work of the first sweep over the hidden bounds. It gets at least twice that of CROWN."""
 GROWTH = 2.0
 """Each sweep gets this many times the work of the last."""
-FIRST_SEARCH, LEAST_SEARCH, MOST_SEARCH = 1 / 2, 1 / 16, 16.0
+FIRST_SEARCH, LEAST_SEARCH, MOST_SEARCH = 1 / 2, 1 / 16, 8.0
 """The search's work before a sweep, for each unit of the sweep's: at first, and its range later."""
 PROGRESS = 0.5
 """A search gets another turn before the next sweep while each cuts its worst shortfall to under this share."""
