@@ -6,6 +6,7 @@ known point violates, and the thinner that violation, the smaller the fault in a
 
 import itertools
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
@@ -25,8 +26,7 @@ from vere_spec.budget import Budget
 from vere_spec.errors import InputError
 from vere_spec.network.graph import Network
 from vere_spec.search.attacks import Attacker
-from vere_spec.search.batched import splitting
-from vere_spec.search.batched.strategy import batched_task
+from vere_spec.search.batched import splitting, strategy
 from vere_spec.search.compiled import applies, splits_neurons
 from vere_spec.search.crosscheck import Replay
 from vere_spec.search.decide import decide
@@ -198,7 +198,9 @@ class Trial(BaseTrial):
         price = 0 if self.chance(FOLDED_SHARE) else problem.FOLD_PRICE
         large = splitting.LARGE_CIRCUIT * (self.tally.counts["cases"] % 2)  # else no circuit here gets the kernel
         slow = circuit.SLOW * (self.tally.counts["cases"] % 4 // 2)  # nor the patches
+        sweeps = self.tally.counts["cases"] % 3 == 0  # and splitting inputs would end before the first sweep
         with (
+            mock.patch.multiple(strategy, FIRST_SEARCH=0, HEAD_START=-0.1) if sweeps else nullcontext(),
             mock.patch.object(problem, "FOLD_PRICE", price),
             mock.patch.object(splitting, "LARGE_CIRCUIT", large),
             mock.patch.object(circuit, "SLOW", slow),
@@ -227,7 +229,8 @@ class Trial(BaseTrial):
         if has_few_inputs and "batched" in verdicts:  # beside the boxes, the other batched searches seldom finish first
             verdicts["boxes"] = self.verdict_alone(boxes, "batched", prop, arithmetic)
             if not compiled:
-                make = partial(batched_task, splits_inputs=self.tally.counts["cases"] % 3 > 0)  # else as with many
+                few = self.tally.counts["cases"] % 3 > 0  # else as with many inputs
+                make = partial(strategy.batched_task, splits_inputs=few)
                 verdicts["batched alone"] = self.verdict_alone(partial(batched, make=make), "batched", prop, arithmetic)
         if all(splits_neurons(self.network, region) for region in prop.regions):
             search = neurons_after_lemmas if self.tally.counts["cases"] % 2 else neurons
