@@ -104,10 +104,9 @@ class SparseCrown:
         read, reader = ((part.indptr.astype(np.int64), part.indices.astype(np.int64)) for part in blocks)
 
         def graph(kind: type[np.floating], lanes: int) -> Graph:
-            leak, bias, error, forward, backward = (
-                np.ascontiguousarray(part, kind)
-                for part in (wiring.leaks[place], wiring.bias, wiring.error, blocks[0].data, blocks[1].data)
-            )
+            parts = wiring.leaks[place], wiring.bias, wiring.error, blocks[0].data, blocks[1].data
+            with np.errstate(over="ignore"):  # float32 only proposes
+                leak, bias, error, forward, backward = (np.ascontiguousarray(part, kind) for part in parts)
             fields = self._start, first, node, place, leak, bias, error, *read, forward, *reader, backward
             return Graph(lanes, len(first) - 1, *fields)
 
