@@ -16,7 +16,7 @@ from models import Graph
 from onnx import helper
 
 from vere_spec import audit
-from vere_spec.audit import certificate
+from vere_spec.audit import certificate, vnnlib
 from vere_spec.audit.certificate import CASES, INTERVALS, NO_TARGET, PASS, SPLIT, Proof
 from vere_spec.audit.command import main
 from vere_spec.audit.files import Refusal
@@ -207,6 +207,14 @@ def test_a_formula_is_multiplied_out_exactly(model):
 def test_a_property_that_is_not_plain_is_refused(named, body, model):
     with pytest.raises(Refusal, match=named):
         branches(declared(body), model)
+
+
+def test_atoms_count_towards_the_size_of_a_wide_property(tmp_path, monkeypatch):
+    monkeypatch.setattr(vnnlib, "MOST_NUMBERS", 2000)
+    model = read_model(built(lambda g: g.dense("x", 1, 200), tmp_path, 1))
+    assert branches(declared("(assert (<= 0 X_0 1))" + "(assert (<= Y_0 0))" * 30), model)
+    with pytest.raises(Refusal, match="too many branches and atoms"):
+        branches(declared("(assert (<= 0 X_0 1))" + "(assert (<= Y_0 0))" * 60), model)
 
 
 def one_pass(box, atoms, weights=(1,), variables=4, **changes):

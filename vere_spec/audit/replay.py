@@ -63,12 +63,11 @@ class Replay:
             turns = self.turn[self.order[at[live]]]
             steps = self.order[at[live := live[turns == turns.min()]]]
             kind, top, at[live] = self.proof.steps[steps[0], 1], self.top[steps[0]], at[live] + 1
+            which, place = ragged(self.proof.steps[steps, 2] * (kind != INTERVALS))
+            owners, rows = live[which], self.proof.first_row[steps][which] + place
             if kind == INTERVALS:
                 self._intervals(bounds, errors, live, top)
-                continue
-            which, place = ragged(self.proof.steps[steps, 2])
-            owners, rows = live[which], self.proof.first_row[steps][which] + place
-            if kind == PASS:
+            elif kind == PASS:
                 for batch in batches(16 + PASS_BATCH // (self.spans[top].stop + stated), owners, steps[which], rows):
                     self._passes(bounds, errors, top, *batch)
             elif kind == SPLIT:

@@ -38,8 +38,8 @@ def branches(text: str, model: Model) -> list[Branch]:
                 _accept(command[:1] == ["set-logic"] and "".join(command[1:]).isidentifier(), command)
     require(all(command[:1] != ["assert"] for command in commands), "an assert follows check-sat")
     choices, width = _multiplied_out(["and", *asserts], names), model.inputs + model.outputs + 1
-    require(len(choices) * width <= MOST_NUMBERS, "it has too many branches")
-    require(found := [b for atoms in choices if (b := _branch(atoms, model.inputs, width))], "its region is empty")
+    require(room := MOST_NUMBERS // width // max(len(choices), 1), "it has too many branches")
+    require(found := [b for c in choices if (b := _branch(c, model.inputs, width, 4 * room))], "its region is empty")
     return found
 
 
@@ -96,14 +96,15 @@ def _term(term: Any, names: dict[str, int]) -> Term:
     return _combined([(factor if term[0] == "*" else 1 / factor, first)])
 
 
-def _branch(atoms: list[Term], inputs: int, width: int) -> Branch | None:
+def _branch(atoms: list[Term], inputs: int, width: int, most_rows: int) -> Branch | None:
     """Atoms on one input make up the box. None if that is empty."""
-    box, rows = [[-math.inf] * inputs, [math.inf] * inputs], []
+    box, rows = [[-math.inf] * inputs, [math.inf] * inputs], list[np.ndarray]()
     for atom in atoms:
         if len(named := atom.keys() - {CONSTANT}) == 1 and (i := named.pop()) < inputs:
             (p, q), (r, s) = atom.get(CONSTANT, 0).as_integer_ratio(), atom[i].as_integer_ratio()
             box[r > 0][i] = (max, min)[r > 0](box[r > 0][i], -p * s / (q * r))  # quicker than dividing fractions
         else:
+            require(len(rows) < most_rows, "it has too many branches and atoms")
             rows.append(np.bincount(np.array([*atom], int) % width, [*map(float, atom.values())], width))
     require(np.isfinite(box).all(), f"X_{np.isfinite(box).all(axis=0).argmin()} needs a lower and an upper bound")
     return None if np.greater(box[0], box[1]).any() else (np.array(box), np.reshape(rows, (-1, width)))
