@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     repair = taking_objects(repairing.repair)
     verify = taking_objects(verification.verify)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "InputError",
     "acasxu",
