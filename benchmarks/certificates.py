@@ -31,7 +31,7 @@ from vere_spec.suites.acasxu import entries, spec
 from vere_spec.suites.jobs import BatchResult, Row
 
 T = TypeVar("T")
-AUDITOR = (sys.executable, "-m", "vere_spec.audit")
+AUDITOR = (sys.executable, "-c", "from vere_spec.audit.command import main; raise SystemExit(main())")
 HEADER = (
     "| benchmark | proved | certified | pass the audit | proofs, s | with certificates, s | added "
     "| median size, kB | largest, kB | audits, s | slowest, s |\n" + "|---" * 11 + "|"

@@ -1,7 +1,6 @@
 """Reading a certificate, as docs/certificates.md describes it. No number in it is trusted."""
 
 import zipfile
-from pathlib import Path
 
 import numpy as np
 
@@ -99,8 +98,8 @@ class Proof:
         return bool((np.array(implied, bool) | ~self.clauses).all(axis=1).any())
 
 
-def read_certificate(path: Path | str) -> list[Proof]:
-    with reading(f"{path} is no usable certificate"), zipfile.ZipFile(path) as archive:
+def read_certificate(path: object) -> list[Proof]:
+    with reading(f"{path} is no usable certificate"), zipfile.ZipFile(str(path)) as archive:
         members, groups = archive.infolist(), dict[str, dict[str, np.ndarray]]()
         is_small = len(members) <= MOST_ARRAYS and sum(member.file_size for member in members) <= MOST_BYTES
         require(is_small, f"it is larger than the limit of {MOST_BYTES:,} bytes or {MOST_ARRAYS:,} arrays")

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from functools import cache
-from pathlib import Path
 
 from vere_spec.audit.certificate import read_certificate
 from vere_spec.audit.files import Refusal
@@ -12,7 +11,7 @@ from vere_spec.audit.replay import Replay
 from vere_spec.audit.vnnlib import Branch, read_property
 
 
-def audit(model: Path | str, properties: list, certificate: Path | str, arithmetic: str = "float") -> list[str]:
+def audit(model: object, properties: list, certificate: object, arithmetic: str = "float") -> list[str]:
     """A line for each property that the certificate does not prove. Raises `Refusal` on bad input."""
     network, proofs = read_model(model), read_certificate(certificate)
     stated = [(path, read_property(path, network)) for path in properties]

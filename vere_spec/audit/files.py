@@ -24,9 +24,9 @@ def reading(place: object) -> Iterator[None]:
         raise Refusal(f"{place}: {' '.join(str(error).split())[:400] or type(error).__name__}") from error
 
 
-def content_of(path: Path, limit: int) -> bytes:
+def content_of(name: object, limit: int) -> bytes:
     """Unpacked if it is gzipped. In place of a missing file, that with `.gz` added is read."""
-    packed = Path(f"{path}.gz")
+    path, packed = Path(str(name)), Path(f"{name}.gz")
     with open(packed if packed.exists() and not path.exists() else path, "rb") as file:
         content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(limit + 1)
     require(len(content) <= limit, f"it is larger than the limit of {limit:,} bytes")

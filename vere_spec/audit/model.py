@@ -1,7 +1,7 @@
 """Reading an ONNX model as a ReLU network. What is not understood in full is refused."""
 
 import math
-from pathlib import Path
+import os
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,10 +32,10 @@ class Tensor(NamedTuple):
     array: np.ndarray
 
 
-def read_model(path: Path | str) -> "Model":
+def read_model(path: object) -> "Model":
     with reading(f"{path} is no usable ONNX model"):
-        proto = onnx.load_model_from_string(content_of(Path(path), MOST_BYTES))
-        onnx.load_external_data_for_model(proto, str(Path(path).parent))
+        proto = onnx.load_model_from_string(content_of(path, MOST_BYTES))
+        onnx.load_external_data_for_model(proto, os.path.dirname(str(path)))
         return Model(proto)
 
 
@@ -82,7 +82,7 @@ class Model:
 
     def _read(self, node: onnx.NodeProto, *operands: Any) -> Value:
         kind, attributes = node.op_type, {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        rule: Any = LAYOUT.get(kind) or (kind[0].isupper() and getattr(self, kind, None))
+        rule: Any = LAYOUT.get(kind) or (kind[0].isupper() and getattr(self, kind.removeprefix("Global"), None))
         is_standard = node.domain in (("ai.onnx.ml",) if kind == "Scaler" else ("", "ai.onnx"))
         require(rule and is_standard and (len(node.output) == 1 or kind == "Dropout"), "it is not supported")
         require(not (rest := attributes.keys() - (rule.__kwdefaults__ or ())), f"attributes {rest} are not supported")
@@ -191,8 +191,17 @@ class Model:
                     kernel_shape: Any = None, strides: Any = None, pads: Any = None) -> Tensor:  # fmt: skip
         require(auto_pad == b"NOTSET" and not ceil_mode, "auto_pad and ceil_mode are not supported")
         require(count_include_pad or not any(pads or ()), "padding without count_include_pad is not supported")
-        y = self._product(self._windows(x, kernel_shape, strides, pads), np.ones((math.prod(kernel_shape), 1)))
-        return moved(lambda a: np.moveaxis(a[..., 0], -1, 1), self._scaled(y, 1 / math.prod(kernel_shape), 2))
+        x = self._windows(x, kernel_shape or x.array.shape[2:], strides, pads)  # GlobalAveragePool states no kernel
+        y = self._scaled(self._product(x, np.ones((x.array.shape[-1], 1))), 1 / x.array.shape[-1], 2)
+        return moved(lambda a: np.moveaxis(a[..., 0], -1, 1), y)
+
+    def ReduceMean(self, x: Tensor, given: Any = (), *, axes: Any = (), keepdims: int = 1,
+                   noop_with_empty_axes: int = 0) -> Tensor:  # fmt: skip
+        over = (*axes, *given) or tuple(range(0 if noop_with_empty_axes else x.array.ndim))
+        shape, count = x.array.sum(over, keepdims=bool(keepdims)).shape, math.prod(x.array.shape[i] for i in over)
+        rows = moved(lambda a: np.moveaxis(a, over, range(-len(over), 0)).reshape(-1, count), x)
+        total = self._product(rows, np.ones((count, 1)))  # not the last product: a running mean rounds at zeros too
+        return self._mapped(total, np.full((1, 1), 1 / count), shape, 2 * count.bit_length())
 
     def BatchNormalization(self, x: Tensor, *parameters: Any, epsilon: float = float(np.float32(1e-5)),
                            momentum: float = 0, spatial: int = 1, training_mode: int = 0) -> Tensor:  # fmt: skip
@@ -220,8 +229,7 @@ class Model:
     def Concat(self, *parts: Any, axis: int = 0) -> Any:
         if not any(isinstance(x, Tensor) for x in parts):
             return np.concatenate(parts, axis)
-        tensors = list(map(self._tensor, parts))
-        index = np.concatenate([x.array for x in tensors], axis)
-        owner = np.concatenate([np.full(x.array.shape, k) for k, x in enumerate(tensors)], axis)
-        padded = (Tensor(x.node, np.where(owner == k, index, -1)) for k, x in enumerate(tensors))
-        return self.Add(*padded, overlap=False)
+        parts = tuple(map(self._tensor, parts))
+        index = np.concatenate([x.array for x in parts], axis)
+        owner = np.concatenate([np.full(x.array.shape, k) for k, x in enumerate(parts)], axis)
+        return self.Add(*(Tensor(x.node, np.where(owner == k, index, -1)) for k, x in enumerate(parts)), overlap=False)

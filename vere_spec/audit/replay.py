@@ -9,8 +9,6 @@ it is closed. So narrowing takes a maximum, and the hull of several domains is t
 bounds on the variables' rounding errors. In a batch of a table's rows, `owners` gives each row's domain.
 """
 
-from itertools import pairwise
-
 import numpy as np
 from numpy import ndarray
 
@@ -31,7 +29,7 @@ class Replay:
         self.model, self.proof, self.size, self.flags = model, proof, model.variables, 2 * model.variables
         numbers = sum(node.size for node in model.nodes) + len(proof.atoms)
         self.rounding = Rounding(None if arithmetic == "real" else model.kind, numbers)
-        self.spans = [slice(*ends) for ends in pairwise(model.start)]
+        self.spans = list(map(slice, model.start, model.start[1:]))
         self.floor = np.repeat([-np.inf, 0, -np.inf], np.diff([0, model.inputs, model.start[-2], self.size]))
         self.order, kind = np.argsort(proof.steps[:, 0], kind="stable"), proof.steps[:, 1]
         self.nodes, self.top = proof.steps[self.order, 0], proof.last_layers(model.start)

@@ -4,7 +4,6 @@ import math
 import re
 from fractions import Fraction
 from itertools import chain, pairwise, product, takewhile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ Term = dict[int, Any]  # exact factors of the inputs, the outputs and CONSTANT; 
 Branch = tuple[np.ndarray, np.ndarray]  # a box [2, inputs] and atoms [atoms, inputs + outputs + 1], rounded to nearest
 
 
-def read_property(path: Path | str, model: Model) -> list[Branch]:
+def read_property(path: object, model: Model) -> list[Branch]:
     with reading(f"{path} is no usable VNN-LIB file"):
-        return branches(content_of(Path(path), MOST_BYTES).decode("utf-8-sig"), model)
+        return branches(content_of(path, MOST_BYTES).decode("utf-8-sig"), model)
 
 
 def branches(text: str, model: Model) -> list[Branch]:

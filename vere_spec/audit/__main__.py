@@ -1,3 +1,0 @@
-from vere_spec.audit.command import main
-
-raise SystemExit(main())
