@@ -1,11 +1,14 @@
 """Each engine by itself on one region."""
 
 from contextlib import closing
+from functools import partial
+from unittest import mock
 
 import numpy as np
 
 from vere_spec.bounds.compiled.lemmas import deep_layers
 from vere_spec.budget import Budget
+from vere_spec.search.batched import sparse_rounds, splitting, strategy
 from vere_spec.search.batched.boxes import boxes_task
 from vere_spec.search.batched.strategy import batched_task
 from vere_spec.search.compiled import CompiledNeuronSplitting, CompiledSplitting, MarginSearch
@@ -50,6 +53,16 @@ def batched(network, obligation, make=batched_task):
 
 def boxes(network, obligation):
     return batched(network, obligation, boxes_task)
+
+
+def batched_neurons(network, obligation, first_search=0.0):
+    """Neuron splitting as on a large network: by the kernel, with every domain narrowed, and with early sweeps."""
+    with (
+        mock.patch.object(splitting, "LARGE_CIRCUIT", 0),
+        mock.patch.object(sparse_rounds, "FAR", 0),
+        mock.patch.multiple(strategy, FIRST_SWEEP=0.002, FIRST_SEARCH=first_search, PROGRESS=0),
+    ):
+        return batched(network, obligation, partial(batched_task, splits_inputs=False))
 
 
 def run_rounds(search, count):

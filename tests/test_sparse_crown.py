@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from batched_networks import BUILDERS, chain
-from engines import obligation, run_rounds
+from engines import batched_neurons, obligation, run_rounds
 from models import Graph
 from test_branching import absolute_sum, cube, exact_minimum, outcome
 from test_operators import FORMS, examples
@@ -16,6 +16,7 @@ from vere_spec.bounds.batched.condense import condense
 from vere_spec.bounds.batched.crown import Objective, crown, propagate
 from vere_spec.bounds.batched.sparse_crown import Problems, SparseCrown, suits_sparse
 from vere_spec.bounds.batched.threads import torch_threads
+from vere_spec.bounds.batched.wiring import Wiring
 from vere_spec.budget import Budget
 from vere_spec.search.batched import sparse_rounds, splitting
 from vere_spec.search.batched.domains import Domains
@@ -76,6 +77,35 @@ def test_each_operator_gets_the_bounds_of_torch(name):
 @pytest.mark.parametrize("name", OF_RELUS)
 def test_each_network_gets_the_bounds_of_torch(name, tmp_path):
     assert_as_in_torch(BUILDERS[name](1).load(tmp_path).network)
+
+
+def test_a_linear_bottleneck_is_not_multiplied_out(tmp_path):
+    g = Graph([1, 300])
+    g.dense(g("Relu", g.dense(g.dense("x", 300, 2), 2, 300)), 300, 1)
+    network = g.load(tmp_path).network
+    assert Wiring(propagate(*circuit_and_boxes(network, [1.0]), None).relaxed).matrix.nnz <= 5 * 300
+    assert_as_in_torch(network)
+
+
+def test_a_long_run_of_affine_steps(tmp_path):
+    g = Graph([1, 2])
+    total = term = g("Relu", g.dense("x", 2, 4))
+    for _ in range(1100):
+        total = g("Add", total, term)
+    assert_as_in_torch(g.load(tmp_path).network)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shift", [1e49, -1e49])
+def test_real_values_beyond_float32_are_searched_in_silence(shift, tmp_path):
+    g = Graph([1, 2])
+    hidden = g("Relu", "x")
+    for _ in range(2):
+        hidden = g("Relu", g("MatMul", hidden, [[1e25, -1e25], [-1e25, 1e25]]))
+    model = g.load(tmp_path)
+    band = cube(model, [[1, 0], [-1, 0]], [shift - 5e49, shift + 5e49])
+    proof = batched_neurons(model.network, obligation(band, None, "real"))
+    assert proof.status == ("proved" if shift > 0 else "undecided")
 
 
 @pytest.mark.parametrize("name", OF_RELUS[1:])

@@ -103,6 +103,7 @@ class SparseCrown:
             part.sort_indices()
         read, reader = ((part.indptr.astype(np.int64), part.indices.astype(np.int64)) for part in blocks)
 
+        @np.errstate(over="ignore")  # float32 only proposes
         def graph(kind: type[np.floating], lanes: int) -> Graph:
             parts = wiring.leaks[place], wiring.bias, wiring.error, blocks[0].data, blocks[1].data
             with np.errstate(over="ignore"):  # float32 only proposes

@@ -23,6 +23,9 @@ from vere_spec.operators import Relu
 if TYPE_CHECKING:
     from torch import Tensor
 
+LONGEST_RUN = 100
+"""So many affine steps in a row are multiplied out, at most. That is done by recursion."""
+
 
 def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.numpy().ravel()
@@ -74,7 +77,7 @@ class Wiring:
     """The nodes of a `Graph`: the inputs, and the entries that are needed of each step that settles.
 
     The affine steps between them are multiplied out, whose rounding `Rounding.own` covers as it does a backward pass.
-    Sums that a convolution reads get nodes too, since the product of the two has more entries than both.
+    Sums that are mixed again or repeated get nodes too, since the product may have far more entries than its factors.
     """
 
     def __init__(self, relaxed: Relaxed) -> None:
@@ -84,15 +87,18 @@ class Wiring:
         self._known: dict[int, _Affine] = {}
         self.start = [0]
         """Each layer's first node."""
-        self._readers = [[i for i, step in enumerate(circuit.steps) if j in step.inputs] for j in range(circuit.last)]
+        steps = list(enumerate(circuit.steps))
+        self._readers = [[i for i, step in steps if j in step.inputs] for j, _ in steps]
         box = _Affine(sparse.csr_array((circuit.steps[0].size, self._room)), _flat(relaxed.centre))
         self._add(0, box, _flat(relaxed.radius), np.ones(len(box.bias)), self._input_order())
         neurons, leaks = [np.zeros(0, int)], [np.zeros(0)]
-        for i, step in enumerate(circuit.steps[1:], 1):
+        runs = [0]
+        for i, step in steps[1:]:
+            runs.append(1 + max(runs[j] * (j not in self._known) for j in step.inputs))
             if isinstance(step.layer, Relu):
                 neurons.append(self._activate(i))
                 leaks.append(np.full(len(neurons[-1]), step.layer.leak))
-            elif (step.settles and not self._feeds_one_relu(i)) or self._is_convolved_sum(i):
+            elif (step.settles and not self._feeds_one_relu(i)) or self._is_spread_sum(i) or runs[i] >= LONGEST_RUN:
                 factor = self._is_read(i).astype(float)
                 rows = np.flatnonzero(factor)
                 self.outputs = self._add(i, self._value(i, rows), self._error(i)[rows], factor)
@@ -104,12 +110,13 @@ class Wiring:
         self.bias, self.error = np.concatenate(biases), np.concatenate(errors)
 
     def _feeds_one_relu(self, step: int) -> bool:
-        readers = self._readers[step] if step < len(self._readers) else []
+        readers = self._readers[step]
         return len(readers) == 1 and readers[0] in self._relaxed.relaxations
 
-    def _is_convolved_sum(self, step: int) -> bool:
+    def _is_spread_sum(self, step: int) -> bool:
         steps, linears = self._relaxed.circuit.steps, self._relaxed.circuit.linears
-        if step >= len(self._readers) or not any(isinstance(steps[i].layer, Convolution) for i in self._readers[step]):
+        readers = (i for i in self._readers[step] if i in linears)
+        if not any(linears[i].mixes or steps[i].size > steps[step].size for i in readers):
             return False
         while step not in self._known and len(steps[step].inputs) == 1 and not linears[step].mixes:
             (step,) = steps[step].inputs
@@ -156,7 +163,7 @@ class Wiring:
         """The nodes of its unstable neurons. A stable neuron's slope goes into the weights that read it."""
         part, source = self._relaxed.relaxations[i], self._relaxed.circuit.steps[i].inputs[0]
         unstable = _flat(part.gap) > 0
-        factor = np.where(unstable, 1, _flat(part.slope)) * self._is_read(i)
+        factor = np.where(unstable, 1, _flat(part.slope)) * self._is_read(source)
         live = np.flatnonzero(factor)
         error = self._error(source)[live] * (source not in self._known)
         return self._add(i, self._value(source, live), error, factor)[unstable[live]]
