@@ -46,7 +46,7 @@ def test_a_slice_of_the_campaign_finds_no_fault(tmp_path):
     for number in range(16):
         total += Trial(1, number, tmp_path, patience=2).run()
     assert total.faults == []
-    for engine in ("compiled", "neuron", "batched", "boxes"):
+    for engine in ("compiled", "neuron", "batched", "batched neurons", "boxes"):
         assert total.counts[f"verdict: {engine} engine, holds"] and total.counts[f"verdict: {engine} engine, violated"]
     assert total.counts["oracle: MILP"] and total.counts["oracle: both engines"]
     assert total.counts["setting: folds at every split"]

@@ -14,7 +14,7 @@ from itertools import product
 from unittest import mock
 
 import numpy as np
-from engines import batched, boxes, margin_search, neurons, neurons_after_lemmas
+from engines import batched, batched_neurons, boxes, margin_search, neurons, neurons_after_lemmas
 
 from campaign import milp
 from campaign.formulas import random_region, with_random_clauses
@@ -40,6 +40,8 @@ REGIONS, FORMULAS = 2, {True: 8, False: 1}
 """For each graph, and for each region of a chain or another graph. Every formula gets three thresholds."""
 MILP_SHARE = {True: 0.15, False: 0.5}
 SECOND_ENGINE_SHARE, FALSIFIER_SHARE, REAL_SHARE = 0.03, 0.1, 0.25
+NEURONS_EVERY = {True: 13, False: 1}
+"""The batched engine splits neurons by itself in one of so many cases, where the compiled one applies or does not."""
 TYPED_SHARE = 0.25  # of the formulas that are judged in floating point
 FOLDED_SHARE = 0.5  # left to itself, the compiled engine would seldom fold networks this small
 SECONDS = {"compiled": 0.01, "batched": 0.06}
@@ -232,6 +234,10 @@ class Trial(BaseTrial):
                 few = self.tally.counts["cases"] % 3 > 0  # else as with many inputs
                 make = partial(strategy.batched_task, splits_inputs=few)
                 verdicts["batched alone"] = self.verdict_alone(partial(batched, make=make), "batched", prop, arithmetic)
+        turn, place = divmod(self.tally.counts["cases"], NEURONS_EVERY[compiled])
+        if not place:  # with so few inputs, splitting them would finish before the first neuron is split
+            search = partial(batched_neurons, first_search=2 * (turn % 2))
+            verdicts["batched neurons"] = self.verdict_alone(search, "batched", prop, arithmetic)
         if all(splits_neurons(self.network, region) for region in prop.regions):
             search = neurons_after_lemmas if self.tally.counts["cases"] % 2 else neurons
             verdicts["neuron"] = self.verdict_alone(search, "compiled", prop, arithmetic)
