@@ -338,7 +338,7 @@ def test_only_the_products_that_an_open_clause_reads_stay():
     def build(g, x):
         return g.node("Mul", g.node("Sin", x), g.node("Cos", x))
 
-    bad = region(np.zeros(30), np.ones(30), -np.eye(30), [0.501, *[9] * 29], clauses=[[i] for i in range(30)])
+    bad = region(np.zeros(30), np.ones(30), -np.eye(30), [0.55, *[9] * 29], clauses=[[i] for i in range(30)])
     network = model_of(build, (1, 30)).network
     goal = Goal.of(network, bad, Settings(), crown)
     clauses = goal.clauses.screened(propagate(goal.circuit, {0: goal.box}, crown), crown)
