@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from vere_spec.bounds.compiled.native import RECORDED, load_search
 from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
@@ -21,11 +23,13 @@ from vere_spec.spec.region import Region
 SPLITTING_SUFFICES = 6
 """With more free inputs than this, splitting them takes turns with splitting neurons."""
 EVEN_INPUTS = 14
-"""With this many, splitting them gets as much time as the batched engine. That falls with the cube of their number."""
-NEURON_WEIGHT = 8.0
-"""The time of the compiled engine's neuron splitting, for each unit of the batched engine's."""
-HEAD_START, NEURON_HEAD_START = 1.0, 4.0
-"""The work that each compiled search does before the batched engine starts. Importing torch takes about one."""
+"""With this many, splitting them has the weight 1. That falls with the cube of their number."""
+NEURON_WEIGHT, BATCHED_WEIGHT = 8.0, 1.0
+"""Of the compiled engine's neuron splitting, and of the batched engine in plain torch."""
+LP_WEIGHT, SPARSE_WEIGHT = 2.0, 6.0
+"""The same two where the batched engine has its sparse kernel, which wins most long proofs over many inputs."""
+HEAD_START = 1.0
+"""The work for each compiled search, which they share by weight, before the batched engine starts. Torch loads in as much."""
 BOXES_WEIGHT, BOXES_HEAD_START = 4.0, 0.1
 """The most time of the search over boxes, for each unit of the other searches', and its work before they start."""
 MOST_FORWARD_WORK = 2**29
@@ -76,24 +80,27 @@ def _input_weight(free: int) -> float:
 
 def _prove_without_boxes(network: Network, obligation: Obligation, halves_flags: bool) -> Proof:
     region = obligation.region
-    tasks, free, delay, neurons = [], len(region.free), 0.0, None
+    tasks, free, neurons = [], len(region.free), None
+    neuron_weight, batched_weight = NEURON_WEIGHT, BATCHED_WEIGHT
     may_compile = not obligation.settings.certify or compiled.is_plain_chain(network)
     if splits_inputs := may_compile and compiled.applies(network, region):
         search = compiled.CompiledSplitting(network, obligation)
         if free <= SPLITTING_SUFFICES and not network.has_twins:
             return search.run()
         tasks.append(Task(search.run, _input_weight(free)))
-        delay = HEAD_START / tasks[0].weight
     if may_compile and compiled.splits_neurons(network, region) and not (halves_flags and len(few_valued(region))):
         way = RECORDED * obligation.settings.certify
         load_search(obligation.budget, way + "neurons", *[way + "inputs"] * splits_inputs)
         neurons = compiled.CompiledNeuronSplitting(network, obligation)
-        tasks.append(Task(neurons.run, weight=NEURON_WEIGHT))
-        delay = max(delay, NEURON_HEAD_START / NEURON_WEIGHT)
+        if not network.has_twins and network.working_type == np.float32 and not len(region.whole):
+            neuron_weight, batched_weight = LP_WEIGHT, SPARSE_WEIGHT / max(1.0, _input_weight(free))
+        tasks.append(Task(neurons.run, neuron_weight))
+    delay = HEAD_START * len(tasks) / (sum(task.weight for task in tasks) or 1)
     if network.has_twins and not halves_flags:
         work = TWIN_WEIGHT * min(delay, TWIN_DELAY)
         tasks.append(Task(partial(_differences, network, obligation), TWIN_WEIGHT, work))
-    tasks.append(Task(partial(_batched, network.without_twins(), obligation, not splits_inputs), work=delay))
+    batched = partial(_batched, network.without_twins(), obligation, not splits_inputs)
+    tasks.append(Task(batched, batched_weight, batched_weight * delay))
 
     def is_final(proof: Proof) -> bool:
         """The region need not be halved at a whole input while a search is going on that splits those itself."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import queue
@@ -21,6 +22,9 @@ from vere_spec.errors import InputError
 from vere_spec.files.json_values import json_value
 from vere_spec.suites.jobs import Job, Row
 from vere_spec.suites.workers import EXITING, PAUSED, PRELOAD
+
+COLLECTING_SECONDS = 0.5
+"""A longer row may leave a large model in reference cycles, which Python would only collect many rows later."""
 
 
 def serve() -> None:
@@ -48,6 +52,8 @@ def _answer(job: Job, replies: TextIO) -> None:
     watchdog.start(started, lambda _: print(PAUSED, file=replies, flush=True))
     with watchdog.limit(job.options["timeout"], lambda result: reply(_row(job, result), EXITING)):
         row = _run(job)
+    if watchdog.now() - started > COLLECTING_SECONDS:
+        gc.collect()
     reply(row)
 
 
