@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
+
+from threadpoolctl import ThreadpoolController
 
 from vere_spec.budget import Budget
 from vere_spec.errors import InputError
@@ -76,12 +78,20 @@ def decide_all(
     def is_final(decision: Decision) -> bool:
         return until_violated and decision.verdict == "violated"
 
-    while unfinished:
-        if is_final(take_turns([Task(partial(in_turns, prop)) for prop in in_fixed_order(unfinished)], is_final)):
-            break
-        dropped = [prop for prop in properties if found[prop].timed_out]
-        unfinished.update(prop for prop in dropped if found[prop].seconds < budget.seconds_left / len(dropped))
+    # On busy cores, BLAS threads that wait for each other slow the attack's small products many times over.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        while unfinished:
+            if is_final(take_turns([Task(partial(in_turns, prop)) for prop in in_fixed_order(unfinished)], is_final)):
+                break
+            dropped = [prop for prop in properties if found[prop].timed_out]
+            unfinished.update(prop for prop in dropped if found[prop].seconds < budget.seconds_left / len(dropped))
     return {prop: found[prop] for prop in properties if prop in found}
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """NumPy's among them. Finding them takes a few milliseconds."""
+    return ThreadpoolController()
 
 
 def _is_memory_short() -> bool:

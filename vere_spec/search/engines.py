@@ -29,7 +29,7 @@ NEURON_WEIGHT, BATCHED_WEIGHT = 8.0, 1.0
 LP_WEIGHT, SPARSE_WEIGHT = 2.0, 6.0
 """The same two where the batched engine has its sparse kernel, which wins most long proofs over many inputs."""
 HEAD_START = 1.0
-"""The work for each compiled search, which they share by weight, before the batched engine starts. Torch loads in as much."""
+"""The work for each compiled search before the batched engine starts. Importing torch takes about as much."""
 BOXES_WEIGHT, BOXES_HEAD_START = 4.0, 0.1
 """The most time of the search over boxes, for each unit of the other searches', and its work before they start."""
 MOST_FORWARD_WORK = 2**29
