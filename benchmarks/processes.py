@@ -64,8 +64,7 @@ def _tree(process: psutil.Process) -> list[psutil.Process]:
 
 def warm_up() -> None:
     """The first run's compile belongs to no measurement."""
-    demo = Path(__file__).resolve().parents[1] / "specs" / "demo"
-    measure([*VERE_SPEC, "verify", demo / "avoid.onnx", demo / "head_on.vnnlib"])
+    subprocess.run([*VERE_SPEC, "compile"], check=True)
 
 
 def ask(template: str, onnx: Path, vnnlib: Path, timeout: float, unpack: bool = True) -> tuple[str, Run]:

@@ -13,6 +13,8 @@ from models import save_toy_with_side_file
 from properties import write_query
 
 import vere_spec
+from vere_spec.bounds.compiled import build, native
+from vere_spec.budget import Budget
 from vere_spec.cli import solver
 from vere_spec.testing import assert_holds
 
@@ -81,6 +83,14 @@ def test_the_competitions_script_exits_with_0(prop, answer, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     subprocess.run([SCRIPTS / "run_instance.sh", "v1", "toy", "toy.onnx", prop, "my result", "60"], check=True)
     assert Path("my result").read_text().splitlines()[0] == answer
+
+
+def test_preparing_an_instance_compiles_every_part(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    subprocess.run([SCRIPTS / "prepare_instance.sh", "v1", "toy", "none", "none"], check=True)
+    monkeypatch.setattr(native, "_object_file", pytest.fail)
+    kinds = [*build._ENTRIES, native.RECORDED + "inputs", native.RECORDED + "neurons"]
+    assert native._link(Budget(), kinds).keys() == set(native.KINDS)
 
 
 def test_the_solver_lists_or_serialises_an_assignment():

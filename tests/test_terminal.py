@@ -16,7 +16,7 @@ from vere_spec.cli import progress, solver
 from vere_spec.cli.main import app
 
 COMMANDS = ("demo", "verify", "falsify", "repair", "check", "batch", "patch", "watermark", "backdoor")
-PAGES = [(app, words) for words in ("", *COMMANDS, "acasxu", "acasxu verify", "acasxu repair")]
+PAGES = [(app, words) for words in ("", *COMMANDS, "compile", "acasxu", "acasxu verify", "acasxu repair")]
 PAGES += [(solver.app, words) for words in ("", "verify", "supports")]
 
 pytestmark = pytest.mark.usefixtures("toys")

@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
 # prepare_instance.sh v1 CATEGORY ONNX VNNLIB
-# The rules allow no analysis here. A run on the demo's files compiles the prover, if this machine has not yet.
+# The rules allow no analysis here. This only compiles the prover, if this machine has not yet.
 set -euo pipefail
 [ $# = 4 ] && [ "$1" = v1 ] || { echo "usage: prepare_instance.sh v1 CATEGORY ONNX VNNLIB" >&2; exit 1; }
 here=$(cd -- "$(dirname -- "$0")" && pwd)
 PATH="$here/.venv/bin:$PATH"
 
-demo="$here/../specs/demo"
-vere-spec verify --quiet "$demo/avoid.onnx" "$demo/head_on.vnnlib" >/dev/null || [ $? = 1 ]  # it is violated
+vere-spec compile

@@ -7,7 +7,7 @@ import click
 
 import vere_spec
 from vere_spec.cli import options
-from vere_spec.cli.console import run
+from vere_spec.cli.console import run, say
 from vere_spec.cli.options import CERTIFICATE, MODEL, PRINTING, PROPERTIES, REPORT, SEED, choice, flag, option, output
 from vere_spec.cli.program import Argument, Command, Group, Program, start
 
@@ -212,9 +212,20 @@ backdoor = ApiCommand(
 )
 
 
+@click.command("compile", help=help_text("Compile all of the prover now, not each part on first use.", "compile"))
+def compile_prover() -> None:
+    from vere_spec.bounds.compiled.native import KINDS, load_search
+    from vere_spec.budget import Budget
+
+    load_search(Budget(progress=lambda step, _: say(step)), *KINDS)
+
+
 @click.group(
     cls=Program,
-    commands=[demo, verify, falsify, repair, check, export, logits, batch, acasxu, patch, watermark, backdoor],
+    commands=[
+        *(demo, verify, falsify, repair, check, export, logits),
+        *(batch, acasxu, patch, watermark, backdoor, compile_prover),
+    ],
 )
 @click.version_option(vere_spec.__version__, message="vere-spec %(version)s", help="Print the version.")
 def app() -> None:

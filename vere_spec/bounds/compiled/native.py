@@ -18,7 +18,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from vere_spec import watchdog
-from vere_spec.budget import Budget
+from vere_spec.budget import Budget, available_cores
 from vere_spec.errors import InputError
 from vere_spec.files.cache import cache_folder
 from vere_spec.files.writing import write_atomically
@@ -28,6 +28,7 @@ Search = Callable[[int, int, int, float], None]
 
 RECORDED, RECORDING_FLAG = "recorded_", "VERE_SPEC_RECORDING"
 """In front of a kind, it names the variant that writes a certificate. That is compiled with the flag set."""
+KINDS = ("inputs", "neurons", "cells", "sparse", "patches", RECORDED + "inputs", RECORDED + "neurons")
 SYMBOL = "vere_spec_split_{}"
 _loaded: dict[str, tuple[Search, llvm.ExecutionEngine]] = {}
 _lock = threading.Lock()
@@ -61,7 +62,7 @@ def _link(budget: Budget, kinds: list[str]) -> dict[str, tuple[Search, llvm.Exec
     cached = {kind: code for kind, path in paths.items() if (code := _read_cached(path))}
     if missing := [kind for kind in kinds if kind not in cached]:
         budget.report("Compiling the prover for this processor (first run only)")
-        with watchdog.paused(), ThreadPoolExecutor(len(missing)) as executor:
+        with watchdog.paused(), ThreadPoolExecutor(available_cores()) as executor:
             for kind, code in zip(missing, executor.map(_object_file, missing), strict=True):
                 cached[kind] = code
                 with contextlib.suppress(InputError):  # without a writable cache, every run compiles
