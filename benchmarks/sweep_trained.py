@@ -18,9 +18,10 @@ Case = tuple[str, str, tuple[object, ...], dict[str, object]]
 RULES = {
     "if-then, true": "if a0 >= 9 and a1 <= 1 and a2 >= 9 and a3 <= 1 then decision is yes",
     "if-then, broken": "if a0 <= 2 and a1 >= 8 then decision is no",
-    "ignores": "decision ignores flag",
     "rises": "yes rises with a0",
+    "ignores": "decision ignores flag",
 }
+"""The original is then compared with the last one's repair."""
 
 
 class Table:

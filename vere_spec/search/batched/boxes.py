@@ -23,8 +23,9 @@ from vere_spec.bounds.batched.forms import Forms, Plan, plan_factors
 from vere_spec.bounds.batched.linear import Span
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Goal
+from vere_spec.search.batched.input_splitting import NARROWEST
 from vere_spec.search.batched.meter import Meter
-from vere_spec.search.batched.splitting import ATTACKED, NARROWEST
+from vere_spec.search.batched.splitting import ATTACKED
 from vere_spec.search.batched.strategy import GAIN, torch_task
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import Obligation, Proof

@@ -21,9 +21,10 @@ from vere_spec.network.graph import Network
 from vere_spec.network.rounding import Rounding
 from vere_spec.operators import Relu
 from vere_spec.search.batched.domains import Domains, Stack, end_to_end
+from vere_spec.search.batched.input_splitting import FEW_NEURONS, NARROWEST
 from vere_spec.search.batched.leaves import solve_leaf
 from vere_spec.search.batched.meter import Meter
-from vere_spec.search.batched.splitting import ATTACKED, FEW_NEURONS, NARROWEST, STEPS
+from vere_spec.search.batched.splitting import ATTACKED, STEPS
 from vere_spec.search.branch_and_bound import BranchAndBound, Round
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import Task, take_turns

@@ -16,8 +16,9 @@ from vere_spec.bounds.batched.threads import torch_threads
 from vere_spec.budget import Budget
 from vere_spec.network.graph import Network
 from vere_spec.search.batched.goal import Clauses, Goal
+from vere_spec.search.batched.input_splitting import InputSplitting, RangeSplitting
 from vere_spec.search.batched.meter import Meter
-from vere_spec.search.batched.splitting import InputSplitting, NeuronSplitting, RangeSplitting
+from vere_spec.search.batched.splitting import NeuronSplitting
 from vere_spec.search.batched.sweeps import Outlook, sweep
 from vere_spec.search.proof import MAX_SPLIT_INPUTS, Obligation, Proof
 from vere_spec.search.scheduler import T, Task, take_turns
